@@ -1,0 +1,1 @@
+"""Call CUDA C++ kernels with plain NumPy arrays."""

@@ -1,0 +1,128 @@
+"""What goes into a build and what comes out. All of it is immutable and pickles."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+Kind = Literal["void", "bool", "char", "int", "uint", "float", "bfloat", "complex", "pointer", "struct"]
+
+
+class CType(NamedTuple):
+    """A C++ type as the compiler described it.
+
+    `kind` is that of one lane: `float4` is "float" with 4 lanes, `__half2` "float" with 2, `float[3]`
+    "float" with 3. An enum has its underlying type's kind. "char" is plain `char`, whose sign is nobody's
+    intent. "void" also stands for incomplete types.
+    """
+
+    name: str  # "float", "float4", "struct of 24 bytes"
+    kind: Kind
+    size: int
+    alignment: int
+    lanes: int = 1
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of one lane; opaque bytes for a struct."""
+        width = self.size // self.lanes
+        if self.kind == "struct":
+            return np.dtype(f"V{width}")
+        if self.kind == "bfloat":
+            return bfloat16()
+        if self.kind == "void":
+            return np.dtype(np.uint8)
+        return np.dtype(f"{_DTYPE_CODES[self.kind]}{width}")
+
+
+_DTYPE_CODES = {
+    "bool": "b",
+    "char": "i",
+    "int": "i",
+    "uint": "u",
+    "float": "f",
+    "complex": "c",
+    "pointer": "u",
+}
+
+
+def bfloat16() -> np.dtype[Any]:
+    """ml_dtypes' bfloat16 where it is installed, else the raw bits."""
+    try:
+        import ml_dtypes
+    except ImportError:
+        return np.dtype(np.uint16)
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+class Parameter(NamedTuple):
+    """One kernel parameter. For a pointer, `element` and `const` describe what it points to."""
+
+    position: int
+    name: str | None  # for messages only
+    element: CType
+    pointer: bool
+    const: bool
+
+    @property
+    def ctype(self) -> str:
+        return f"{'const ' * self.const}{self.element.name}*" if self.pointer else self.element.name
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """A dtype to allocate the argument with."""
+        return self.element.dtype
+
+    def __str__(self) -> str:
+        return f"{self.ctype} {self.name}" if self.name else self.ctype
+
+
+class Entry(NamedTuple):
+    """A kernel in an image."""
+
+    symbol: str  # for cuModuleGetFunction
+    signature: tuple[Parameter, ...]
+
+
+class Variable(NamedTuple):
+    """A `__device__` or `__constant__` variable in an image."""
+
+    symbol: str  # for cuModuleGetGlobal
+    element: CType
+    shape: tuple[int, ...]
+    constant: bool
+
+
+class Binary(NamedTuple):
+    image: bytes  # for cuModuleLoadData; PTX includes its NUL
+    kernels: Mapping[str, Entry]  # by the name that the user gave
+    variables: Mapping[str, Variable]  # by qualified C++ name
+    stateful: bool  # kernels can write memory of the module's own, so their order matters
+    prints: bool  # a kernel calls printf or assert
+
+
+class Request(NamedTuple):
+    """One translation unit, as it stood when the user asked for it."""
+
+    source: str
+    path: str | None  # absolute; None for text
+    names: tuple[str, ...]
+    options: tuple[str, ...]
+    include_dirs: tuple[str, ...]
+    compiler: str
+    headers: tuple[tuple[str, str], ...]  # every user header reached: absolute path and text
+    certain: bool  # False where `headers` may be incomplete, which rules out the disk cache
+
+
+class Target(Protocol):
+    """Something to build for: a GPU architecture, or the simulator."""
+
+    @property
+    def arch(self) -> str:
+        """Such as "sm_90". An embedded module looks its code up by this."""
+
+    def identity(self, request: Request) -> str:
+        """All that decides the output apart from the request, found without loading a compiler."""
+
+    def build(self, request: Request) -> Binary:
+        """Compile now, in this thread. Raises CompileError."""

@@ -1,0 +1,46 @@
+"""Every exception and warning that cudrv defines. Each message names the cause and what to do."""
+
+
+class Error(Exception):
+    """The base of cudrv's own errors."""
+
+    __module__ = "cudrv"
+
+
+class CudaError(Error):
+    """The driver reported a failure. After a `sticky` one the process must restart."""
+
+    __module__ = "cudrv"
+
+    def __init__(self, message: str, code: int = 0, sticky: bool = False) -> None:
+        super().__init__(message)
+        self.code = code
+        self.sticky = sticky
+
+
+class NoDeviceError(Error):
+    """There is no usable driver or GPU."""
+
+    __module__ = "cudrv"
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """A call does not fit on the device, even with everything else spilled."""
+
+    __module__ = "cudrv"
+
+
+class CompileError(Error):
+    """A kernel could not be built. `log` is the compiler's output, where it ran."""
+
+    __module__ = "cudrv"
+
+    def __init__(self, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.log = log
+
+
+class LayoutWarning(UserWarning):
+    """An array of two or more dimensions was packed into C order for a kernel."""
+
+    __module__ = "cudrv"
