@@ -1,0 +1,68 @@
+"""Device properties, and the choice of the best device."""
+
+from typing import NamedTuple
+
+from cudrv._driver.abi import DeviceAttribute as Attribute
+from cudrv._driver.api import Api, no_device
+
+
+class Device(NamedTuple):
+    """A device's properties. Memory sizes are in bytes."""
+
+    ordinal: int
+    name: str
+    compute_capability: tuple[int, int]
+    total_memory: int
+    multiprocessors: int
+    clock_khz: int
+    warp_size: int
+    max_threads_per_block: int
+    max_block: tuple[int, ...]
+    max_grid: tuple[int, ...]
+    default_shared_per_block: int
+    max_shared_per_block: int
+    cooperative_launch: bool
+    cluster_launch: bool
+
+
+def describe(api: Api, ordinal: int) -> Device:
+    device = api.device(ordinal)
+
+    def read(*attributes: Attribute) -> tuple[int, ...]:
+        return tuple(api.attribute(device, attribute) for attribute in attributes)
+
+    major, minor = read(Attribute.COMPUTE_CAPABILITY_MAJOR, Attribute.COMPUTE_CAPABILITY_MINOR)
+    return Device(
+        ordinal=ordinal,
+        name=api.name(device),
+        compute_capability=(major, minor),
+        total_memory=api.total_memory(device),
+        multiprocessors=api.attribute(device, Attribute.MULTIPROCESSOR_COUNT),
+        clock_khz=api.attribute(device, Attribute.CLOCK_RATE),
+        warp_size=api.attribute(device, Attribute.WARP_SIZE),
+        max_threads_per_block=api.attribute(device, Attribute.MAX_THREADS_PER_BLOCK),
+        max_block=read(Attribute.MAX_BLOCK_DIM_X, Attribute.MAX_BLOCK_DIM_Y, Attribute.MAX_BLOCK_DIM_Z),
+        max_grid=read(Attribute.MAX_GRID_DIM_X, Attribute.MAX_GRID_DIM_Y, Attribute.MAX_GRID_DIM_Z),
+        default_shared_per_block=api.attribute(device, Attribute.MAX_SHARED_MEMORY_PER_BLOCK),
+        max_shared_per_block=api.attribute(device, Attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+        cooperative_launch=bool(api.attribute(device, Attribute.COOPERATIVE_LAUNCH)),
+        cluster_launch=bool(api.attribute(device, Attribute.CLUSTER_LAUNCH)),
+    )
+
+
+def select(api: Api, ordinal: int | None) -> Device:
+    """The device asked for, or else Accelerate's selectBestDevice: the newest, then the fastest, then the first.
+
+    Devices of equal capability have equal cores per multiprocessor, so that factor is left out.
+    """
+    count = api.device_count()
+    if not count:
+        raise no_device("the driver found none", "Check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    if ordinal is None:
+        devices = [describe(api, each) for each in range(count)]
+        return max(
+            devices, key=lambda device: (device.compute_capability, device.multiprocessors * device.clock_khz)
+        )
+    if ordinal >= count:
+        raise no_device(f"there is no device {ordinal}", f"Choose one from 0 to {count - 1}")
+    return describe(api, ordinal)

@@ -1,0 +1,102 @@
+"""What NumPy does not say directly about an array: its address, its owner, and a way past `writeable`.
+
+The quick routes read the array object's C struct. They are used only if `LAYOUT_KNOWN`, which is tested at
+import; each has a slower route through NumPy's public interface.
+"""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+_DATA, _FLAGS = 16, 64  # offsets in PyArrayObject
+_WRITEABLE = 0x400
+_ORIGIN = 4096  # NumPy refuses a buffer at address 0
+_MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(_ORIGIN)).cast("B")
+_WORDS = _MEMORY.cast("Q")
+# Data pointer, dimensions, strides, base, dtype and flags: if these are unchanged, so is the array.
+_Header = ctypes.c_char * (_FLAGS + 4 - _DATA)
+
+
+def _address_by_struct(array: Array) -> int:
+    return _WORDS[(id(array) + _DATA - _ORIGIN) >> 3]
+
+
+def _address_by_interface(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def _flags_of(array: Array) -> ctypes.c_int:
+    return ctypes.c_int.from_address(id(array) + _FLAGS)
+
+
+def _layout_known() -> bool:
+    if ctypes.sizeof(ctypes.c_void_p) != 8 or np.ndarray.__basicsize__ < _FLAGS + 4:
+        return False
+    array = np.zeros(4)[1:]
+    before = _flags_of(array).value
+    array.flags.writeable = False
+    flag_found = before ^ _flags_of(array).value == _WRITEABLE
+    return flag_found and _address_by_struct(array) == _address_by_interface(array)
+
+
+LAYOUT_KNOWN = _layout_known()
+address_of = _address_by_struct if LAYOUT_KNOWN else _address_by_interface
+
+
+def header_of(array: Array) -> "ctypes.Array[ctypes.c_char]":
+    """A live view of the array's C struct, valid while the array lives. Needs LAYOUT_KNOWN."""
+    return _Header.from_address(id(array) + _DATA)
+
+
+def bounds_of(array: Array) -> tuple[int, int]:
+    """The addresses of a non-empty array's lowest byte, and of the one past its highest."""
+    low = high = address_of(array)
+    for length, stride in zip(array.shape, array.strides, strict=True):
+        if stride < 0:
+            low += (length - 1) * stride
+        else:
+            high += (length - 1) * stride
+    return low, high + array.itemsize
+
+
+def chain_of(array: Array) -> list[Array]:
+    """`array` and the arrays that it is a view of. The last is its owner, as far as Python can tell."""
+    chain = [array]
+    link: object = array.base
+    while link is not None:
+        if isinstance(link, np.ndarray):
+            chain.append(link)
+        # Stride tricks put a wrapper with a `base` between a view and its parent.
+        link = link.obj if isinstance(link, memoryview) else getattr(link, "base", None)
+    return chain
+
+
+def bytes_at(address: int, nbytes: int) -> Array:
+    """Writeable bytes at an address. The caller keeps that memory alive."""
+    return np.frombuffer(_MEMORY, np.uint8, nbytes, address - _ORIGIN)
+
+
+def alias_of(array: Array) -> Array:
+    """A writeable array over the same elements, whatever `array`'s flags. It keeps nothing alive."""
+    return np.ndarray(array.shape, array.dtype, _MEMORY, address_of(array) - _ORIGIN, array.strides)
+
+
+def can_thaw(writeable_array: Array) -> bool:
+    """Would `thaw` work after a freeze? NumPy applies its test even when the flag is already set."""
+    if not LAYOUT_KNOWN:
+        try:
+            writeable_array.flags.writeable = True
+        except ValueError:
+            return False
+    return True
+
+
+def thaw(array: Array) -> None:
+    """Set the writeable flag that we cleared, even where NumPy refuses to."""
+    if LAYOUT_KNOWN:
+        _flags_of(array).value |= _WRITEABLE
+    else:
+        array.flags.writeable = True
