@@ -112,10 +112,21 @@ class Request(NamedTuple):
     compiler: str
     headers: tuple[tuple[str, str], ...]  # every user header reached: absolute path and text
     certain: bool  # False where `headers` may be incomplete, which rules out the disk cache
+    links: tuple[tuple[str, str, str], ...] = ()  # includer ("" is the source), operand as spelt, header
+    preincludes: tuple[str, ...] = ()  # operands, from -include options
+    nonce: str = ""  # keeps uncertain requests apart, since equal text does not make them equal
+
+    @property
+    def label(self) -> str:
+        """What messages and `__FILE__` call the source."""
+        return self.path or "<kernel>"
 
 
 class Target(Protocol):
-    """Something to build for: a GPU architecture, or the simulator."""
+    """Something to build for: a GPU architecture, or the simulator.
+
+    Targets are hashable, and equal ones share their builds.
+    """
 
     @property
     def arch(self) -> str:
@@ -126,3 +137,12 @@ class Target(Protocol):
 
     def build(self, request: Request) -> Binary:
         """Compile now, in this thread. Raises CompileError."""
+
+
+class Output(NamedTuple):
+    """One run of a CUDA compiler."""
+
+    log: str
+    image: bytes = b""  # empty after a failure
+    ptx: str = ""
+    symbols: tuple[str, ...] = ()  # the lowered form of each of the request's names

@@ -1,0 +1,29 @@
+"""GPU architectures, and which code runs on which."""
+
+import re
+from typing import NamedTuple
+
+
+class Arch(NamedTuple):
+    number: int  # 90 for compute capability 9.0
+    suffix: str = ""  # "a": this exact device; "f": its family
+    virtual: bool = False  # PTX, for the driver to finish
+
+    def __str__(self) -> str:
+        return f"{'compute' if self.virtual else 'sm'}_{self.number}{self.suffix}"
+
+    def runs_on(self, device: "Arch") -> bool:
+        if self.suffix == "a":
+            return self.number == device.number
+        if self.virtual and not self.suffix:
+            return self.number <= device.number
+        return self.number // 10 == device.number // 10 and self.number <= device.number
+
+
+def parse(text: str) -> Arch:
+    match = isinstance(text, str) and re.fullmatch(r"(sm|compute)_([1-9][0-9]{1,2})([af]?)", text)
+    if not match:
+        raise ValueError(
+            f"{text!r} is not a GPU architecture. Give one such as 'sm_90', 'sm_90a' or 'compute_90'."
+        )
+    return Arch(int(match[2]), match[3], match[1] == "compute")

@@ -1,0 +1,197 @@
+"""Builds in progress: each runs once, on a daemon thread, through the disk cache.
+
+The table and the queue hold builds weakly, so a build that nobody holds is forgotten, and never starts if it
+has not yet. As many run at once as there are cores; one that somebody waits for starts at once regardless.
+`_lock` guards the table, the queue, the running set and the counters. It is a leaf, and never held for long.
+"""
+
+import _thread
+import os
+import threading
+import time
+import warnings
+import weakref
+from collections import deque
+from contextlib import suppress
+
+from cudrv import _config, _trace
+from cudrv._compile import cache
+from cudrv._compile.model import Binary, Request, Target
+from cudrv._errors import CompileError
+
+_lock = threading.RLock()  # re-entrant, since a collection inside it may run code that builds a kernel
+_table: "weakref.WeakValueDictionary[tuple[Request, Target], Build]" = weakref.WeakValueDictionary()
+_queue: "deque[weakref.ref[Build]]" = deque()
+_running: "set[Build]" = set()
+_compiles = 0
+_cache_hits = 0
+_unwritable: set[str] = set()
+
+
+class Build:
+    """A binary that may not exist yet."""
+
+    def __init__(self, job: tuple[Request, Target] | None) -> None:
+        self._job = job
+        self._cache = cache.Cache(_config.cache_dir()) if job else None
+        self._outcome: Binary | tuple[str, str] | None = None  # a failure is its message and log
+        self._warnings: list[str] = []
+        self._finished = threading.Event()
+
+    @classmethod
+    def of(cls, outcome: Binary | CompileError) -> "Build":
+        """A build that is over already."""
+        build = cls(None)
+        build._outcome = (str(outcome), outcome.log) if isinstance(outcome, CompileError) else outcome
+        return build
+
+    def done(self) -> bool:
+        if self._outcome is None and _queue:
+            _dispatch()  # in a forked child, nothing else restarts the queue
+        return self._outcome is not None
+
+    def wait(self) -> Binary:
+        """Raises CompileError, anew each time. Ctrl-C ends the wait and leaves the build running."""
+        while self._outcome is None:
+            with _lock:
+                if self._waiting():
+                    _spawn(self)
+            # A signal that lands on another thread does not wake this one, hence the timeout.
+            self._finished.wait(0.1)
+        with _lock:
+            pending, self._warnings = self._warnings, []
+        for message in pending:
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if isinstance(self._outcome, Binary):
+            return self._outcome
+        raise CompileError(*self._outcome)
+
+    def _waiting(self) -> bool:
+        return self._outcome is None and self not in _running
+
+    def _run(self) -> None:
+        assert self._job is not None
+        request, target = self._job
+        began = time.perf_counter()
+        outcome: Binary | tuple[str, str]
+        cached = False
+        try:
+            outcome, cached = self._obtain(request, target)
+        except CompileError as error:
+            outcome = (str(error), error.log)
+        except Exception as error:
+            outcome = (f"{request.label} could not be built: {type(error).__name__}: {error}", "")
+        try:
+            if _trace.on:
+                _trace.emit(
+                    "build",
+                    names=list(request.names),
+                    arch=target.arch,
+                    compiler=request.compiler,
+                    cached=cached,
+                    seconds=time.perf_counter() - began,
+                )
+        finally:
+            with _lock:
+                # The cause may be outside the request, such as a missing compiler: let a new one try again.
+                if not isinstance(outcome, Binary):
+                    _table.pop(self._job, None)
+                self._outcome = outcome
+            self._finished.set()
+
+    def _obtain(self, request: Request, target: Target) -> tuple[Binary, bool]:
+        global _compiles, _cache_hits
+        assert self._cache is not None
+        if request.certain:
+            if binary := self._cache.load(cache.key(request, target.identity(request))):
+                with _lock:
+                    _cache_hits += 1
+                return binary, True
+        elif _trace.on:
+            _trace.emit("cache/bypass", names=list(request.names))
+        with _lock:
+            _compiles += 1
+        binary = target.build(request)
+        if request.certain:
+            try:
+                # Asked again, since loading a compiler can show it to be another than the one expected.
+                self._cache.store(cache.key(request, target.identity(request)), binary)
+            except OSError as error:
+                self._warn_once(self._cache.directory, error)
+        return binary, False
+
+    def _warn_once(self, directory: str, error: OSError) -> None:
+        with _lock:
+            if directory not in _unwritable:
+                _unwritable.add(directory)
+                self._warnings.append(
+                    f"Kernels cannot be cached in {directory} ({error.strerror}), so every run compiles them "
+                    "again. Set CUDRV_CACHE_DIR to a writable directory with free space."
+                )
+
+
+def start(request: Request, target: Target) -> Build:
+    """The build of `request` for `target`, which is begun unless somebody already holds it."""
+    with _lock:
+        build = _table.get((request, target))
+        if build is None:
+            build = _table[request, target] = Build((request, target))
+            _queue.append(weakref.ref(build))
+        _dispatch()
+    return build
+
+
+def counters() -> tuple[int, int]:
+    """Compiles and cache hits, since the process began."""
+    return _compiles, _cache_hits
+
+
+def _next() -> Build | None:
+    while _queue:
+        build = _queue.popleft()()
+        if build is not None and build._waiting():
+            return build
+    return None
+
+
+def _dispatch() -> None:
+    with _lock:
+        while len(_running) < len(os.sched_getaffinity(0)) and (build := _next()):
+            _spawn(build)
+
+
+def _spawn(build: Build) -> None:
+    """Called under `_lock`. A bare thread is a daemon, and starting it waits for nothing."""
+    try:
+        _thread.start_new_thread(_work, ([build],))
+    except RuntimeError as error:
+        raise CompileError(f"No thread could be started for the build: {error}.") from None
+    # In this order, a Ctrl-C between the two can repeat a build but never lose it.
+    _running.add(build)
+
+
+def _work(handed: list[Build]) -> None:
+    build = handed.pop()
+    try:
+        build._run()
+    finally:
+        with _lock:
+            _running.discard(build)
+            del build
+            with suppress(CompileError):  # whoever waits for the next one tries again, and is told
+                _dispatch()
+
+
+def _after_fork() -> None:
+    """The child has none of the threads, so whatever was running goes back in the queue."""
+    global _lock
+    _lock = threading.RLock()
+    _queue.clear()
+    for build in list(_table.values()):
+        if build._outcome is None:
+            build._finished = threading.Event()
+            _queue.append(weakref.ref(build))
+    _running.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

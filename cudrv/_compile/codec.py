@@ -1,0 +1,30 @@
+"""Binaries as plain data, for the disk cache and embedded modules. Neither unpickles anything.
+
+Embedded modules of format 1 hold this form, so it may gain keys but never change them.
+"""
+
+from typing import Any
+
+from cudrv._compile.model import Binary, CType, Entry, Parameter, Variable
+
+
+def describe(binary: Binary) -> dict[str, Any]:
+    """Everything but the image, as JSON values."""
+    return {
+        "kernels": dict(binary.kernels),
+        "variables": dict(binary.variables),
+        "stateful": binary.stateful,
+        "prints": binary.prints,
+    }
+
+
+def restore(image: bytes, description: dict[str, Any]) -> Binary:
+    kernels = {
+        name: Entry(symbol, tuple(Parameter(i, n, CType(*t), p, c) for i, n, t, p, c in signature))
+        for name, (symbol, signature) in description["kernels"].items()
+    }
+    variables = {
+        name: Variable(symbol, CType(*element), tuple(shape), constant)
+        for name, (symbol, element, shape, constant) in description["variables"].items()
+    }
+    return Binary(image, kernels, variables, description["stateful"], description["prints"])

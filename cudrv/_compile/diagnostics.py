@@ -1,0 +1,141 @@
+"""Turns a compiler's log into a CompileError about the user's own files.
+
+It reads the two common forms, `file(3): error: ...` and `file:3:7: error: ...`, from a unit that `staging`
+made. Whatever is located in our own text is dropped, or restated in the user's terms.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from cudrv._compile import declarations, probe, staging
+from cudrv._compile.model import Request
+from cudrv._errors import CompileError
+
+_HEADING = re.compile(
+    r"(?P<file>\S.*?)(?:\((?P<line>\d+)\)|:(?P<gnu>\d+)(?::\d+)?): "
+    r"(?P<severity>(?:[a-z-]+ )?error|warning|note|remark)(?: #[\w-]+)?: (?P<text>.*)"
+)
+_OURS = re.compile(rf"{staging.OURS}|{probe.PREFIX}|cudrv_source|cudrv_header_|__nv_name_map")
+_NOISE = re.compile(
+    r"\s*\d* \| |\s*\d* \|$|\d+ .*errors? (detected|generated)|[Cc]ompilation terminated|Remark: The warnings"
+    r"|In file included from|\s+from .*[:,]$|.*: (In|At) .*:$|\s*$"
+)
+_MOST_SHOWN = 10
+
+
+class Diagnostic(NamedTuple):
+    file: str  # empty where the compiler gave no place
+    line: int
+    severity: str
+    text: str
+    details: list[str]
+
+    @property
+    def ours(self) -> bool:
+        return bool(_OURS.search(self.file))
+
+    @property
+    def fatal(self) -> bool:
+        return "error" in self.severity
+
+
+def parse(log: str) -> list[Diagnostic]:
+    found: list[Diagnostic] = []
+    for line in log.split("\n"):
+        if match := _HEADING.fullmatch(line):
+            number = int(match["line"] or match["gnu"])
+            found.append(Diagnostic(match["file"], number, match["severity"], match["text"], []))
+        elif _NOISE.match(line):
+            continue
+        elif found and line[0].isspace():
+            found[-1].details.append(line)
+        else:
+            severity = "error" if re.search(r"\b(error|fatal)\b", line, re.IGNORECASE) else "note"
+            found.append(Diagnostic("", 0, severity, line, []))
+    return found
+
+
+def blames_user(log: str) -> bool:
+    """Whether some error lies outside our own text."""
+    return any(d.fatal and not d.ours and not d.text.startswith("At end of source") for d in parse(log))
+
+
+def _show(diagnostic: Diagnostic, files: dict[str, tuple[str, str]]) -> list[str]:
+    file, line, severity, text, details = diagnostic
+    details = [detail for detail in details if not _OURS.search(detail) and "cudrv_" not in detail]
+    if not file:
+        return [re.sub(r"\S*cudrv_source\S*", "the generated code", text), *details]
+    if file in files:
+        file, content = files[file]
+        quoted = "".join(content.split("\n")[line - 1 : line]).strip()
+        if quoted and not any(quoted in detail for detail in details):
+            details = [f"    {quoted}", *details]
+    return [f"{file}:{line}: {severity}: {text}", *details]
+
+
+def _hint(request: Request, log: str) -> str:
+    missing = re.search(r'open source file "(.+?)"|error: (.+?): No such file|\'(.+?)\' file not found', log)
+    if missing:
+        from cudrv._compile import toolkit
+
+        return toolkit.header_advice(missing[1] or missing[2] or missing[3], request.compiler)
+    if re.search(r"host (functions|variables) are not allowed|considered (a )?host (function|variable)", log):
+        return 'NVRTC takes device code only. Mark it `__device__`, or pass compiler="nvcc" for host code.'
+    if re.search(r'identifier "u?int(8|16|32|64|ptr)_t" is undefined', log):
+        return "Add `#include <cstdint>`."
+    return ""
+
+
+def _bad_name(request: Request, name: str, reason: str, known: Iterable[str]) -> str:
+    import difflib
+
+    kernels = list(known)
+    qualified = {declarations.base_name(kernel) for kernel in kernels}
+    kernels += [kernel for kernel in declarations.kernel_names(request) if kernel not in qualified]
+    listing = (
+        f"Its kernels are: {', '.join(sorted(kernels))}." if kernels else "It has no __global__ function."
+    )
+    if declarations.base_name(name) in map(declarations.base_name, kernels):
+        return (
+            f"{name!r} does not select one kernel of {request.label}: {reason}. {listing} Give the namespace "
+            "and every template argument (ns::k<float, 4>), or a cast for an overload ((void(*)(int*))k)."
+        )
+    near = "".join(f" Did you mean {word}?" for word in difflib.get_close_matches(name, kernels, 1))
+    return f"{request.label} has no kernel named {name!r}.{near} {listing}"
+
+
+def compile_error(request: Request, log: str, compiler: str, known: Iterable[str] = ()) -> CompileError:
+    """The error for a failed compile. `known` adds kernels that the compiler is known to have found."""
+    found = parse(log)
+    files = {staging.spelling(path): (path, text) for path, text in request.headers}
+    files[staging.spelling(request.label)] = (request.label, request.source)
+    theirs = [diagnostic for diagnostic in found if not diagnostic.ours]
+    cleaned = "\n".join(line for diagnostic in theirs for line in _show(diagnostic, files))
+    title = f"{compiler} could not compile {request.label}:"
+    if blames_user(log):
+        errors, lines, wanted = 0, [title], False
+        for diagnostic in theirs:
+            errors += diagnostic.fatal
+            wanted = diagnostic.fatal or (wanted and diagnostic.severity == "note")
+            if wanted and errors <= _MOST_SHOWN:
+                lines += _show(diagnostic, files)
+        if errors > _MOST_SHOWN:
+            lines.append(f"... and {errors - _MOST_SHOWN} more errors, in this exception's `log`.")
+        return CompileError("\n".join([*lines, _hint(request, log)]).rstrip(), cleaned)
+    first = next((diagnostic for diagnostic in found if diagnostic.fatal), None)
+    if first is None:
+        return CompileError(f"{title} it stopped without naming an error.\n{cleaned}".rstrip(), cleaned)
+    if row := re.search(rf"{probe.PREFIX}kernel_(\d+)", first.file):
+        return CompileError(_bad_name(request, request.names[int(row[1])], first.text, known), cleaned)
+    if "__nv_name_map" in first.file:
+        name = request.names[min(first.line, len(request.names)) - 1]
+        return CompileError(f"{probe.not_a_kernel(name)} ({first.text})", cleaned)
+    if missing := _hint(request, log):
+        return CompileError(f"{title} {first.text}\n{missing}", cleaned)
+    last = request.source.rstrip().split("\n")
+    return CompileError(
+        f"{title}\n{request.label}:{len(last)}: error: the source ends too early\n    {last[-1].strip()}\n"
+        "Look for a missing closing brace, parenthesis or semicolon.",
+        cleaned,
+    )

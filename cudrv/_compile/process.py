@@ -1,0 +1,104 @@
+"""Child processes and temporary directories that do not outlive the interpreter.
+
+Builds run on daemon threads, whose `finally` blocks never run at exit, so an exit hook does their cleaning.
+`_lock` is a leaf. It is held while a child or a directory is made, so that the hook misses none, and across
+`fork`, so that a forked process inherits neither half an import nor a pipe that is still being handed over.
+"""
+
+import atexit
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from cudrv._errors import CompileError
+
+_lock = threading.RLock()
+_children: set[int] = set()
+_directories: set[str] = set()
+_exiting = False
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Holds off `fork` and the exit hook. Build threads do their lazy imports in here."""
+    with _lock:
+        if _exiting:
+            raise CompileError("The interpreter is exiting, so no compiler can be started.")
+        yield
+
+
+@contextmanager
+def private_directory() -> Iterator[str]:
+    with undisturbed():
+        import shutil
+        import tempfile
+
+        directory = tempfile.mkdtemp(prefix="cudrv-")
+        _directories.add(directory)
+    try:
+        yield directory
+    finally:
+        shutil.rmtree(directory, ignore_errors=True)
+        _directories.discard(directory)
+
+
+def run(command: Sequence[str], directory: str, env: Mapping[str, str] | None = None) -> tuple[int, str]:
+    """Runs `command` in a private directory, which also gets its temporary files. Gives status and output."""
+    environment = {**(os.environ if env is None else env), "TMPDIR": directory, "LC_ALL": "C"}
+    # These would let a compiler read headers that no cache key covers.
+    for variable in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"):
+        environment.pop(variable, None)
+    with undisturbed():
+        import subprocess
+
+        # Its own session keeps Ctrl-C, which ends a wait, from also failing the build.
+        child = subprocess.Popen(
+            command,
+            cwd=directory,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        _children.add(child.pid)
+    try:
+        output = child.communicate()[0]
+    finally:
+        _children.discard(child.pid)
+        if child.returncode is None:
+            _kill(child.pid)
+    return child.returncode, output.decode(errors="replace").replace(directory + os.sep, "")
+
+
+def _kill(pid: int) -> None:
+    with suppress(OSError):
+        os.killpg(pid, 9)
+        os.waitpid(pid, 0)
+
+
+@atexit.register
+def _clean_up() -> None:
+    global _exiting
+    with _lock:
+        _exiting = True
+    for pid in list(_children):
+        _kill(pid)
+    for directory in list(_directories):
+        import shutil
+
+        # A build thread may still be adding its last files.
+        for _ in range(100):
+            shutil.rmtree(directory, ignore_errors=True)
+            if not os.path.exists(directory):
+                break
+
+
+def _disown() -> None:
+    _children.clear()
+    _directories.clear()
+    _lock.release()
+
+
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_disown)

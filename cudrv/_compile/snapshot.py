@@ -1,0 +1,152 @@
+"""Reads a source and every user header that it reaches, once.
+
+The scan ignores `#if`, so it may read more than the compiler will, never less. An include that is not found
+here is left for the compiler's own directories.
+"""
+
+import codecs
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from cudrv._compile.model import Request
+
+_GAP = r"(?:[ \t]|\\\n|/\*(?:[^*]|\*(?!/))*\*/)*"
+_OPERAND = r"""(?:"[^"\n]*"|<[^>\n]*>)"""
+COMMENT_OR_LITERAL = r"""
+    //(?:\\\n|[^\n])* | /\*.*?\*/
+  | R"(?P<fence>[^\s()\\]{0,16})\(.*?\)(?P=fence)"
+  | "(?:\\.|[^"\\\n])*" | '(?:\\.[0-9a-fA-F]*|[^'\\\n])'
+"""
+_INCLUDES = rf"""
+    (?: ^{_GAP}\#{_GAP}(?P<directive>include(?:_next)?|import|embed)\b | __has_include{_GAP}\( )
+    {_GAP}(?P<operand>{_OPERAND}|(?=\w))
+  | {COMMENT_OR_LITERAL}
+"""
+
+_DIRECTORY_OPTIONS = ("--include-path", "--system-include", "-isystem", "-I")
+_FILE_OPTIONS = ("--pre-include", "-include")
+# These make the compiler read files that the scan never sees.
+_OPAQUE_OPTIONS = r"^@|^--options-file|^-optf|^-+(use-)?pch|[=, ]-(I|i[a-z]{5,})"
+
+
+class Include(NamedTuple):
+    operand: str  # with its quotes or angle brackets; empty where only the preprocessor can tell
+    start: int
+    end: int
+
+
+def includes(text: str) -> Iterator[Include]:
+    if "include" not in text and "import" not in text and "embed" not in text:
+        return
+    for match in re.finditer(_INCLUDES, text, re.VERBOSE | re.MULTILINE | re.DOTALL):
+        if match["operand"] is not None:
+            plain = match["directive"] in (None, "include")
+            yield Include(match["operand"] if plain else "", *match.span("operand"))
+
+
+def decode(data: bytes) -> str:
+    """The text of a file, however an editor saved it."""
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif data[1::2].count(0) > len(data) / 4:
+        encoding = "utf-16-le"
+    elif data[::2].count(0) > len(data) / 4:
+        encoding = "utf-16-be"
+    else:
+        encoding = "utf-8"
+    try:
+        return tidy(data.decode(encoding))
+    except UnicodeDecodeError:
+        return tidy(data.removeprefix(codecs.BOM_UTF8).decode("latin-1"))
+
+
+def tidy(text: str) -> str:
+    """Without a byte-order mark or a DOS end-of-file mark, and with plain line ends."""
+    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read(path: str) -> str:
+    with open(path, "rb") as file:
+        return decode(file.read())
+
+
+def _split_options(options: tuple[str, ...]) -> tuple[list[str], list[str], list[str]]:
+    """The options proper, the directories of -I and its kin, and the files of -include."""
+    rest: list[str] = []
+    directories: list[str] = []
+    files: list[str] = []
+    words = iter(options)
+    for word in words:
+        flag = next((flag for flag in _DIRECTORY_OPTIONS + _FILE_OPTIONS if word.startswith(flag)), None)
+        if flag is None:
+            rest.append(word)
+            continue
+        value = word.removeprefix(flag).lstrip("= ") or next(words, "")
+        if not value:
+            raise ValueError(f"The option {flag} needs a path after it.")
+        (files if flag in _FILE_OPTIONS else directories).append(value)
+    return rest, directories, files
+
+
+def _resolve(operand: str, beside: str, include_dirs: tuple[str, ...]) -> str | None:
+    name = operand[1:-1].replace("\\", "/")
+    for directory in (beside, *include_dirs) if operand[0] == '"' else include_dirs or ("",):
+        candidate = os.path.join(directory, name)
+        if os.path.isabs(candidate) and os.path.isfile(candidate):
+            # One name for each file, or `#pragma once` would let it in twice.
+            folder, file = os.path.split(candidate)
+            return os.path.join(os.path.realpath(folder), file)
+    return None
+
+
+def _working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return ""
+
+
+def take(
+    source: str,
+    path: str | None,
+    names: tuple[str, ...],
+    options: tuple[str, ...],
+    include_dirs: tuple[str, ...],
+    compiler: str,
+) -> Request:
+    """The request for `source`, which came from `path`, with its headers as they are now."""
+    rest, directories, files = _split_options(options)
+    include_dirs = tuple(os.path.abspath(os.path.expanduser(d)) for d in (*include_dirs, *directories))
+    preincludes = tuple(f'"{os.path.abspath(file) if os.path.isfile(file) else file}"' for file in files)
+    home = os.path.dirname(path) if path else _working_directory()
+    certain = not any(re.search(_OPAQUE_OPTIONS, option) for option in rest)
+    headers: dict[str, str] = {}
+    links: list[tuple[str, str, str]] = []
+    pending = [("", [*preincludes, *(include.operand for include in includes(source))])]
+    for includer, operands in pending:
+        for operand in dict.fromkeys(operands):
+            header = operand and _resolve(operand, os.path.dirname(includer) or home, include_dirs)
+            if not header:
+                certain = certain and operand != "" and not os.path.isabs(operand[1:-1])
+                continue
+            links.append((includer, operand, header))
+            if header not in headers:
+                headers[header] = read(header)
+                pending.append((header, [include.operand for include in includes(headers[header])]))
+    return Request(
+        source,
+        path,
+        names,
+        tuple(rest),
+        include_dirs if certain or not home else (home, *include_dirs),
+        compiler,
+        tuple(headers.items()),
+        certain,
+        tuple(links),
+        preincludes,
+        "" if certain else os.urandom(8).hex(),
+    )

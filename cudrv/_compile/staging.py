@@ -1,0 +1,89 @@
+"""Turns a request's snapshot into files that a compiler can read in place of the user's.
+
+Each header gets a flat name, each include that reached it is rewritten to that name, and `#line` keeps the
+user's paths in diagnostics. So no compiler is told about the user's directories, and none can read a header
+that the cache key does not cover. Only an uncertain request gets those directories as well.
+
+For an external compiler:
+
+    with staging.staged(request, before=prelude, after=probe.table(request.names)) as stage:
+        status, log = process.run(["c++", *stage.options, stage.source, "-o", "out"], stage.directory)
+        if status:
+            raise diagnostics.compile_error(request, log, "c++")
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from cudrv._compile import process, snapshot
+from cudrv._compile.model import Request
+
+SOURCE = "cudrv_source.cu"
+OURS = "cudrv_generated"  # the file name that diagnostics give to text that the user did not write
+
+
+class Unit(NamedTuple):
+    source: str
+    headers: dict[str, str]  # by the name that includes now use
+    options: tuple[str, ...]  # -I options; none for a certain request
+
+
+class Stage(NamedTuple):
+    directory: str  # private; run the compiler here and put its output here
+    source: str  # relative to `directory`, so that the output does not depend on where that is
+    options: tuple[str, ...]
+
+
+def spelling(path: str) -> str:
+    """`path` as `#line` gives it to a compiler, and so as it comes back in the log."""
+    return "".join("?" if c in '"\\' or not c.isprintable() else c for c in path)
+
+
+def _unchanged(path: str, text: str) -> bool:
+    try:
+        return snapshot.read(path) == text
+    except OSError:
+        return False
+
+
+def unit(
+    request: Request, before: str = "", after: str = "", rewrite: Callable[[str], str] | None = None
+) -> Unit:
+    """The source between `before` and `after`, and its headers.
+
+    `rewrite` is applied to each of the user's files, and should keep their lines where they are.
+    """
+    # A computed include may reach the original of a header, and `#pragma once` cannot match it to a copy.
+    live = not request.certain and not rewrite and all(_unchanged(*header) for header in request.headers)
+    headers = () if live else request.headers
+    names = {path: f"cudrv_header_{index}.h" for index, (path, _) in enumerate(headers)}
+    links = {(includer, spelt): f'"{names[to]}"' for includer, spelt, to in request.links if to in names}
+
+    def relink(includer: str, text: str) -> str:
+        for operand, start, end in reversed(list(snapshot.includes(text))):
+            text = text[:start] + links.get((includer, operand), text[start:end]) + text[end:]
+        text = rewrite(text) if rewrite else text
+        return f'#line 1 "{spelling(includer or request.label)}"\n{text}\n\n'
+
+    forced = "".join(f"#include {links.get(('', operand), operand)}\n" for operand in request.preincludes)
+    ours = f'#line 1 "{OURS}"\n'
+    return Unit(
+        f"{ours}{before}\n{forced}{relink('', request.source)}{ours}{after}\n",
+        {names[path]: relink(path, text) for path, text in headers},
+        () if request.certain else tuple(f"-I{directory}" for directory in request.include_dirs),
+    )
+
+
+@contextmanager
+def staged(
+    request: Request, before: str = "", after: str = "", rewrite: Callable[[str], str] | None = None
+) -> Iterator[Stage]:
+    """`unit`, written to a private directory that is removed afterwards."""
+    source, headers, options = unit(request, before, after, rewrite)
+    with process.private_directory() as directory:
+        for name, text in {SOURCE: source, **headers}.items():
+            with open(os.path.join(directory, name), "w", encoding="utf-8", errors="replace") as file:
+                file.write(text)
+        yield Stage(directory, SOURCE, options)

@@ -1,0 +1,218 @@
+"""Finds NVRTC, nvcc and CUDA's headers by looking at files.
+
+A cache hit must identify its compiler, and cannot afford to load it or `cuda.pathfinder`.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+INSTALL = "pip install 'cudrv[cu13]' (or 'cudrv[cu12]' for a driver older than 580)"
+GET_NVCC = "Install the CUDA toolkit, and put its bin directory on PATH or set CUDA_HOME."
+
+_SYSTEM_ROOTS = ("/usr/local/cuda", "/opt/cuda")
+_TARGET = f"targets/{os.uname().machine.replace('aarch64', 'sbsa')}-linux"
+# A file that shows each part of the headers to be present, and what needs it.
+_PARTS = {
+    "cuda_fp16.h": "cuda_fp16.h and cuda_bf16.h",
+    "cuda/std/version": "<cuda/std/...>, CUB and cooperative groups",
+    "crt/mma.h": "mma.h",
+    "curand_kernel.h": "curand_kernel.h",
+}
+
+
+class Library(NamedTuple):
+    path: str
+    major: int
+    minor: int | None  # None where the file names do not tell
+
+
+class HeaderSet(NamedTuple):
+    """The include directories of one installation."""
+
+    directories: tuple[str, ...]
+    major: int
+    minor: int | None
+
+    def has(self, name: str) -> bool:
+        return any(os.path.isfile(os.path.join(directory, name)) for directory in self.directories)
+
+
+def _list(directory: str) -> list[str]:
+    try:
+        return sorted(os.listdir(directory), reverse=True)
+    except OSError:
+        return []
+
+
+def stamp(path: str) -> str:
+    """Changes when the file is replaced."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return f"{path}:missing"
+    return f"{os.path.realpath(path)}:{status.st_size}:{status.st_mtime_ns}"
+
+
+def _wheel_roots() -> list[str]:
+    roots = (os.path.abspath(os.path.join(entry, "nvidia")) for entry in sys.path if os.path.isabs(entry))
+    return [root for root in dict.fromkeys(roots) if os.path.isdir(root)]
+
+
+def on_path(program: str) -> str | None:
+    return _first_program(os.path.join(directory, program) for directory in os.get_exec_path())
+
+
+def _first_program(paths: Iterable[str]) -> str | None:
+    found = (path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK))
+    return next(map(os.path.abspath, found), None)
+
+
+def _chosen_roots() -> list[str]:
+    return [root for name in ("CUDA_HOME", "CUDA_PATH") if (root := os.environ.get(name))]
+
+
+def _toolkit_roots() -> list[str]:
+    roots = [*_chosen_roots(), os.environ.get("CONDA_PREFIX", ""), sys.prefix]
+    if nvcc := on_path("nvcc"):
+        roots.append(os.path.dirname(os.path.dirname(os.path.realpath(nvcc))))
+    roots += _SYSTEM_ROOTS
+    for root in _SYSTEM_ROOTS:
+        parent = os.path.dirname(root)
+        roots += [os.path.join(parent, name) for name in _list(parent) if name.startswith("cuda-")]
+    return list(dict.fromkeys(os.path.realpath(root) for root in roots if os.path.isdir(root)))
+
+
+def find_nvcc() -> str | None:
+    def within(roots: Iterable[str]) -> str | None:
+        return _first_program(os.path.join(root, "bin", "nvcc") for root in roots)
+
+    wheels = (os.path.join(root, "cu13") for root in _wheel_roots())
+    return within(_chosen_roots()) or on_path("nvcc") or within([*_toolkit_roots(), *wheels])
+
+
+def library_at(path: str) -> Library:
+    """Takes the version from the name of NVRTC's companion, which is the only one that has the minor."""
+    path = os.path.realpath(path)
+    directory, name = os.path.split(path)
+    numbers = [int(number) for number in re.findall(r"\.(\d+)", name)] or [0]
+    companion = re.search(rf"libnvrtc-builtins\.so\.{numbers[0]}\.(\d+)", " ".join(_list(directory)))
+    minor = numbers[1] if len(numbers) > 1 else int(companion[1]) if companion else None
+    return Library(path, numbers[0], minor)
+
+
+def _library_directories() -> Iterator[str]:
+    for root in _wheel_roots():
+        yield from (os.path.join(root, part, "lib") for part in ("cu13", "cuda_nvrtc"))
+    yield from filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+    for root in _toolkit_roots():
+        yield from (os.path.join(root, part) for part in ("lib64", "lib", f"{_TARGET}/lib"))
+    yield from (f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64")
+
+
+def _bindings_major() -> int | None:
+    for entry in sys.path:
+        installed = os.path.isdir(os.path.join(entry, "cuda", "bindings"))
+        if installed and (match := re.search(r"\bcuda_bindings-(\d+)", " ".join(_list(entry)))):
+            return int(match[1])
+    return None
+
+
+def find_nvrtc() -> Library | None:
+    """Wheels come before toolkits. The major version is that of `cuda.bindings`, which will call it."""
+    wanted = _bindings_major()
+    for major in (wanted,) if wanted else (13, 12):
+        for directory in _library_directories():
+            if os.path.isfile(path := os.path.join(directory, f"libnvrtc.so.{major}")):
+                return library_at(path)
+    return None
+
+
+def _header_set(directories: Iterable[str], major: int | None = None) -> HeaderSet | None:
+    present = [os.path.realpath(d) for top in directories for d in (top, f"{top}/cccl") if os.path.isdir(d)]
+    for directory in present:
+        try:
+            with open(os.path.join(directory, "cuda_runtime_api.h"), "rb") as file:
+                match = re.search(rb"define\s+CUDART_VERSION\s+(\d+)", file.read(32768))
+        except OSError:
+            continue
+        if match:
+            return HeaderSet(tuple(present), int(match[1]) // 1000, int(match[1]) % 1000 // 10)
+    return HeaderSet(tuple(present), major, None) if present and major else None
+
+
+def _header_sets(library: Library) -> Iterator[HeaderSet | None]:
+    for root in _wheel_roots():
+        yield _header_set([os.path.join(root, "cu13", "include")], 13)
+        parts = ("cuda_runtime", "cuda_cccl", "cuda_nvcc", "curand")
+        yield _header_set((os.path.join(root, part, "include") for part in parts), 12)
+    for root in (os.path.dirname(os.path.dirname(library.path)), *_toolkit_roots()):
+        # /usr/include would bring the host's C library, which NVRTC cannot read, but the shims come first.
+        yield _header_set([os.path.join(root, _TARGET, "include")]) or _header_set([f"{root}/include"])
+    yield _header_set(["/usr/include"])
+
+
+def header_directories(library: Library) -> list[str]:
+    """Include directories of NVRTC's major version, best first.
+
+    The best installation is the nearest in version, then the most complete. Others only fill its gaps.
+    """
+
+    def rank(headers: HeaderSet) -> tuple[bool, int, int]:
+        gap = 99 if headers.minor is None or library.minor is None else headers.minor - library.minor
+        return gap > 0, abs(gap), -sum(map(headers.has, _PARTS))
+
+    sets = [found for found in dict.fromkeys(_header_sets(library)) if found and found.major == library.major]
+    directories: list[str] = []
+    missing = set(_PARTS)
+    for headers in sorted(sets, key=rank):
+        if supplied := set(filter(headers.has, missing)):
+            directories += [directory for directory in headers.directories if directory not in directories]
+            missing -= supplied
+    return directories
+
+
+def header_stamps(directories: Iterable[str]) -> list[str]:
+    paths = (os.path.join(directory, part) for directory in directories for part in _PARTS)
+    return [stamp(path) for path in paths if os.path.exists(path)]
+
+
+def header_advice(name: str, compiler: str) -> str:
+    """What to do about a header that was not found."""
+    cudas = r"(cuda|cub|thrust|nv|crt|cooperative_groups)[/_.]|curand|cuComplex\.h|mma\.h|vector_types\.h"
+    if re.match(cudas, name):
+        return (
+            f"If {name} is one of CUDA's headers, get them with: {INSTALL}. `cudrv info` shows those found."
+        )
+    if compiler == "nvrtc" and re.fullmatch(r"[a-z_]+|sys/.*|(unistd|time|pthread|omp)\.h", name):
+        return (
+            f"NVRTC has no host library, so no <{name}>. Use its counterpart in <cuda/std/...>, "
+            'or pass compiler="nvcc".'
+        )
+    return f"Check the spelling of {name}, or add its directory to include_dirs."
+
+
+def describe() -> list[tuple[str, str]]:
+    """Rows for `cudrv info`: what was found, and how to get what was not."""
+    from cudrv._compile import nvcc, nvrtc
+    from cudrv._errors import CompileError
+
+    rows = []
+    try:
+        major, minor = nvrtc.version()
+        library = nvrtc.library()
+        rows.append(("NVRTC", f"{major}.{minor}, {library.path}"))
+        found = HeaderSet(tuple(header_directories(library)), major, minor)
+        rows += [("headers", directory) for directory in found.directories]
+        if missing := [need for part, need in _PARTS.items() if not found.has(part)]:
+            rows.append(("headers", f"missing for {'; '.join(missing)}. Run: pip install 'cudrv[cu{major}]'"))
+    except CompileError as error:
+        rows.append(("NVRTC", str(error)))
+    try:
+        major, minor = nvcc.version()
+        rows.append(("nvcc", f"{major}.{minor}, {find_nvcc()}"))
+    except CompileError as error:
+        rows.append(("nvcc", str(error)))
+    return rows
