@@ -1,7 +1,7 @@
 """Builds in progress: each runs once, on a daemon thread, through the disk cache.
 
 The table and the queue hold builds weakly, so a build that nobody holds is forgotten, and never starts if it
-has not yet. As many run at once as there are cores; one that somebody waits for starts at once regardless.
+has not yet. As many run at once as there are cores; one that somebody waits for jumps the queue.
 `_lock` guards the table, the queue, the running set and the counters. It is a leaf, and never held for long.
 """
 
@@ -12,10 +12,9 @@ import time
 import warnings
 import weakref
 from collections import deque
-from contextlib import suppress
 
 from cudrv import _config, _trace
-from cudrv._compile import cache
+from cudrv._compile import cache, process
 from cudrv._compile.model import Binary, Request, Target
 from cudrv._errors import CompileError
 
@@ -53,9 +52,7 @@ class Build:
     def wait(self) -> Binary:
         """Raises CompileError, anew each time. Ctrl-C ends the wait and leaves the build running."""
         while self._outcome is None:
-            with _lock:
-                if self._waiting():
-                    _spawn(self)
+            self._hurry()
             # A signal that lands on another thread does not wake this one, hence the timeout.
             self._finished.wait(0.1)
         with _lock:
@@ -65,6 +62,14 @@ class Build:
         if isinstance(self._outcome, Binary):
             return self._outcome
         raise CompileError(*self._outcome)
+
+    def _hurry(self) -> None:
+        with _lock:
+            if not self._waiting() or len(_running) >= 2 * _cores() + 2 or _spawn(self):
+                return
+            _running.add(self)
+        # No thread is to be had, as in an exit hook.
+        _work([self])
 
     def _waiting(self) -> bool:
         return self._outcome is None and self not in _running
@@ -103,7 +108,8 @@ class Build:
         global _compiles, _cache_hits
         assert self._cache is not None
         if request.certain:
-            if binary := self._cache.load(cache.key(request, target.identity(request))):
+            identity = target.identity(request)
+            if binary := self._cache.load(cache.key(request, identity)):
                 with _lock:
                     _cache_hits += 1
                 return binary, True
@@ -114,8 +120,9 @@ class Build:
         binary = target.build(request)
         if request.certain:
             try:
-                # Asked again, since loading a compiler can show it to be another than the one expected.
-                self._cache.store(cache.key(request, target.identity(request)), binary)
+                # A compiler that was replaced during the build leaves it unclear which one ran.
+                if target.identity(request) == identity:
+                    self._cache.store(cache.key(request, identity), binary)
             except OSError as error:
                 self._warn_once(self._cache.directory, error)
         return binary, False
@@ -154,20 +161,29 @@ def _next() -> Build | None:
     return None
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 def _dispatch() -> None:
     with _lock:
-        while len(_running) < len(os.sched_getaffinity(0)) and (build := _next()):
-            _spawn(build)
+        while len(_running) < _cores() and (build := _next()):
+            if not _spawn(build):
+                _queue.appendleft(weakref.ref(build))
+                return
 
 
-def _spawn(build: Build) -> None:
+def _spawn(build: Build) -> bool:
     """Called under `_lock`. A bare thread is a daemon, and starting it waits for nothing."""
+    if process.exiting:
+        return False
     try:
         _thread.start_new_thread(_work, ([build],))
-    except RuntimeError as error:
-        raise CompileError(f"No thread could be started for the build: {error}.") from None
+    except RuntimeError:
+        return False
     # In this order, a Ctrl-C between the two can repeat a build but never lose it.
     _running.add(build)
+    return True
 
 
 def _work(handed: list[Build]) -> None:
@@ -178,8 +194,7 @@ def _work(handed: list[Build]) -> None:
         with _lock:
             _running.discard(build)
             del build
-            with suppress(CompileError):  # whoever waits for the next one tries again, and is told
-                _dispatch()
+            _dispatch()
 
 
 def _after_fork() -> None:

@@ -18,7 +18,7 @@ _HEADING = re.compile(
 )
 _OURS = re.compile(rf"{staging.OURS}|{probe.PREFIX}|cudrv_source|cudrv_header_|__nv_name_map")
 _NOISE = re.compile(
-    r"\s*\d* \| |\s*\d* \|$|\d+ .*errors? (detected|generated)|[Cc]ompilation terminated|Remark: The warnings"
+    r"\s*\d* \| |\s*\d* \|$|\d+ .*errors? (detected|generated)|[Cc]ompilation terminated|Error limit reached|Remark: The warnings"
     r"|In file included from|\s+from .*[:,]$|.*: (In|At) .*:$|\s*$"
 )
 _MOST_SHOWN = 10
@@ -58,7 +58,9 @@ def parse(log: str) -> list[Diagnostic]:
 
 def blames_user(log: str) -> bool:
     """Whether some error lies outside our own text."""
-    return any(d.fatal and not d.ours and not d.text.startswith("At end of source") for d in parse(log))
+    errors = [diagnostic for diagnostic in parse(log) if diagnostic.fatal]
+    # Errors with no place, such as "at end of source", can follow from those in our text.
+    return any(not d.ours and (d.file or not any(other.ours for other in errors)) for d in errors)
 
 
 def _show(diagnostic: Diagnostic, files: dict[str, tuple[str, str]]) -> list[str]:
@@ -75,7 +77,9 @@ def _show(diagnostic: Diagnostic, files: dict[str, tuple[str, str]]) -> list[str
 
 
 def _hint(request: Request, log: str) -> str:
-    missing = re.search(r'open source file "(.+?)"|error: (.+?): No such file|\'(.+?)\' file not found', log)
+    missing = re.search(
+        r'open source file "(.+?)"|(?:^|error: )([^:\n]+): No such file|\'(.+?)\' file not found', log
+    )
     if missing:
         from cudrv._compile import toolkit
 
@@ -131,8 +135,8 @@ def compile_error(request: Request, log: str, compiler: str, known: Iterable[str
     if "__nv_name_map" in first.file:
         name = request.names[min(first.line, len(request.names)) - 1]
         return CompileError(f"{probe.not_a_kernel(name)} ({first.text})", cleaned)
-    if missing := _hint(request, log):
-        return CompileError(f"{title} {first.text}\n{missing}", cleaned)
+    if re.search("open source file|No such file|file not found", first.text):
+        return CompileError(f"{title} {first.text}\n{_hint(request, first.text)}", cleaned)
     last = request.source.rstrip().split("\n")
     return CompileError(
         f"{title}\n{request.label}:{len(last)}: error: the source ends too early\n    {last[-1].strip()}\n"

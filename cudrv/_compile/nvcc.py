@@ -76,7 +76,7 @@ def translate(request: Request, after: str, arch: Arch) -> Output:
     command = [_program(), f"-arch={arch}", *_words(request.options)]
     if version() >= (12, 9) and not any("frandom-seed" in option for option in command):
         command += ["--frandom-seed=1"]
-    with staging.staged(request, after=after) as stage:
+    with staging.staged(request, probe.DECLARATIONS, after) as stage:
         listing = os.path.join(stage.directory, "cudrv_source.ptx")
         step = [*command, *stage.options, "-ptx", stage.source, "-o", os.path.basename(listing)]
         status, log = process.run(step, stage.directory)

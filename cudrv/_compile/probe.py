@@ -60,7 +60,14 @@ _TYPES = _UNNAMED + _SCALARS + _STRUCTS
 # alignment; the second is its size; the third is the number of elements, where it is an array.
 _CONST, _REFERENCE, _ENUM, _DEPTH, _ALIGNMENT = 1 << 8, 1 << 9, 1 << 10, 1 << 16, 1 << 32
 
+# The table begins with these. NVRTC and nvcc need them before the source instead: a later redeclaration hides
+# a type from the templates above it.
+DECLARATIONS = "#ifndef CUDRV_DECLARED\n#define CUDRV_DECLARED\n{}\n#endif\n".format(
+    " ".join(f"struct {name};" for name, _, _ in _STRUCTS)
+)
+
 _TEMPLATES = f"""
+{DECLARATIONS}
 #ifdef __NVCC_DIAG_PRAGMA_SUPPORT__
 #pragma nv_diag_suppress 1215, 1444
 #endif
@@ -138,7 +145,7 @@ def address(name: str) -> str:
 
 def table(kernels: Sequence[str], variables: Sequence[str] = (), qualifier: str = "__device__") -> str:
     """The probe. Its rows follow the templates, each under a `#line` that names it for diagnostics."""
-    named = [f"struct {name};" for name, _, _ in _STRUCTS] + [
+    named = [
         f"template <> struct $named<{name}> {{ static const $word $id = {index}; }};"
         for index, (name, _, _) in enumerate(_TYPES)
         if index >= len(_UNNAMED)

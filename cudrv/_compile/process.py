@@ -1,7 +1,7 @@
 """Child processes and temporary directories that do not outlive the interpreter.
 
 Builds run on daemon threads, whose `finally` blocks never run at exit, so an exit hook does their cleaning.
-`_lock` is a leaf. It is held while a child or a directory is made, so that the hook misses none, and across
+`_lock` is a leaf, held while a child or a directory is made, so that the hook misses none, and across
 `fork`, so that a forked process inherits neither half an import nor a pipe that is still being handed over.
 """
 
@@ -10,20 +10,23 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from cudrv._errors import CompileError
+
+_SIGKILL = 9  # importing `signal` would cost every start-up
 
 _lock = threading.RLock()
 _children: set[int] = set()
 _directories: set[str] = set()
-_exiting = False
+exiting = False
 
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
     """Holds off `fork` and the exit hook. Build threads do their lazy imports in here."""
     with _lock:
-        if _exiting:
+        if exiting and threading.get_ident() != threading.main_thread().ident:
             raise CompileError("The interpreter is exiting, so no compiler can be started.")
         yield
 
@@ -65,26 +68,45 @@ def run(command: Sequence[str], directory: str, env: Mapping[str, str] | None = 
         _children.add(child.pid)
     try:
         output = child.communicate()[0]
-    finally:
-        _children.discard(child.pid)
-        if child.returncode is None:
-            _kill(child.pid)
+    except BaseException:
+        kill(child.pid)
+        raise
+    _children.discard(child.pid)
     return child.returncode, output.decode(errors="replace").replace(directory + os.sep, "")
 
 
-def _kill(pid: int) -> None:
+def spawn(command: Sequence[str], stdin: int, stdout: int) -> int:
+    """Starts a child that runs until `kill`, or until exit."""
+    files: list[tuple[Any, ...]] = [
+        (os.POSIX_SPAWN_DUP2, stdin, 0),
+        (os.POSIX_SPAWN_DUP2, stdout, 1),
+        (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
+    ]
+    with undisturbed():
+        pid = os.posix_spawn(command[0], list(command), dict(os.environ), file_actions=files, setsid=True)
+        _children.add(pid)
+    return pid
+
+
+def kill(pid: int) -> None:
+    """Ends one of our children with its descendants, and reaps it."""
+    with _lock:
+        if pid not in _children:
+            return
+        _children.discard(pid)
+        with suppress(OSError):
+            os.killpg(pid, _SIGKILL)
     with suppress(OSError):
-        os.killpg(pid, 9)
         os.waitpid(pid, 0)
 
 
 @atexit.register
 def _clean_up() -> None:
-    global _exiting
+    global exiting
     with _lock:
-        _exiting = True
+        exiting = True
     for pid in list(_children):
-        _kill(pid)
+        kill(pid)
     for directory in list(_directories):
         import shutil
 

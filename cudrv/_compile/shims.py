@@ -43,10 +43,10 @@ _MATH_FUNCTIONS = """
     modf nearbyint nextafter pow remainder remquo rint round scalbn sin sinh sqrt tan tanh tgamma trunc
 """
 _MATH = _defines(
-    INFINITY="__builtin_huge_valf()",
-    HUGE_VALF="__builtin_huge_valf()",
-    HUGE_VAL="__builtin_huge_val()",
-    NAN='__builtin_nanf("")',
+    INFINITY="__builtin_bit_cast(float, 0x7f800000)",
+    HUGE_VALF="__builtin_bit_cast(float, 0x7f800000)",
+    HUGE_VAL="((double)HUGE_VALF)",
+    NAN="__builtin_bit_cast(float, 0x7fc00000)",
     M_E=2.718281828459045,
     M_LOG2E=1.4426950408889634,
     M_LOG10E=0.4342944819032518,

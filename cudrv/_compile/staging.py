@@ -49,16 +49,21 @@ def _unchanged(path: str, text: str) -> bool:
 
 
 def unit(
-    request: Request, before: str = "", after: str = "", rewrite: Callable[[str], str] | None = None
+    request: Request,
+    before: str = "",
+    after: str = "",
+    rewrite: Callable[[str], str] | None = None,
+    directory: str = "",
 ) -> Unit:
     """The source between `before` and `after`, and its headers.
 
     `rewrite` is applied to each of the user's files, and should keep their lines where they are.
+    `directory` is put before each header's name.
     """
     # A computed include may reach the original of a header, and `#pragma once` cannot match it to a copy.
     live = not request.certain and not rewrite and all(_unchanged(*header) for header in request.headers)
     headers = () if live else request.headers
-    names = {path: f"cudrv_header_{index}.h" for index, (path, _) in enumerate(headers)}
+    names = {path: f"{directory}cudrv_header_{index}.h" for index, (path, _) in enumerate(headers)}
     links = {(includer, spelt): f'"{names[to]}"' for includer, spelt, to in request.links if to in names}
 
     def relink(includer: str, text: str) -> str:

@@ -28,6 +28,12 @@ class Library(NamedTuple):
     major: int
     minor: int | None  # None where the file names do not tell
 
+    @property
+    def files(self) -> list[str]:
+        """What to load, in order. Some releases do not look for their companion beside themselves."""
+        companion = f"libnvrtc-builtins.so.{self.major}.{self.minor}"
+        return [os.path.join(os.path.dirname(self.path), companion), self.path]
+
 
 class HeaderSet(NamedTuple):
     """The include directories of one installation."""
@@ -149,9 +155,8 @@ def _header_sets(library: Library) -> Iterator[HeaderSet | None]:
         parts = ("cuda_runtime", "cuda_cccl", "cuda_nvcc", "curand")
         yield _header_set((os.path.join(root, part, "include") for part in parts), 12)
     for root in (os.path.dirname(os.path.dirname(library.path)), *_toolkit_roots()):
-        # /usr/include would bring the host's C library, which NVRTC cannot read, but the shims come first.
         yield _header_set([os.path.join(root, _TARGET, "include")]) or _header_set([f"{root}/include"])
-    yield _header_set(["/usr/include"])
+    yield _header_set(["/usr/include"])  # where Debian puts them
 
 
 def header_directories(library: Library) -> list[str]:

@@ -1,0 +1,124 @@
+"""The child processes in which NVRTC runs.
+
+In one process NVRTC parses only one source at a time, its static destructors run at exit under a compile
+that is still going, and a fork copies its locks. Children have none of these troubles, and can be killed.
+A server takes one job at a time, and is kept for a while, since starting one costs several small compiles.
+`process.undisturbed` guards `_idle` and `_all`.
+"""
+
+import _thread
+import os
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from cudrv._compile import nvrtc_server, process
+from cudrv._errors import CompileError
+
+IDLE_SECONDS = 20.0
+
+_all: "set[_Server]" = set()
+_idle: "dict[_Server, float]" = {}  # with the time to retire each, soonest first
+_retiring = False
+
+
+class _Server:
+    def __init__(self, python: str) -> None:
+        stdin, self.jobs = os.pipe()
+        self.replies, stdout = os.pipe()
+        try:
+            self.pid = process.spawn([python, "-S", "-P", nvrtc_server.__file__], stdin, stdout)
+        except OSError:
+            self.hang_up()
+            raise
+        finally:
+            os.close(stdin)
+            os.close(stdout)
+        _all.add(self)
+        nvrtc_server.send(self.jobs, [os.path.abspath(entry) for entry in sys.path if os.path.exists(entry)])
+
+    def hang_up(self) -> None:
+        os.close(self.jobs)
+        os.close(self.replies)
+
+    def retire(self) -> None:
+        with process.undisturbed():
+            _all.discard(self)
+            self.hang_up()
+        process.kill(self.pid)
+
+
+def _python() -> str | None:
+    """In an application that embeds Python, `sys.executable` is the application."""
+    beside = os.path.join(sys.base_exec_prefix, "bin", f"python{sys.version_info[0]}.{sys.version_info[1]}")
+    for path in (sys.executable or "", beside):
+        if os.path.basename(path).startswith("python") and os.access(path, os.X_OK):
+            return path if os.path.isfile(nvrtc_server.__file__) else None
+    return None
+
+
+def ask(libraries: list[str], job: tuple[Any, ...] | None) -> Any:
+    """`nvrtc_server.answer`, from a child. It runs in this process only where there is no Python to start."""
+    python = _python()
+    if python is None:
+        return nvrtc_server.answer(libraries, job)
+    while True:
+        with process.undisturbed():
+            reused = bool(_idle)
+            server = _idle.popitem()[0] if reused else _Server(python)
+        try:
+            nvrtc_server.send(server.jobs, (libraries, job))
+            reply = nvrtc_server.receive(server.replies)
+        except (EOFError, BrokenPipeError):
+            server.retire()
+            if reused:  # it may have been killed while it was idle
+                continue
+            raise CompileError(
+                "NVRTC's process died. It may have run out of memory, or met a compiler bug: "
+                'try compiler="nvcc", or a smaller kernel.'
+            ) from None
+        except BaseException:
+            server.retire()
+            raise
+        _keep(server)
+        return reply
+
+
+def _keep(server: _Server) -> None:
+    global _retiring
+    with process.undisturbed(), suppress(RuntimeError):
+        _idle[server] = time.monotonic() + IDLE_SECONDS
+        if not _retiring:
+            _thread.start_new_thread(_retire_idle, ())
+            _retiring = True
+
+
+def _retire_idle() -> None:
+    global _retiring
+    with suppress(CompileError):  # at exit, when `process` kills them all
+        while True:
+            with process.undisturbed():
+                if not _idle:
+                    _retiring = False
+                    return
+                server, deadline = next(iter(_idle.items()))
+                delay = deadline - time.monotonic()
+                if delay <= 0:
+                    del _idle[server]
+            if delay > 0:
+                time.sleep(delay)
+            else:
+                server.retire()
+
+
+def _disown() -> None:
+    global _retiring
+    for server in _all:
+        server.hang_up()
+    _all.clear()
+    _idle.clear()
+    _retiring = False
+
+
+os.register_at_fork(after_in_child=_disown)
