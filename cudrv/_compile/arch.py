@@ -19,6 +19,15 @@ class Arch(NamedTuple):
             return self.number <= device.number
         return self.number // 10 == device.number // 10 and self.number <= device.number
 
+    def loads_on(self, driver_version: int, compiler: tuple[int, ...]) -> bool:
+        """A cubin loads on any driver of its major version; PTX needs one as new as its compiler."""
+        major, minor = compiler
+        return 1000 * major + 10 * minor * self.virtual <= driver_version
+
+
+def show_driver(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
 
 def parse(text: str) -> Arch:
     match = isinstance(text, str) and re.fullmatch(r"(sm|compute)_([1-9][0-9]{1,2})([af]?)", text)

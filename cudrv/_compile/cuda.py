@@ -52,7 +52,7 @@ class CudaTarget:
 
     def build(self, request: Request) -> Binary:
         compiler = COMPILERS[request.compiler]
-        options, asked = _split_arch(request.options)
+        options, asked = split_arch(request.options)
         if not any(re.match(r"--?std\b", option) for option in options):
             options += ("-std=c++17",)
         request = request._replace(options=options)
@@ -94,18 +94,16 @@ class CudaTarget:
         )
 
     def _check_driver(self, compiler: Compiler, arch: Arch) -> None:
-        if self.driver_version is None:
+        if self.driver_version is None or arch.loads_on(self.driver_version, compiler.version()):
             return
-        major, minor = self.driver_version // 1000, self.driver_version % 1000 // 10
-        # A cubin loads on any driver of its major version; PTX needs one as new as its compiler.
-        if compiler.version()[0] > major or (arch.virtual and compiler.version() > (major, minor)):
-            remedy = f"install a CUDA {major}.{minor} compiler"
-            if compiler is nvrtc and major >= 12 and not arch.virtual:
-                remedy = f"use the matching NVRTC: pip install 'cudrv[cu{major}]'"
-            raise CompileError(
-                f"{_title(compiler)} makes {'PTX' if arch.virtual else 'code'} that this driver, which "
-                f"supports CUDA {major}.{minor}, cannot load. Update the NVIDIA driver, or {remedy}."
-            )
+        major, driver = self.driver_version // 1000, arches.show_driver(self.driver_version)
+        remedy = f"install a CUDA {driver} compiler"
+        if compiler is nvrtc and compiler.version()[0] > major >= 12:
+            remedy = f"use the matching NVRTC: pip install 'cudrv[cu{major}]'"
+        raise CompileError(
+            f"{_title(compiler)} makes {'PTX' if arch.virtual else 'code'} that this driver, which supports "
+            f"CUDA {driver}, cannot load. Update the NVIDIA driver, or {remedy}."
+        )
 
 
 def _title(compiler: Compiler) -> str:
@@ -113,7 +111,8 @@ def _title(compiler: Compiler) -> str:
     return f"{compiler.NAME} {major}.{minor}"
 
 
-def _split_arch(options: tuple[str, ...]) -> tuple[tuple[str, ...], Arch | None]:
+def split_arch(options: tuple[str, ...]) -> tuple[tuple[str, ...], Arch | None]:
+    """The other options, and the architecture that an -arch option asks for."""
     rest, asked = [], None
     words = iter(options)
     for word in words:

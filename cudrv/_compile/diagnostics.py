@@ -18,7 +18,8 @@ _HEADING = re.compile(
 )
 _OURS = re.compile(rf"{staging.OURS}|{probe.PREFIX}|cudrv_source|cudrv_header_|__nv_name_map")
 _NOISE = re.compile(
-    r"\s*\d* \| |\s*\d* \|$|\d+ .*errors? (detected|generated)|[Cc]ompilation terminated|Error limit reached|Remark: The warnings"
+    r"\s*\d* \| |\s*\d* \|$|\d+ .*errors? (detected|generated)"
+    r"|[Cc]ompilation terminated|Error limit reached|Remark: The warnings"
     r"|In file included from|\s+from .*[:,]$|.*: (In|At) .*:$|\s*$"
 )
 _MOST_SHOWN = 10
@@ -66,6 +67,10 @@ def blames_user(log: str) -> bool:
 def _show(diagnostic: Diagnostic, files: dict[str, tuple[str, str]]) -> list[str]:
     file, line, severity, text, details = diagnostic
     details = [detail for detail in details if not _OURS.search(detail) and "cudrv_" not in detail]
+    if text.startswith("At end of source: "):
+        file = next(reversed(files))  # the source itself
+        line = files[file][1].rstrip().count("\n") + 1
+        text = f"the source ends too early: {text.split(': ', 2)[-1]}"
     if not file:
         return [re.sub(r"\S*cudrv_source\S*", "the generated code", text), *details]
     if file in files:
@@ -112,7 +117,7 @@ def _bad_name(request: Request, name: str, reason: str, known: Iterable[str]) ->
 def compile_error(request: Request, log: str, compiler: str, known: Iterable[str] = ()) -> CompileError:
     """The error for a failed compile. `known` adds kernels that the compiler is known to have found."""
     found = parse(log)
-    files = {staging.spelling(path): (path, text) for path, text in request.headers}
+    files = {staging.spelling(path): (path, text) for path, text in request.headers if path != request.path}
     files[staging.spelling(request.label)] = (request.label, request.source)
     theirs = [diagnostic for diagnostic in found if not diagnostic.ours]
     cleaned = "\n".join(line for diagnostic in theirs for line in _show(diagnostic, files))

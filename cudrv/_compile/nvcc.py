@@ -84,6 +84,8 @@ def translate(request: Request, after: str, arch: Arch) -> Output:
             return Output(_explain(log))
         with open(listing, encoding="utf-8", errors="replace") as file:
             text = file.read().replace(stage.directory + os.sep, "")
+        # Internal symbols carry a hash of the temporary path, which would make every build differ.
+        text = re.sub(r"_[0-9a-f]{8}(?=_\d+_cudrv_source_cu)", "_00000000", text)
         found = ptx.variables(text)
         symbols = tuple(found[_address_row(index)].value.strip() for index in range(len(request.names)))
         lean = ptx.without_variables(text, probe.PREFIX).encode()

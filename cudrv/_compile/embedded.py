@@ -1,0 +1,103 @@
+"""Programs that were built ahead of time, and the data in which a generated module holds them.
+
+Format 1, which must stay readable for good, is a dict:
+
+    names    the kernels' C++ names
+    cuda     the compiler's major and minor version
+    code     a packed binary for each architecture, such as "sm_90" or "compute_90"
+    source   the packed request, or None
+    inputs   a digest of all that went in, for `cudrv embed --check`
+
+Packed means a line of JSON and then the image, compressed with zlib (which checksums it) and in base 64.
+"""
+
+import binascii
+import json
+import zlib
+from typing import Any, NamedTuple
+
+from cudrv._compile import arch, builds, codec
+from cudrv._compile.builds import Build
+from cudrv._compile.model import Binary, Request, Target
+from cudrv._errors import CompileError
+
+FORMAT = 1
+
+_REGENERATE = "Run `cudrv embed` again"
+
+
+def _pack(description: Any, image: bytes = b"") -> str:
+    data = zlib.compress(json.dumps(description).encode() + b"\n" + image, 9)
+    return binascii.b2a_base64(data, newline=False).decode()
+
+
+def unpack(text: str) -> tuple[Any, bytes]:
+    try:
+        description, _, image = zlib.decompress(binascii.a2b_base64(text)).partition(b"\n")
+        return json.loads(description), image
+    except (ValueError, zlib.error):
+        raise CompileError(f"The embedded module is damaged. {_REGENERATE}.") from None
+
+
+def pack_binary(binary: Binary) -> str:
+    return _pack(codec.describe(binary), binary.image)
+
+
+def pack_request(request: Request) -> str:
+    return _pack(request._asdict())
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+
+
+class EmbeddedProgram(NamedTuple):
+    names: tuple[str, ...]
+    cuda: tuple[int, ...]
+    code: dict[str, str]
+    source: str | None
+
+    def start(self, target: Target) -> Build:
+        try:
+            if target.arch.startswith(("sm_", "compute_")):
+                description, image = unpack(self.code[self._choose(target)])
+                return Build.of(codec.restore(image, description))
+            return builds.start(self._request(), target)
+        except CompileError as error:
+            return Build.of(error)
+
+    def _request(self) -> Request:
+        if self.source is None:
+            raise CompileError(
+                f"The embedded module has code for {', '.join(self.code)} but no source, so it cannot run "
+                f"on the simulator. {_REGENERATE} without --no-source."
+            )
+        return Request(**{field: _tuples(value) for field, value in unpack(self.source)[0].items()})
+
+    def _choose(self, target: Target) -> str:
+        device = arch.parse(target.arch)
+        usable = [each for each in map(arch.parse, self.code) if each.runs_on(device)]
+        if not usable:
+            raise CompileError(
+                f"The embedded module has no code for {device}, only for {', '.join(self.code)}. "
+                f"{_REGENERATE} with --arch {device}."
+            )
+        best = max(usable, key=lambda each: (not each.virtual, each.number, each.suffix))
+        driver = getattr(target, "driver_version", None)
+        if driver is not None and not best.loads_on(driver, self.cuda):
+            remedy = f"with --arch {device}" if self.cuda[0] <= driver // 1000 else "with an older compiler"
+            raise CompileError(
+                f"The embedded {best} code is from CUDA {self.cuda[0]}.{self.cuda[1]}, but the driver "
+                f"supports only CUDA {arch.show_driver(driver)}. {_REGENERATE} {remedy}, "
+                "or update the driver."
+            )
+        return str(best)
+
+
+def load(version: int, data: dict[str, Any]) -> EmbeddedProgram:
+    if version != FORMAT:
+        raise CompileError(
+            f"The embedded module has format {version}, but this cudrv reads only format {FORMAT}. "
+            "Upgrade cudrv."
+        )
+    return EmbeddedProgram(tuple(data["names"]), tuple(data["cuda"]), data["code"], data["source"])

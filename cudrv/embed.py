@@ -1,0 +1,82 @@
+"""Builds kernels ahead of time into a Python module, which then needs no compiler."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from cudrv._compile import embedded, program
+
+if TYPE_CHECKING:
+    from cudrv._launch.kernel import Module
+
+__all__ = ["write"]
+
+
+def write(
+    source: str | os.PathLike[str],
+    kernels: Iterable[str] | Mapping[str, str],
+    output: str | os.PathLike[str],
+    *,
+    arch: Iterable[str],
+    options: Iterable[str] = (),
+    include_dirs: Iterable[str | os.PathLike[str]] = (),
+    compiler: str = "nvrtc",
+    include_source: bool = True,
+    check: bool = False,
+) -> bool:
+    """Writes the module `output`, whose attributes are `kernels`. Needs no GPU.
+
+    `source` is a `Path` or CUDA C++ text. A kernel is a C++ name or `"python_name=c++ name"`; a dict does
+    the same. The module has a cubin for each of `arch`, PTX for newer devices and, with `include_source`,
+    the source that the simulator needs.
+
+    Returns whether `output` was up to date already. With `check`, that is all it does.
+    """
+    from cudrv._compile import generate
+
+    attributes = generate.attributes(kernels)
+    request = program.from_source(source, attributes.values(), options, include_dirs, compiler).request
+    archs = generate.architectures(arch, request)
+    path = os.path.realpath(os.path.expanduser(output))
+    inputs = [request.path, *(header for header, _ in request.headers)]
+    if path in map(os.path.realpath, filter(None, inputs)):
+        raise ValueError(f"The output {output} is one of the inputs. Give another path, such as kernels.py.")
+    old = None
+    with suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace") as file:
+        old = file.read()
+    if check:
+        return old is not None and generate.is_current(old, request, attributes, archs, include_source)
+    if not os.path.isdir(os.path.dirname(path)):
+        raise FileNotFoundError(f"Cannot write {output}: there is no directory {os.path.dirname(path)}.")
+    if include_source and not request.certain:
+        warnings.warn(
+            f"{request.label} reaches headers that only the preprocessor can find (as with #include MACRO). "
+            "They are not embedded, so the module may not run on the simulator.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    new = generate.module_text(request, attributes, archs, include_source)
+    if new != old:
+        _replace(path, new)
+    return new == old
+
+
+def _replace(path: str, text: str) -> None:
+    """Nobody can import half of the file."""
+    partial = f"{path}.{os.urandom(4).hex()}.partial"
+    try:
+        with open(partial, "x", encoding="ascii") as file:
+            file.write(text)
+        os.replace(partial, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(partial)
+
+
+def _load(version: int, data: dict[str, Any]) -> "Module":
+    """Every generated module calls this, so its name and arguments are fixed."""
+    from cudrv._launch.kernel import Module
+
+    return Module(embedded.load(version, data))

@@ -1,0 +1,51 @@
+import pytest
+
+from cudrv._compile import nvrtc, toolkit
+
+COMPLETE = ("cuda_fp16.h", "cccl/cuda/std/version", "crt/mma.h", "curand_kernel.h")
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Makes the headers of a wheel or a toolkit, on a machine that has no others."""
+    wheels, roots = tmp_path / "nvidia", []
+    monkeypatch.setattr(toolkit, "_wheel_roots", lambda: [str(wheels)])
+    monkeypatch.setattr(toolkit, "_toolkit_roots", lambda: roots)
+
+    def install(version, files, wheel=False):
+        root = wheels / "cu13" if wheel else tmp_path / str(version)
+        for name in files:
+            (root / "include" / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / "include" / name).touch()
+        (root / "include/cuda_runtime_api.h").write_text(f"#define CUDART_VERSION  {version}\n")
+        if not wheel:
+            roots.append(str(root))
+        return str(root / "include")
+
+    return install
+
+
+def directories(tmp_path, major, minor):
+    found = toolkit.header_directories(toolkit.Library(str(tmp_path / "lib/libnvrtc.so"), major, minor))
+    return [directory for directory in found if directory.startswith(str(tmp_path))]
+
+
+def test_headers_match_nvrtcs_version(install, tmp_path):
+    install(13030, COMPLETE, wheel=True)
+    install(12090, COMPLETE)
+    matching = install(13000, COMPLETE)
+    assert directories(tmp_path, 13, 0) == [matching, f"{matching}/cccl"]
+
+
+def test_gaps_are_filled_only_from_the_same_major_version(install, tmp_path):
+    wheel = install(13000, ["cuda_fp16.h", "curand_kernel.h"], wheel=True)
+    install(12090, COMPLETE)
+    assert directories(tmp_path, 13, 0) == [wheel]
+    newer = install(13010, COMPLETE)
+    assert directories(tmp_path, 13, 0) == [wheel, newer, f"{newer}/cccl"]
+
+
+def test_the_files_tell_the_version_that_nvrtc_reports(needs_nvrtc):
+    library = toolkit.find_nvrtc()
+    assert (library.major, library.minor) == nvrtc.version()
+    assert dict(toolkit.describe())["NVRTC"] == f"{library.major}.{library.minor}, {library.path}"
