@@ -200,6 +200,10 @@ Fiber& suspend(Waiting reason) {
     Fiber& fiber = *w.fiber;
     const uint3 thread = w.builtins->thread, size = w.launch.block;
     fiber.waiting = reason;
+    if (Cursor& cursor = w.block->cursor; !cursor.finished) {  // no thread resumes before all have started
+        cursor.next = {thread.x + 1, thread.y, thread.z};
+        cursor.turn++;
+    }
     w.block->threads[(thread.z * size.y + thread.y) * size.x + thread.x] = &fiber;
     w.block->suspended++;
     switch_to_scheduler();
@@ -314,8 +318,8 @@ bool release_threads(Worker& w, Block& block) {
 bool run_block(Worker& w, Block& block) {
     w.block = &block;
     w.builtins->block = block.index;
-    bool ran = block.cursor.remaining;
-    while (block.cursor.remaining) switch_to(w, take_fiber(w));
+    bool ran = !block.cursor.finished;
+    while (!block.cursor.finished) switch_to(w, take_fiber(w));
     while (block.suspended) {
         const bool released = release_threads(w, block);
         u64 time = 0;
@@ -401,7 +405,7 @@ void run_grid(Worker& w) {
     for (unsigned z = 0; z < grid.z; z++) {
         for (unsigned y = 0; y < grid.y; y++) {
             for (unsigned x = 0; x < grid.x; x++) {
-                blocks[filled] = {{w.parameters, {}, w.block_threads}, {x, y, z}, 0,
+                blocks[filled] = {{w.parameters, {}, 0, false}, {x, y, z}, 0,
                                   threads + filled * w.block_threads, saved + filled * saved_bytes};
                 if (++filled < resident) continue;
                 run_resident(w, blocks, resident);

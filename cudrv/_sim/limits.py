@@ -7,7 +7,7 @@ from cudrv._compile.model import Request
 from cudrv._errors import CompileError
 
 _CONSTRUCTS = {
-    "inline PTX (asm)": r"\b(__)?asm(__)?\b|Assembler messages|standard input|inline asm",
+    "inline PTX (asm)": r"\b(__)?asm(__)?\b|: Error: ",  # only the assembler writes it with a capital
     "tensor cores (wmma)": r"\bmma\.h|\bwmma\b",
     "textures and surfaces": r"\b(tex|surf)(1D|2D|3D|Cubemap)|cuda(Texture|Surface)Object_t",
     "CUB": r"\bcub(/|::)",

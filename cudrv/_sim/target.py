@@ -142,7 +142,7 @@ def _table(request: Request, variables: Sequence[str]) -> str:
     return (
         f'#line 1 "{staging.OURS}"\nextern "C" {{ CUDRV_SIM_EXPORT '
         f"cudrv_sim::Table<{len(request.names)}, {len(variables)}> cudrv_sim_table = "
-        f"{{cudrv_sim::find_builtins, {{{entries}}}, {{{places}}}}}; }}\n"
+        f"{{cudrv_sim::builtins, {{{entries}}}, {{{places}}}}}; }}\n"
     )
 
 

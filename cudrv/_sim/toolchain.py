@@ -33,7 +33,7 @@ _LIKE_A_GPU = (
 )
 # Unique symbols would keep a module loaded for good. Whole-program mode drops a file's host half.
 _GCC_ONLY = ("-fno-gnu-unique", "-fno-extern-tls-init", "-fpermissive")
-_OPTIMIZE = {False: ("-O1", "-fwhole-program"), True: ("-O1", "-ffunction-sections", "-fdata-sections")}
+_OPTIMIZE = {False: ("-O2", "-fwhole-program"), True: ("-O1", "-ffunction-sections", "-fdata-sections")}
 
 _executors: dict[tuple[str, ...], bytes] = {}
 _executor_locks: dict[int, threading.Lock] = {}  # by process, since a fork may come in mid-build

@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define main cudrv_sim_unused_main  // so that it is dropped, with all that it calls
+
 enum cudaError { cudaSuccess, cudaErrorInvalidValue, cudaErrorMemoryAllocation, cudaErrorNotReady = 600 };
 enum cudaMemcpyKind {
     cudaMemcpyHostToHost, cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice, cudaMemcpyDefault

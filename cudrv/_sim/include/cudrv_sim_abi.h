@@ -23,11 +23,12 @@ struct Services {
     void (*abort)(int status, const char* message);
 };
 
-// How far a block has got in starting its threads. Several fibers take threads from it in turn.
+// How far a block has got in starting its threads. When one has to wait, the next fiber takes its turn.
 struct Cursor {
     const char* parameters;
-    uint3 next;
-    unsigned remaining;
+    uint3 next;  // x may be one past its row's end
+    unsigned turn;
+    bool finished;
 };
 
 // One per module and native thread.

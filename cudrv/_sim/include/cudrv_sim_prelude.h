@@ -44,15 +44,20 @@ struct dim3 {
 
 __attribute__((used)) static thread_local cudrv_sim::Builtins cudrv_sim_builtins;
 
-#define threadIdx (static_cast<const uint3&>(cudrv_sim_builtins.thread))
-#define blockIdx (static_cast<const uint3&>(cudrv_sim_builtins.block))
-#define blockDim (static_cast<const uint3&>(cudrv_sim_builtins.block_size))
-#define gridDim (static_cast<const uint3&>(cudrv_sim_builtins.grid_size))
+namespace cudrv_sim {
+// GCC takes a const call out of the loop over threads, which it does not do for a thread-local's address.
+__attribute__((const, noinline)) static Builtins* builtins() { return &cudrv_sim_builtins; }
+}  // namespace cudrv_sim
+
+#define threadIdx (static_cast<const uint3&>(cudrv_sim::builtins()->thread))
+#define blockIdx (static_cast<const uint3&>(cudrv_sim::builtins()->block))
+#define blockDim (static_cast<const uint3&>(cudrv_sim::builtins()->block_size))
+#define gridDim (static_cast<const uint3&>(cudrv_sim::builtins()->grid_size))
 constexpr int warpSize = 32;
 
 namespace cudrv_sim {
 
-inline const Services& services() { return *cudrv_sim_builtins.services; }
+inline const Services& services() { return *builtins()->services; }
 
 inline unsigned thread_rank() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
 
@@ -84,25 +89,25 @@ struct Entry<kernel, void (*)(Types...) noexcept(quiet)> {
     static constexpr size_t parameter_bytes = (sizeof(Types) + ... + 0);
 
     Entry(Cursor& cursor, Parameter<Types>... parameters) {
-        const uint3 size = blockDim;
-        while (cursor.remaining) {
-            uint3 next = cudrv_sim_builtins.thread = cursor.next;
-            if (++next.x == size.x) {
-                next.x = 0;
-                if (++next.y == size.y) next.y = 0, next.z++;
+        const uint3 size = blockDim, first = cursor.next;
+        const unsigned turn = cursor.turn;
+        uint3& thread = builtins()->thread;
+        for (unsigned x = first.x, y = first.y, z = first.z; z < size.z; y = 0, z++) {
+            for (; y < size.y; x = 0, y++) {
+                for (; x < size.x; x++) {
+                    thread.x = x, thread.y = y, thread.z = z;
+                    kernel(*reinterpret_cast<Types*>(parameters.bytes)...);
+                    if (cursor.turn != turn) return;
+                }
             }
-            cursor.next = next;
-            cursor.remaining--;
-            kernel(*reinterpret_cast<Types*>(parameters.bytes)...);
         }
+        cursor.finished = true;
     }
     static void run(Cursor* cursor) {
         const char* source = cursor->parameters;
         Entry{*cursor, Parameter<Types>(source)...};  // braces, because they fix the order of evaluation
     }
 };
-
-inline Builtins* find_builtins() { return &cudrv_sim_builtins; }
 
 template <class T> constexpr bool is_const = false;
 template <class T> constexpr bool is_const<const T> = true;
@@ -132,7 +137,7 @@ int snprintf(char*, size_t, const char*, ...) noexcept;
 inline int printf(const char* format, ...) {
     __builtin_va_list arguments;
     __builtin_va_start(arguments, format);
-    const int length = cudrv_sim_builtins.services ? cudrv_sim::services().print(format, arguments) : 0;
+    const int length = cudrv_sim::builtins()->services ? cudrv_sim::services().print(format, arguments) : 0;
     __builtin_va_end(arguments);
     return length;
 }

@@ -1,0 +1,133 @@
+from ctypes import c_int, c_size_t, c_uint64
+
+import pytest
+
+from cudrv._compile import nvrtc, program, toolkit
+from cudrv._driver.abi import FunctionAttribute, Status
+from cudrv._errors import CompileError
+from cudrv._sim.target import HostTarget
+
+pytestmark = pytest.mark.sim
+needs_nvrtc = pytest.mark.skipif(not nvrtc.available(), reason="NVRTC is not installed")
+
+
+@pytest.fixture(params=[pytest.param("with NVRTC", marks=needs_nvrtc), "host compiler alone"])
+def either_way(request, monkeypatch):
+    if request.param == "host compiler alone":
+        monkeypatch.setattr(nvrtc, "available", lambda: False)
+
+
+def attribute(raw, name, which):
+    return raw.make("cuFuncGetAttribute", which, raw.kernel(name), kind=c_int)
+
+
+def test_signatures_variables_and_headers(raw, either_way, tmp_path):
+    (tmp_path / "table.h").write_text("namespace ns { __constant__ int table[2][3] = {{FIRST}}; }")
+    source = """
+    #include "table.h"
+    __device__ __align__(16) int total;
+    namespace ns {
+    template <class T> __global__ void k(const float4* unused, T* out, T scale) {
+        __shared__ T staged[100];
+        staged[threadIdx.x] = table[0][0] * scale + table[1][2];
+        __syncthreads();
+        total = *out = staged[scale - 2];
+    }
+    }
+    __global__ void other(int*) {}
+    __global__ void other(float*) {}
+    """
+    names = ["ns::k<int>", "(void(*)(float*))other"]
+    binary = raw.build(source, names, options=["-D FIRST=10", "--use_fast_math"], include_dirs=[tmp_path])
+    signatures = [[str(parameter) for parameter in binary.kernels[name].signature] for name in names]
+    assert signatures == [["const float4* unused", "int* out", "int scale"], ["float*"]]
+    variables = {name: (found.shape, found.constant) for name, found in binary.variables.items()}
+    assert variables == {"ns::table": ((2, 3), True), "total": ((), False)}
+    assert (binary.stateful, binary.prints) == (True, False)
+
+    address, size = c_uint64(), c_size_t()
+    raw.cuModuleGetGlobal_v2(address, size, raw.load(binary), binary.variables["ns::table"].symbol.encode())
+    assert size.value == 24
+    raw.cuMemsetD32Async(address.value + 20, 3, 1, 0)
+    pointer, view = raw.ints()
+    raw.launch(names[0], 0, pointer, 2)
+    assert (raw.cuCtxSynchronize(), view[0]) == (0, 23)
+    assert [attribute(raw, name, FunctionAttribute.SHARED_SIZE_BYTES) for name in names] == [400, 0]
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("__global__ void k() {\n  missing = 1;\n}", r"<kernel>:2: error.*missing"),
+        ("__global__ void kk() {}", r"no kernel named 'k'.*kk"),
+    ],
+)
+def test_the_users_mistakes_are_theirs(raw, either_way, source, words):
+    with pytest.raises(CompileError, match=words) as caught:
+        raw.build(source, ["k"])
+    assert "cudrv_" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("body", "construct"),
+    [
+        ('asm("mov.u32 %0, %%laneid;" : "=r"(*x));', "inline PTX"),
+        ("*x = tex1Dfetch<int>(1, 0);", "textures"),
+    ],
+)
+def test_a_limit_is_named(raw, either_way, body, construct):
+    with pytest.raises(CompileError, match=rf"cannot run {construct}.*simulator's limit"):
+        raw.build(f"__global__ void k(int* x) {{ {body} }}", ["k"])
+
+
+@needs_nvrtc
+def test_launch_bounds_and_cluster_dims_come_from_the_cubin(raw):
+    source = "__global__ void __launch_bounds__(96) a() {} __global__ void __cluster_dims__(2, 1, 1) b() {}"
+    raw.load(raw.build(source, ["a", "b"]))
+    assert attribute(raw, "a", FunctionAttribute.MAX_THREADS_PER_BLOCK) == 96
+    assert [raw.launch("a", block=block) for block in (96, 97)] == [0, Status.INVALID_VALUE]
+    assert [raw.launch("b", grid=grid) for grid in (4, 3)] == [0, Status.INVALID_CLUSTER_SIZE]
+
+
+def test_a_file_with_host_code(raw, monkeypatch):
+    monkeypatch.setattr(toolkit, "find_nvcc", lambda: None)
+    source = r"""
+    #include <cmath>
+    #include <cstdio>
+    #include <iostream>
+    #include <vector>
+    using namespace std;
+    template <class T> __global__ void k(T* x) { *x = max(2, (int)sqrt(81.0f)) + abs(-1.5f) + isnan(1.0); }
+    int main() {
+        vector<int> host(4);
+        int* x;
+        if (cudaMalloc(&x, 16) != cudaSuccess) printf("<<<%s>>>(", cudaGetErrorString(cudaGetLastError()));
+        k<int><<<dim3(1, 1),
+                 32 >> 1>>>(x);
+        cudaMemcpy(host.data(), x, 16, cudaMemcpyDeviceToHost);
+        cout << host[0] << endl;
+    }
+    """
+    raw.load(raw.build(source, ["k<int>"], compiler="nvcc"))
+    pointer, view = raw.ints()
+    raw.launch("k<int>", pointer)
+    assert (raw.cuCtxSynchronize(), view[0]) == (0, 10)
+
+
+def test_identity_follows_the_compilers(monkeypatch, tmp_path):
+    request = program.from_source("__global__ void k() {}", ["k"]).request
+    identities = {HostTarget().identity(request)}
+    other = tmp_path / "c++"
+    other.touch(mode=0o755)
+    monkeypatch.setenv("CXX", str(other))
+    identities.add(HostTarget().identity(request))
+    assert len(identities) == 2
+
+
+@pytest.mark.parametrize("variable", ["CXX", "PATH"])
+def test_a_missing_compiler_names_the_fix(raw, monkeypatch, tmp_path, variable):
+    monkeypatch.setattr(nvrtc, "available", lambda: False)
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setenv(variable, str(tmp_path / "absent"))
+    with pytest.raises(CompileError, match=r"needs a C\+\+ compiler.*install g\+\+"):
+        raw.build("__global__ void k() {}", ["k"])
