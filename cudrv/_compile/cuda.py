@@ -70,7 +70,7 @@ class CudaTarget:
             kernels[name] = Entry(
                 symbol, probe.signature(request, name, found[probe.kernel_row(index)].words)
             )
-        variables, stateful = _variables(compiler, request, arch, _users(request, found))
+        variables, stateful = _variables(compiler, request, arch, _users(request, found, output.ptx))
         return Binary(output.image, kernels, variables, stateful, ptx.prints(output.ptx))
 
     def _choose(self, compiler: Compiler, asked: Arch | None) -> Arch:
@@ -139,7 +139,7 @@ def _failure(compiler: Compiler, request: Request, arch: Arch, log: str) -> Comp
     return diagnostics.compile_error(request, log, compiler.NAME, known)
 
 
-def _users(request: Request, found: dict[str, ptx.Global]) -> list[ptx.Global]:
+def _users(request: Request, found: dict[str, ptx.Global], text: str) -> list[ptx.Global]:
     """Leaves out our probe, the compiler's literals, and the tables of CUDA's libraries."""
     candidates = [
         variable
@@ -152,8 +152,12 @@ def _users(request: Request, found: dict[str, ptx.Global]) -> list[ptx.Global]:
     words = set(re.findall(r"\w+", code))
 
     def written_by_user(symbol: str) -> bool:
-        names = ptx.scopes(symbol)[0]
+        names, rest = ptx.scopes(symbol)
         if names[:1] in (["cuda"], ["thrust"], ["cub"], ["cooperative_groups"]):
+            return False
+        # NVRTC also emits plain C++ constants, although their values are folded into the code.
+        unused = not ptx.refers_to(text, symbol)
+        if unused and (not names or rest not in ("", "E") or declarations.plain_constant(code, names[-1])):
             return False
         return not names or names[-1] in words or "##" in code or not request.certain
 

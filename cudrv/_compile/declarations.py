@@ -1,4 +1,4 @@
-"""Guesses from the source text, for messages only: no check may depend on them."""
+"""Guesses from the source text. No check of an argument may depend on them."""
 
 import re
 from collections.abc import Iterator
@@ -49,6 +49,13 @@ def _kernels(text: str) -> Iterator[tuple[str, list[str]]]:
 def kernel_names(request: Request) -> list[str]:
     """Unqualified names of what look like kernels."""
     return list(dict.fromkeys(name for name, _ in _kernels(code(request))))
+
+
+def plain_constant(text: str, name: str) -> bool:
+    """Whether `text` declares `name` as a constant, and nowhere as a variable in device memory."""
+    declarator = rf"\b[^;{{}}]*\b{re.escape(name)}\s*[=\[,;{{]"
+    on_device = re.search(rf"\b__(device|constant|managed)__{declarator}", text)
+    return not on_device and re.search(rf"\bconst(expr)?{declarator}", text) is not None
 
 
 def base_name(name: str) -> str:

@@ -58,7 +58,7 @@ def _address_row(index: int) -> str:
 
 
 def _words(options: Sequence[str]) -> list[str]:
-    """NVRTC takes an option and its value as one string, so they are accepted here too."""
+    """An option and its value may come as one string."""
     return [
         word
         for option in options
@@ -73,10 +73,11 @@ def translate(request: Request, after: str, arch: Arch) -> Output:
         f'extern "C" {{ __device__ auto {_address_row(index)} = {probe.address(name)}; }}\n'
         for index, name in enumerate(request.names)
     )
-    command = [_program(), f"-arch={arch}", *_words(request.options)]
+    given, macros = staging.macros(request.options)
+    command = [_program(), f"-arch={arch}", *_words(given)]
     if version() >= (12, 9) and not any("frandom-seed" in option for option in command):
         command += ["--frandom-seed=1"]
-    with staging.staged(request, probe.DECLARATIONS, after) as stage:
+    with staging.staged(request, probe.DECLARATIONS + macros, after) as stage:
         listing = os.path.join(stage.directory, "cudrv_source.ptx")
         step = [*command, *stage.options, "-ptx", stage.source, "-o", os.path.basename(listing)]
         status, log = process.run(step, stage.directory)

@@ -1,6 +1,7 @@
 """NVRTC as a compiler: what to tell it, and how to know it without loading it."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -69,13 +70,19 @@ def _encode(text: str) -> bytes:
     return text.encode(errors="replace")
 
 
+def _as_nvrtc_spells(options: list[str]) -> list[str]:
+    """Habits from nvcc: NVRTC optimises without being asked, and wants `=` before an option's value."""
+    return [re.sub(r"^(-[\w-]+)\s+", r"\1=", option) for option in options if option not in ("-O2", "-O3")]
+
+
 def translate(request: Request, after: str, arch: Arch) -> Output:
     with process.undisturbed():
         from cudrv._compile import shims
 
     found = library()
-    unit = staging.unit(request, probe.DECLARATIONS, after, directory=_NOWHERE)
-    options = [f"-arch={arch}", *request.options, *unit.options]
+    given, macros = staging.macros(request.options)
+    unit = staging.unit(request, probe.DECLARATIONS + macros, after, directory=_NOWHERE)
+    options = [f"-arch={arch}", *_as_nvrtc_spells(given), *unit.options]
     options += [f"-I{directory}" for directory in toolkit.header_directories(found)]
     if version() >= (12, 9):
         options += ["--no-cache"]  # NVRTC's own cache would start the driver

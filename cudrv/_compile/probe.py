@@ -66,27 +66,28 @@ DECLARATIONS = "#ifndef CUDRV_DECLARED\n#define CUDRV_DECLARED\n{}\n#endif\n".fo
     " ".join(f"struct {name};" for name, _, _ in _STRUCTS)
 )
 
+# The constants are enumerators, since static members would each become a variable of the module.
 _TEMPLATES = f"""
 {DECLARATIONS}
 #ifdef __NVCC_DIAG_PRAGMA_SUPPORT__
 #pragma nv_diag_suppress 1215, 1444
 #endif
 typedef decltype(0ull) $word;
-template <class $T, class = void> struct $imaginary {{ static const $word $id = 2; }};
+template <class $T, class = void> struct $imaginary {{ enum : $word {{ $id = 2 }}; }};
 #ifndef imag
 template <template <class> class $C>
 struct $imaginary<$C<float>, decltype(void(sizeof((($C<float>*)0)->imag())))>
-{{ static const $word $id = sizeof($C<float>) == 8 ? 3 : 2; }};
+{{ enum : $word {{ $id = sizeof($C<float>) == 8 ? 3 : 2 }}; }};
 template <template <class> class $C>
 struct $imaginary<$C<double>, decltype(void(sizeof((($C<double>*)0)->imag())))>
-{{ static const $word $id = sizeof($C<double>) == 16 ? 4 : 2; }};
+{{ enum : $word {{ $id = sizeof($C<double>) == 16 ? 4 : 2 }}; }};
 #endif
 template <class $T, bool = __is_enum($T)> struct $named : $imaginary<$T> {{}};
 @NAMED@
 template <class $T> struct $named<$T, true>
-{{ static const $word $id = $named<__underlying_type($T)>::$id | {_ENUM}; }};
+{{ enum : $word {{ $id = $named<__underlying_type($T)>::$id | {_ENUM} }}; }};
 template <$word $F, $word $S, $word $N> struct $words
-{{ static const $word $flags = $F, $size = $S, $count = $N; }};
+{{ enum : $word {{ $flags = $F, $size = $S, $count = $N }}; }};
 template <class $T, class = void> struct $leaf : $words<1 + {_ALIGNMENT}ull, 1, 0> {{}};
 template <class $T> struct $leaf<$T, decltype(void(sizeof($T)))>
 : $words<$named<$T>::$id + alignof($T) * {_ALIGNMENT}ull, sizeof($T), 0> {{}};
@@ -99,15 +100,15 @@ template <class $T> struct $bare<$T* __restrict__> : $bare<$T*> {{}};
 template <class $T> struct $bare<$T*>
 : $words<($type<$T>::$flags & ~{_CONST}ull) + {_DEPTH}, $type<$T>::$size, $type<$T>::$count> {{}};
 template <class $T, decltype(sizeof(0)) $N> struct $bare<$T[$N]>
-: $words<$type<$T>::$flags, $type<$T>::$size, $N * ($type<$T>::$count ? $type<$T>::$count : 1)> {{}};
-template <class $T> struct $strip {{ typedef $T $plain; static const $word $const = 0; }};
-template <class $T> struct $strip<volatile $T> {{ typedef $T $plain; static const $word $const = 0; }};
-template <class $T> struct $strip<const $T> {{ typedef $T $plain; static const $word $const = {_CONST}; }};
+: $words<$type<$T>::$flags, $type<$T>::$size, $N * ($type<$T>::$count + !$type<$T>::$count)> {{}};
+template <class $T> struct $strip {{ typedef $T $plain; enum : $word {{ $const = 0 }}; }};
+template <class $T> struct $strip<volatile $T> {{ typedef $T $plain; enum : $word {{ $const = 0 }}; }};
+template <class $T> struct $strip<const $T> {{ typedef $T $plain; enum : $word {{ $const = {_CONST} }}; }};
 template <class $T> struct $strip<const volatile $T> : $strip<const $T> {{}};
 template <class $T> struct $type : $bare<typename $strip<$T>::$plain> {{}};
-template <class $T> struct $argument {{ static const $word $flags = $type<$T>::$flags; }};
+template <class $T> struct $argument {{ enum : $word {{ $flags = $type<$T>::$flags }}; }};
 template <class $T> struct $argument<$T*>
-{{ static const $word $flags = $type<$T*>::$flags | $strip<$T>::$const; }};
+{{ enum : $word {{ $flags = $word($type<$T*>::$flags) | $strip<$T>::$const }}; }};
 template <class $T> struct $argument<$T* __restrict__> : $argument<$T*> {{}};
 template <class $F> struct $kernel {{ $word $row[2] = {{1, 1}}; }};
 template <class... $A> struct $kernel<void (*)($A...)> {{
@@ -122,7 +123,7 @@ template <class... $A> struct $kernel<void (*)($A...) noexcept> {{
 #endif
 template <class $T, $word... $D> struct $variable {{
     $word $row[3 + sizeof...($D)] =
-        {{2 + sizeof...($D), $type<$T>::$flags | $strip<$T>::$const, $type<$T>::$size, $D...}};
+        {{2 + sizeof...($D), $word($type<$T>::$flags) | $strip<$T>::$const, $type<$T>::$size, $D...}};
 }};
 template <class $T, $word... $D> struct $shaped {{ typedef $variable<$T, $D...> $row; }};
 template <class $T, decltype(sizeof(0)) $N, $word... $D>
@@ -146,7 +147,7 @@ def address(name: str) -> str:
 def table(kernels: Sequence[str], variables: Sequence[str] = (), qualifier: str = "__device__") -> str:
     """The probe. Its rows follow the templates, each under a `#line` that names it for diagnostics."""
     named = [
-        f"template <> struct $named<{name}> {{ static const $word $id = {index}; }};"
+        f"template <> struct $named<{name}> {{ enum : $word {{ $id = {index} }}; }};"
         for index, (name, _, _) in enumerate(_TYPES)
         if index >= len(_UNNAMED)
     ]

@@ -50,6 +50,12 @@ def kernels(ptx: str) -> set[str]:
     return set(re.findall(r"^(?:\.(?:visible|weak)\s+)?\.entry\s+([\w$]+)", ptx, re.MULTILINE))
 
 
+def refers_to(ptx: str, symbol: str) -> bool:
+    """Whether the variable is mentioned beyond its own definition."""
+    name = re.escape(symbol)
+    return len(re.findall(rf"{name}(?![\w$])(?<![\w$.%]{name})", ptx)) > 1
+
+
 def prints(ptx: str) -> bool:
     return re.search(r"\b(vprintf|__assertfail|__assert_fail)\b", ptx) is not None
 

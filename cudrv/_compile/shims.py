@@ -113,7 +113,9 @@ _C_HEADERS = {
     "stddef": _defines(NULL=0) + _using("size_t ptrdiff_t"),
     "stdint": _STDDEF + _stdint(),
     "stdio": _STDDEF + _using("printf"),
-    "stdlib": _STDDEF + _using("abs labs llabs malloc free"),
+    "stdlib": _STDDEF
+    + "typedef unsigned uint; typedef unsigned short ushort;\n"
+    + _using("abs labs llabs malloc free"),
     "string": _STDDEF + _using("memcpy memset"),
 }
 _FROM_LIBCUXX = ("array", "complex", "limits", "tuple", "type_traits", "utility")
@@ -128,6 +130,6 @@ HEADERS = {
     # The device half of these is built into NVRTC; with nvcc they also bring the C library's constants.
     **dict.fromkeys(
         ("cuda.h", "cuda_runtime.h", "device_launch_parameters.h"),
-        "#include <limits.h>\n#include <math.h>\n#include <stddef.h>\n",
+        "#include <limits.h>\n#include <math.h>\n#include <stdlib.h>\n",
     ),
 }

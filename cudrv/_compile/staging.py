@@ -13,7 +13,8 @@ For an external compiler:
 """
 
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -39,6 +40,29 @@ class Stage(NamedTuple):
 def spelling(path: str) -> str:
     """`path` as `#line` gives it to a compiler, and so as it comes back in the log."""
     return "".join("?" if c in '"\\' or not c.isprintable() else c for c in path)
+
+
+def macros(options: Iterable[str]) -> tuple[list[str], str]:
+    """The other options, and directives that stand for the -D and -U options.
+
+    As an option, a macro such as `T` would also rewrite the compiler's built-in headers. Those meant for
+    them (NDEBUG and the reserved names) stay options.
+    """
+    rest, text = [], ""
+    words = iter(options)
+    for word in words:
+        match = re.fullmatch(r"(-D|--define-macro|-U|--undefine-macro)[= ]*(.*)", word)
+        if match is None:
+            rest.append(word)
+            continue
+        defines = match[1] in ("-D", "--define-macro")
+        macro = match[2] or next(words, "")
+        name, equals, value = macro.partition("=")
+        if name.startswith(("_", "NDEBUG", "CUDA_")) or not re.match(r"[A-Za-z]", name):
+            rest.append(f"-{'D' if defines else 'U'}{macro}")
+        else:
+            text += f"#define {name} {value if equals else 1}\n" if defines else f"#undef {name}\n"
+    return rest, text
 
 
 def _unchanged(path: str, text: str) -> bool:

@@ -64,6 +64,7 @@ def test_types_and_kernels_of_every_form(build, compiler):
     assert binary.image.startswith(b"\x7fELF")
     assert all(entry.symbol.encode() + b"\0" in binary.image for entry in binary.kernels.values())
     assert (binary.variables, binary.stateful, binary.prints) == ({}, False, False)
+    assert b"cudrv_named" not in binary.image
 
 
 @pytest.mark.parametrize("cxx", ["g++", "clang++"])
@@ -88,13 +89,14 @@ def test_the_probe_is_portable(cxx):
 
 def test_variables_have_types_and_shapes(build, compiler):
     source = """
-    __device__ float table[4][3];
+    constexpr int N = 4;
+    __device__ float table[N][3];
     __constant__ int scale = 3;
     namespace ns { static __device__ double2 z; }
     namespace { __device__ int* hidden; }
     template <class X> __device__ X generic;
     __device__ short shadowed;
-    __global__ void k(int i) { ns::z.x = scale; hidden = 0; generic<long> = shadowed; table[i][0] = 1; }
+    __global__ void k(int i) { ns::z.x = scale; hidden = 0; generic<long> = shadowed; table[i][0] = N; }
     #define shadowed 0
     """
     binary = build(source, compiler=compiler)
@@ -118,6 +120,7 @@ def test_variables_have_types_and_shapes(build, compiler):
         ("#define DECLARE(a) __device__ int a##s;\nDECLARE(n)", "", True, False),
         ("__constant__ int c[2]; __device__ const int t[2] = {1, 2};", "*x = c[i] + t[i];", False, False),
         ("", "const float t[3] = {1, 2, 3}; *x = sinf(t[i]) + sin((double)*x);", False, False),
+        ("template <int N> struct F { static const int v = N; };", "*x = F<3>::v;", False, False),
         ("", 'printf("%d", i);', False, True),
         ("", "assert(i);", False, True),
     ],
@@ -169,6 +172,19 @@ def test_the_stand_in_headers_have_the_right_values(build):
     source = "".join(f"#include <{name}>\n" for name in ("cstdint", "climits", "cfloat", "cmath"))
     source += "".join(f"static_assert({fact});\n" for fact in facts)
     assert build(source + "__global__ void k() {}").kernels["k"].signature == ()
+
+
+def test_options_as_people_write_them(build, compiler):
+    options = ["-DT=short", "-D", "N=2", "-DGONE", "-UGONE", "-DNDEBUG", "-O3", "-Xptxas -v", "-std=c++20"]
+    source = """
+    #include <assert.h>
+    #ifdef GONE
+    #error
+    #endif
+    __global__ void k(T (*x)[N]) { assert(x); }
+    """
+    binary = build(source, options=options, compiler=compiler)
+    assert (binary.kernels["k"].signature[0].ctype, binary.prints) == ("short[2]*", False)
 
 
 def test_nvcc_takes_host_code(build, needs_nvcc):
