@@ -421,7 +421,7 @@ void run_grid(Worker& w) {
 
 // Faults and cancellation both arrive as signals.
 
-void on_signal(int number, siginfo_t* info, void*) {
+void on_signal(int number, siginfo_t* info, void* context) {
     Worker* w = (Worker*)pthread_getspecific(worker_key);
     if (w && w->running) {
         if (w->cancelled) fail(launch_failed, "");
@@ -434,9 +434,15 @@ void on_signal(int number, siginfo_t* info, void*) {
     }
     if (w && info->si_code == SI_TKILL) return;
     // Not ours. The earlier handler (faulthandler's, say) may pass it back, so the second time it is fatal.
-    if (passed_on++) signal(number, SIG_DFL);
-    else sigaction(number, &earlier_handlers[number], nullptr);
-    if (info->si_code <= 0 || number == SIGTRAP) raise(number);  // a fault recurs by itself
+    const struct sigaction& earlier = earlier_handlers[number];
+    if (passed_on++ || earlier.sa_handler == SIG_DFL || earlier.sa_handler == SIG_IGN) {
+        signal(number, SIG_DFL);
+        raise(number);
+    } else if (earlier.sa_flags & SA_SIGINFO) {
+        earlier.sa_sigaction(number, info, context);
+    } else {
+        earlier.sa_handler(number);
+    }
 }
 
 // faulthandler may have been switched on or off since the last launch.
@@ -467,6 +473,10 @@ void* worker_main(void* argument) {
     signal_stack.ss_sp = malloc(signal_stack_bytes);
     signal_stack.ss_size = signal_stack_bytes;
     sigaltstack(&signal_stack, nullptr);
+    sigset_t faults;
+    sigemptyset(&faults);
+    for (int number : fault_signals) sigaddset(&faults, number);
+    pthread_sigmask(SIG_UNBLOCK, &faults, nullptr);
     for (;;) {
         if (!take_quickly(&self->begin))
             while (sem_wait(&self->begin)) continue;
@@ -493,9 +503,8 @@ Worker* take_worker() {
     if (!w) return nullptr;
     sem_init(&w->begin, 0, 0);
     sem_init(&w->end, 0, 0);
-    sigset_t blocked, earlier;  // Ctrl-C is for Python's threads
+    sigset_t blocked, earlier;  // Ctrl-C is for Python's threads, and a cancellation waits until it is set up
     sigfillset(&blocked);
-    for (int number : fault_signals) sigdelset(&blocked, number);
     pthread_sigmask(SIG_SETMASK, &blocked, &earlier);
     const int error = pthread_create(&w->thread, nullptr, worker_main, w);
     pthread_sigmask(SIG_SETMASK, &earlier, nullptr);

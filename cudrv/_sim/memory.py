@@ -5,7 +5,7 @@ so a kernel that overruns a block, or follows a stale pointer kept inside data, 
 """
 
 import ctypes
-from bisect import bisect_left, bisect_right, insort
+from bisect import bisect_left, insort
 from collections import deque
 from enum import Enum
 from operator import attrgetter
@@ -52,23 +52,16 @@ class AddressSpace:
     def __init__(self) -> None:
         self._regions: list[Region] = []  # by address; the quarantined ones too
         self._quarantine: deque[Region] = deque()
+        self._changes = 0
 
     def find(self, address: int) -> Region | None:
         """The region, live or lately freed, that holds this address."""
-        index = bisect_right(self._regions, address, key=_start)
-        if index:
-            region = self._regions[index - 1]
-            if address < region.start + region.size:
-                return region
-        return None
+        return self.overlapping(address, 1)
 
     def overlapping(self, address: int, size: int) -> Region | None:
-        index = bisect_left(self._regions, address + size, key=_start)
-        if index:
-            region = self._regions[index - 1]
-            if address < region.start + region.size:
-                return region
-        return None
+        index = self._count_before(address + size)
+        region = self._regions[index - 1] if index else None
+        return region if region and address < region.start + region.size else None
 
     def live(self, kind: Kind | None = None) -> list[Region]:
         return [region for region in list(self._regions) if region.alive and kind in (None, region.kind)]
@@ -91,6 +84,7 @@ class AddressSpace:
     def add(self, region: Region) -> None:
         if region.kind is Kind.DEVICE:
             region.context.used_bytes += region.size
+        self._changes += 1
         insort(self._regions, region, key=_start)
 
     def remove(self, region: Region) -> None:
@@ -109,7 +103,18 @@ class AddressSpace:
         while self._regions:
             self._forget(self._regions[-1])
 
+    def _count_before(self, address: int) -> int:
+        while True:  # a finalizer may free memory just as the search returns
+            changes = self._changes
+            count = bisect_left(self._regions, address, key=_start)
+            if changes == self._changes:
+                return count
+
     def _forget(self, region: Region) -> None:
-        del self._regions[self._regions.index(region, bisect_left(self._regions, region.start, key=_start))]
+        index = self._count_before(region.start + 1) - 1
+        while self._regions[index] is not region:  # empty module variables can share an address
+            index -= 1
+        self._changes += 1
+        del self._regions[index]
         if region.pages:
             libc.unmap_pages(*region.pages)

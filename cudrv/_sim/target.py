@@ -162,7 +162,10 @@ def _staged(request: Request, after: str) -> Iterator[staging.Stage]:
     before = "#include <cuda_runtime.h>" if request.compiler == "nvcc" else "#define __CUDACC_RTC__ 1"
     with staging.staged(request, before, after, _without_launches if "<<<" in text else None) as stage:
         headers.write(text, stage.directory)
-        yield stage._replace(options=(*stage.options, *toolchain.host_options(request.options)))
+        options = [*stage.options, *toolchain.host_options(request.options)]
+        if re.search(r"\b(threadIdx|blockIdx|blockDim|gridDim)\b(?!\s*\.)", declarations.code(request)):
+            options.append("-DCUDRV_SIM_SHADOWED")
+        yield stage._replace(options=tuple(options))
 
 
 def _build_library(request: Request, after: str) -> tuple[elf.File, bytes, SharedLayout]:

@@ -156,7 +156,7 @@ def link(code: elf.File, directory: str) -> tuple[bytes, SharedLayout]:
     _run([*command(), *arguments], directory)
     library = Path(directory, "module.so").read_bytes()
     storage = [symbol for symbol in elf.parse(library).symbols if symbol.kind == elf.THREAD_LOCAL]
-    anchor = next(symbol.value for symbol in storage if symbol.name.endswith("cudrv_sim_builtins"))
+    anchor = next(symbol.value for symbol in storage if "cudrv_sim_builtins" in symbol.name)
     if arrays:
         end = next(symbol.value for symbol in storage if symbol.name == _DYNAMIC_SHARED)
     else:

@@ -134,12 +134,10 @@ class Stream:
         queue = self.queue
         if queue and queue[-1].position - queue[0].position >= QUEUE_DEPTH:
             oldest_allowed = queue[-1].position - QUEUE_DEPTH
-            last = queue[0]
-            for operation in queue:
-                if operation.position > oldest_allowed:
-                    break
-                last = operation
-            return last
+            index = 0
+            while queue[index + 1].position <= oldest_allowed:
+                index += 1
+            return queue[index]
         if len(self.context.busy) > _BUSY_STREAMS:
             return next((last for stream in list(self.context.busy) for last in stream.tail()), None)
         return None

@@ -97,21 +97,25 @@ def test_a_file_with_host_code(raw, monkeypatch):
     #include <iostream>
     #include <vector>
     using namespace std;
-    template <class T> __global__ void k(T* x) { *x = max(2, (int)sqrt(81.0f)) + abs(-1.5f) + isnan(1.0); }
+    template <class T> __global__ void k(T* x) {
+        __syncthreads();
+        x[threadIdx.x] = max(2, (int)sqrt(81.0f)) + abs(-1.5f) + isnan(1.0) + blockDim.x;
+    }
     int main() {
         vector<int> host(4);
         int* x;
         if (cudaMalloc(&x, 16) != cudaSuccess) printf("<<<%s>>>(", cudaGetErrorString(cudaGetLastError()));
-        k<int><<<dim3(1, 1),
-                 32 >> 1>>>(x);
+        dim3 blockDim(32), gridDim = 1;
+        k<int><<<gridDim,
+                 blockDim.x >> 1>>>(x);
         cudaMemcpy(host.data(), x, 16, cudaMemcpyDeviceToHost);
         cout << host[0] << endl;
     }
     """
     raw.load(raw.build(source, ["k<int>"], compiler="nvcc"))
-    pointer, view = raw.ints()
-    raw.launch("k<int>", pointer)
-    assert (raw.cuCtxSynchronize(), view[0]) == (0, 10)
+    pointer, view = raw.ints(2)
+    raw.launch("k<int>", pointer, block=2)
+    assert (raw.cuCtxSynchronize(), view.tolist()) == (0, [12, 12])
 
 
 def test_identity_follows_the_compilers(monkeypatch, tmp_path):

@@ -43,7 +43,6 @@ enum Status {
     illegal_address = 700,
     out_of_resources = 701,
     assertion_failed = 710,
-    stack_error = 714,
     misaligned_address = 716,
     launch_failed = 719,
 };

@@ -49,15 +49,31 @@ namespace cudrv_sim {
 __attribute__((const, noinline)) static Builtins* builtins() { return &cudrv_sim_builtins; }
 }  // namespace cudrv_sim
 
+#ifdef CUDRV_SIM_SHADOWED
+// The source may declare a `blockDim` of its own, which rules out macros. These copies are slower.
+static thread_local uint3 threadIdx, blockIdx, blockDim, gridDim;
+#else
 #define threadIdx (static_cast<const uint3&>(cudrv_sim::builtins()->thread))
 #define blockIdx (static_cast<const uint3&>(cudrv_sim::builtins()->block))
 #define blockDim (static_cast<const uint3&>(cudrv_sim::builtins()->block_size))
 #define gridDim (static_cast<const uint3&>(cudrv_sim::builtins()->grid_size))
+#endif
 constexpr int warpSize = 32;
 
 namespace cudrv_sim {
 
-inline const Services& services() { return *builtins()->services; }
+inline void refresh_copies() {
+#ifdef CUDRV_SIM_SHADOWED
+    const Builtins& now = *builtins();
+    threadIdx = now.thread, blockIdx = now.block, blockDim = now.block_size, gridDim = now.grid_size;
+#endif
+}
+
+// Other threads may run during a service. The default argument lives until the caller's statement ends.
+struct Resume {
+    ~Resume() { refresh_copies(); }
+};
+inline const Services& services(const Resume& = {}) { return *builtins()->services; }
 
 inline unsigned thread_rank() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
 
@@ -89,13 +105,14 @@ struct Entry<kernel, void (*)(Types...) noexcept(quiet)> {
     static constexpr size_t parameter_bytes = (sizeof(Types) + ... + 0);
 
     Entry(Cursor& cursor, Parameter<Types>... parameters) {
-        const uint3 size = blockDim, first = cursor.next;
+        const uint3 size = builtins()->block_size, first = cursor.next;
         const unsigned turn = cursor.turn;
         uint3& thread = builtins()->thread;
         for (unsigned x = first.x, y = first.y, z = first.z; z < size.z; y = 0, z++) {
             for (; y < size.y; x = 0, y++) {
                 for (; x < size.x; x++) {
                     thread.x = x, thread.y = y, thread.z = z;
+                    refresh_copies();
                     kernel(*reinterpret_cast<Types*>(parameters.bytes)...);
                     if (cursor.turn != turn) return;
                 }
