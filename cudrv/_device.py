@@ -60,9 +60,7 @@ def select(api: Api, ordinal: int | None) -> Device:
         raise no_device("the driver found none", "Check nvidia-smi and CUDA_VISIBLE_DEVICES")
     if ordinal is None:
         devices = [describe(api, each) for each in range(count)]
-        return max(
-            devices, key=lambda device: (device.compute_capability, device.multiprocessors * device.clock_khz)
-        )
+        return max(devices, key=lambda device: (device.compute_capability, device.multiprocessors * device.clock_khz))
     if ordinal >= count:
         raise no_device(f"there is no device {ordinal}", f"Choose one from 0 to {count - 1}")
     return describe(api, ordinal)

@@ -21,8 +21,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cudrv import _trace
+from cudrv import _config, _trace
 from cudrv._host import Array, address_of, chain_of
+from cudrv._trace import sinks
 from cudrv.nursery import Nursery
 from cudrv.remote import RemoteMemory
 
@@ -61,9 +62,7 @@ def make_stable_array(array: Array) -> StableArray:
     return StableArray(serial, address_of(array), array.nbytes)
 
 
-def make_weak_array_data(
-    array: Array, finalizer: Callable[[], object] | None = None
-) -> Callable[[], Array | None]:
+def make_weak_array_data(array: Array, finalizer: Callable[[], object] | None = None) -> Callable[[], Array | None]:
     """A weak reference to the owner of `array`'s memory. `finalizer` runs when that dies, in any thread."""
     owner = _owner_of(array)
     if finalizer is not None:
@@ -117,13 +116,12 @@ class MemoryTable:
         self._nursery_bound = remote.total_memory() // 4
         self._limit = sys.maxsize
         self._collect: Callable[[], object] = gc.collect
-        self._class_of = functools.lru_cache(4096)(
-            lambda nbytes: _size_class(this._round(nbytes), this._chunk)
-        )
+        self._class_of = functools.lru_cache(4096)(lambda nbytes: _size_class(this._round(nbytes), this._chunk))
         self._live_bytes = self._held_bytes = self._peak_bytes = 0  # held is live plus nursery
         self._driver_allocs = self._nursery_hits = 0
         self._finalizer = weakref.finalize(self, _give_back, self._release, self._blocks)
         self._finalizer.atexit = False
+        sinks.apply(_config.settings())
         if _trace.on:
             _trace.emit("initialise memory table")
 

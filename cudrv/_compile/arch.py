@@ -32,7 +32,5 @@ def show_driver(version: int) -> str:
 def parse(text: str) -> Arch:
     match = isinstance(text, str) and re.fullmatch(r"(sm|compute)_([1-9][0-9]{1,2})([af]?)", text)
     if not match:
-        raise ValueError(
-            f"{text!r} is not a GPU architecture. Give one such as 'sm_90', 'sm_90a' or 'compute_90'."
-        )
+        raise ValueError(f"{text!r} is not a GPU architecture. Give one such as 'sm_90', 'sm_90a' or 'compute_90'.")
     return Arch(int(match[2]), match[3], match[1] == "compute")

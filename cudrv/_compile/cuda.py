@@ -67,9 +67,7 @@ class CudaTarget:
         for index, (name, symbol) in enumerate(zip(request.names, output.symbols, strict=True)):
             if symbol not in entries:
                 raise probe.not_a_kernel(name)
-            kernels[name] = Entry(
-                symbol, probe.signature(request, name, found[probe.kernel_row(index)].words)
-            )
+            kernels[name] = Entry(symbol, probe.signature(request, name, found[probe.kernel_row(index)].words))
         variables, stateful = _variables(compiler, request, arch, _users(request, found, output.ptx))
         return Binary(output.image, kernels, variables, stateful, ptx.prints(output.ptx))
 
@@ -89,8 +87,7 @@ class CudaTarget:
             return Arch(max(older), virtual=True)
         remedy = "Install a newer one." if older else "Older GPUs need CUDA 12: pip install 'cudrv[cu12]'."
         raise CompileError(
-            f"{_title(compiler)} cannot build for {arch}; it knows sm_{min(supported)} to "
-            f"sm_{max(supported)}. {remedy}"
+            f"{_title(compiler)} cannot build for {arch}; it knows sm_{min(supported)} to sm_{max(supported)}. {remedy}"
         )
 
     def _check_driver(self, compiler: Compiler, arch: Arch) -> None:
@@ -188,9 +185,7 @@ def _variables(
     return variables, stateful
 
 
-def _probe_variables(
-    compiler: Compiler, request: Request, arch: Arch, names: list[str]
-) -> dict[str, list[int]]:
+def _probe_variables(compiler: Compiler, request: Request, arch: Arch, names: list[str]) -> dict[str, list[int]]:
     while names:
         after = probe.table((), names)
         output = compiler.translate(request._replace(names=()), after, arch._replace(virtual=True))

@@ -82,9 +82,7 @@ def _show(diagnostic: Diagnostic, files: dict[str, tuple[str, str]]) -> list[str
 
 
 def _hint(request: Request, log: str) -> str:
-    missing = re.search(
-        r'open source file "(.+?)"|(?:^|error: )([^:\n]+): No such file|\'(.+?)\' file not found', log
-    )
+    missing = re.search(r'open source file "(.+?)"|(?:^|error: )([^:\n]+): No such file|\'(.+?)\' file not found', log)
     if missing:
         from cudrv._compile import toolkit
 
@@ -102,9 +100,7 @@ def _bad_name(request: Request, name: str, reason: str, known: Iterable[str]) ->
     kernels = list(known)
     qualified = {declarations.base_name(kernel) for kernel in kernels}
     kernels += [kernel for kernel in declarations.kernel_names(request) if kernel not in qualified]
-    listing = (
-        f"Its kernels are: {', '.join(sorted(kernels))}." if kernels else "It has no __global__ function."
-    )
+    listing = f"Its kernels are: {', '.join(sorted(kernels))}." if kernels else "It has no __global__ function."
     if declarations.base_name(name) in map(declarations.base_name, kernels):
         return (
             f"{name!r} does not select one kernel of {request.label}: {reason}. {listing} Give the namespace "

@@ -97,7 +97,6 @@ class EmbeddedProgram(NamedTuple):
 def load(version: int, data: dict[str, Any]) -> EmbeddedProgram:
     if version != FORMAT:
         raise CompileError(
-            f"The embedded module has format {version}, but this cudrv reads only format {FORMAT}. "
-            "Upgrade cudrv."
+            f"The embedded module has format {version}, but this cudrv reads only format {FORMAT}. Upgrade cudrv."
         )
     return EmbeddedProgram(tuple(data["names"]), tuple(data["cuda"]), data["code"], data["source"])

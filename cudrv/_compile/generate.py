@@ -77,9 +77,7 @@ def architectures(given: Iterable[str], request: Request) -> list[Arch]:
     if not found:
         raise ValueError("There is no architecture to build for. Give one, such as 'sm_90'.")
     if cuda.split_arch(request.options)[1]:
-        raise ValueError(
-            "Give architectures with --arch (arch= in Python), not among the compiler's options."
-        )
+        raise ValueError("Give architectures with --arch (arch= in Python), not among the compiler's options.")
     return found
 
 
@@ -96,9 +94,7 @@ def _portable(request: Request) -> Request:
         include_dirs=(),
         headers=tuple((relative(path), text) for path, text in request.headers),
         certain=True,
-        links=tuple(
-            (relative(at), forced.get(spelt, spelt), relative(to)) for at, spelt, to in request.links
-        ),
+        links=tuple((relative(at), forced.get(spelt, spelt), relative(to)) for at, spelt, to in request.links),
         preincludes=tuple(forced.get(spelt, spelt) for spelt in request.preincludes),
         nonce="",
     )
@@ -160,9 +156,7 @@ def module_text(request: Request, kernels: dict[str, str], archs: list[Arch], wi
     return _render(data, kernels)
 
 
-def is_current(
-    text: str, request: Request, kernels: dict[str, str], archs: list[Arch], with_source: bool
-) -> bool:
+def is_current(text: str, request: Request, kernels: dict[str, str], archs: list[Arch], with_source: bool) -> bool:
     """Whether `text` was generated from these inputs and is intact. It is parsed, never run."""
     if not request.certain:  # only a build can tell what such a source includes
         return text == module_text(request, kernels, archs, with_source)

@@ -60,9 +60,7 @@ def _address_row(index: int) -> str:
 def _words(options: Sequence[str]) -> list[str]:
     """An option and its value may come as one string."""
     return [
-        word
-        for option in options
-        for word in (option.split(None, 1) if re.match(r"-[\w-]+\s", option) else [option])
+        word for option in options for word in (option.split(None, 1) if re.match(r"-[\w-]+\s", option) else [option])
     ]
 
 

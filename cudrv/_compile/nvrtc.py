@@ -103,6 +103,4 @@ def translate(request: Request, after: str, arch: Arch) -> Output:
     if not (ptx and image):
         unloadable = "error: the options leave no code to load. Remove those for linking, such as -dlto."
         return Output(unloadable if symbols else log.decode(errors="replace"))
-    return Output(
-        log.decode(errors="replace"), image, ptx.decode(errors="replace"), tuple(map(bytes.decode, symbols))
-    )
+    return Output(log.decode(errors="replace"), image, ptx.decode(errors="replace"), tuple(map(bytes.decode, symbols)))

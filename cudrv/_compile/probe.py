@@ -152,12 +152,9 @@ def table(kernels: Sequence[str], variables: Sequence[str] = (), qualifier: str 
         if index >= len(_UNNAMED)
     ]
     rows = {kernel_row(i): f"cudrv_kernel<decltype({address(name)})>" for i, name in enumerate(kernels)}
-    rows |= {
-        variable_row(i): f"cudrv_shaped<decltype(::{name})>::cudrv_row" for i, name in enumerate(variables)
-    }
+    rows |= {variable_row(i): f"cudrv_shaped<decltype(::{name})>::cudrv_row" for i, name in enumerate(variables)}
     return _TEMPLATES.replace("@NAMED@", "\n".join(named)).replace("$", "cudrv_") + "".join(
-        f'#line 1 "{row}"\nextern "C" {{ {qualifier} {ctype} {row} = {{}}; }}\n'
-        for row, ctype in rows.items()
+        f'#line 1 "{row}"\nextern "C" {{ {qualifier} {ctype} {row} = {{}}; }}\n' for row, ctype in rows.items()
     )
 
 

@@ -55,11 +55,7 @@ def _names(names: Iterable[str]) -> tuple[str, ...]:
         raise ValueError("names is empty. Give the name of at least one kernel.")
     for name in checked:
         balanced = name.count("(") == name.count(")")
-        if (
-            not balanced
-            or re.search(r'[\n\r;{}#"\\]|//|/\*', name)
-            or not re.match(r"\s*([^\W\d]|[:(&])", name)
-        ):
+        if not balanced or re.search(r'[\n\r;{}#"\\]|//|/\*', name) or not re.match(r"\s*([^\W\d]|[:(&])", name):
             raise ValueError(
                 f"{name[:60]!r} is not a kernel's name. Give its C++ name, such as 'axpy' or "
                 "'ns::k<float, 4>', after the source."
@@ -76,9 +72,7 @@ def _text(source: str | os.PathLike[str]) -> tuple[str, str | None]:
         except OSError as error:
             raise type(error)(error.errno, f"Cannot read the kernel source: {error.strerror}", path) from None
     if not isinstance(source, str):
-        raise TypeError(
-            f"The source must be a str of CUDA C++ or a pathlib.Path, not {type(source).__name__}."
-        )
+        raise TypeError(f"The source must be a str of CUDA C++ or a pathlib.Path, not {type(source).__name__}.")
     one_line = not re.search(r"[\n;{#]", source)
     if one_line and (re.search(r"\.(cuh?|[ch](pp|xx|c)?)$", source, re.IGNORECASE) or os.path.isfile(source)):
         raise ValueError(f"A str is taken as CUDA C++, but this looks like a path. Pass Path({source!r}).")

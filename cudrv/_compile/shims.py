@@ -19,9 +19,7 @@ def _stdint() -> str:
     types = {f"int{family}{bits}_t": base for bits, base in widths.items() for family in ("", "_least")}
     types |= {f"int_fast{bits}_t": base for bits, base in widths.items()}
     types |= {"intptr_t": "long long", "intmax_t": "long long"}
-    text = "".join(
-        f"typedef signed {base} {name}; typedef unsigned {base} u{name};\n" for name, base in types.items()
-    )
+    text = "".join(f"typedef signed {base} {name}; typedef unsigned {base} u{name};\n" for name, base in types.items())
     for bits in widths:
         signed, unsigned = {32: ("", "U"), 64: ("LL", "ULL")}.get(bits, ("", ""))
         text += _defines(
@@ -60,9 +58,7 @@ _MATH = _defines(
     M_2_SQRTPI=1.1283791670955126,
     M_SQRT2=1.4142135623730951,
     M_SQRT1_2=0.7071067811865476,
-) + _using(
-    " ".join(f"{name} {name}f" for name in _MATH_FUNCTIONS.split()) + " abs isfinite isinf isnan signbit"
-)
+) + _using(" ".join(f"{name} {name}f" for name in _MATH_FUNCTIONS.split()) + " abs isfinite isinf isnan signbit")
 
 _FLOAT = _defines(
     FLT_RADIX=2,

@@ -188,9 +188,7 @@ def header_advice(name: str, compiler: str) -> str:
     """What to do about a header that was not found."""
     cudas = r"(cuda|cub|thrust|nv|crt|cooperative_groups)[/_.]|curand|cuComplex\.h|mma\.h|vector_types\.h"
     if re.match(cudas, name):
-        return (
-            f"If {name} is one of CUDA's headers, get them with: {INSTALL}. `cudrv info` shows those found."
-        )
+        return f"If {name} is one of CUDA's headers, get them with: {INSTALL}. `cudrv info` shows those found."
     if compiler == "nvrtc" and re.fullmatch(r"[a-z_]+|sys/.*|(unistd|time|pthread|omp)\.h", name):
         return (
             f"NVRTC has no host library, so no <{name}>. Use its counterpart in <cuda/std/...>, "

@@ -14,9 +14,7 @@ _OLDEST_DRIVER = 12000
 
 
 def no_device(cause: str, remedy: str) -> NoDeviceError:
-    return NoDeviceError(
-        f"No usable GPU: {cause}. {remedy}, or set CUDRV_DEVICE=sim to run kernels on the simulator."
-    )
+    return NoDeviceError(f"No usable GPU: {cause}. {remedy}, or set CUDRV_DEVICE=sim to run kernels on the simulator.")
 
 
 def show_version(version: int) -> str:
@@ -36,9 +34,7 @@ class Api:
         if status == Status.NOT_INITIALIZED:
             raise CudaError(f"cuInit failed with {self.explain(status)}. The usual cause: {FORKED}", status)
         if status:
-            raise no_device(
-                f"cuInit failed with {self.explain(status)}", "Check nvidia-smi and CUDA_VISIBLE_DEVICES"
-            )
+            raise no_device(f"cuInit failed with {self.explain(status)}", "Check nvidia-smi and CUDA_VISIBLE_DEVICES")
         self.version = self._integer("cuDriverGetVersion")
         if self.version < _OLDEST_DRIVER:
             cause = f"the driver supports only CUDA {show_version(self.version)}"

@@ -266,9 +266,7 @@ class Driver:
         return self._integer("cuFuncGetAttribute", attribute, function)
 
     def allow_dynamic_shared(self, function: int, nbytes: int) -> None:
-        self._call(
-            "cuFuncSetAttribute", function, abi.FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes
-        )
+        self._call("cuFuncSetAttribute", function, abi.FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes)
 
     def best_block_size(self, function: int, shared: int) -> int:
         grid, block = c_int(), c_int()

@@ -17,9 +17,7 @@ class LibCuda:
         try:
             self._library = ctypes.CDLL(SONAME)
         except OSError as error:
-            raise no_device(
-                f"the NVIDIA driver could not be loaded ({error})", "Install the driver"
-            ) from None
+            raise no_device(f"the NVIDIA driver could not be loaded ({error})", "Install the driver") from None
 
     def function(self, symbol: str) -> Callable[..., int] | None:
         try:

@@ -42,9 +42,7 @@ def test_everything_that_matters_is_in_the_key(get, tmp_path):
     assert get(**base)
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda d: b"", lambda d: d[:-1], lambda d: d[:-1] + b"?", lambda d: d * 2]
-)
+@pytest.mark.parametrize("damage", [lambda d: b"", lambda d: d[:-1], lambda d: d[:-1] + b"?", lambda d: d * 2])
 def test_a_damaged_entry_is_rebuilt(get, cache_dir, events, damage):
     get()
     [entry] = entries(cache_dir)

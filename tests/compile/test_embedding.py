@@ -160,7 +160,5 @@ def test_bad_arguments_write_nothing(project, monkeypatch, arguments, error, mes
     monkeypatch.chdir(project)
     before = {path: path.read_bytes() for path in project.glob("*.*")}
     with pytest.raises(error, match=message):
-        embed.write(
-            Path("sample.cu"), **{"kernels": KERNELS, "output": "k.py", "arch": ["sm_90"], **arguments}
-        )
+        embed.write(Path("sample.cu"), **{"kernels": KERNELS, "output": "k.py", "arch": ["sm_90"], **arguments})
     assert {path: path.read_bytes() for path in project.glob("*.*")} == before

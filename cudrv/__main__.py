@@ -1,0 +1,3 @@
+from cudrv._cli import main
+
+raise SystemExit(main())

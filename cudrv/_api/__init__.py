@@ -1,0 +1,1 @@
+"""The functions and small classes that `cudrv` exports, beside kernels and arrays."""

@@ -1,0 +1,63 @@
+"""Settings, counters and the device."""
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple, TypedDict, Unpack
+
+from cudrv import _config, state
+from cudrv._compile import builds
+from cudrv._device import Device
+
+
+class Stats(NamedTuple):
+    """The current state's counters. `compiles` and `cache_hits` are those of the whole process."""
+
+    live_bytes: int
+    nursery_bytes: int
+    peak_bytes: int
+    driver_allocs: int
+    nursery_hits: int
+    uploads: int
+    downloads: int
+    bytes_uploaded: int
+    bytes_downloaded: int
+    evictions: int
+    launches: int
+    compiles: int
+    cache_hits: int
+
+
+def stats() -> Stats:
+    """A snapshot, taken after pending finalizers have run."""
+    current = state.get_state()
+    current._memory.exclusively(current.kernel_table.sweep)
+    compiles, cache_hits = builds.counters()
+    return Stats(**current._memory.exclusively(current._memory.counters), compiles=compiles, cache_hits=cache_hits)
+
+
+def reclaim() -> None:
+    """Collect garbage, and give all cached device memory back to the driver."""
+    current = state.get_state()
+    current._memory.reclaim()
+    current._memory.exclusively(current.kernel_table.sweep)
+
+
+def device() -> Device:
+    """The properties of the device in use. This starts it."""
+    return state.get_state().device
+
+
+class _Changes(TypedDict, total=False):
+    device: int | str | None
+    memory_limit: int | str | None
+    cache_dir: str | os.PathLike[str] | None
+    flags: str | Iterable[str] | None
+    trace: str | os.PathLike[str] | None
+
+
+def configure(**changes: Unpack[_Changes]) -> None:
+    """Change `device`, `memory_limit`, `cache_dir`, `flags` or `trace`. None restores the default.
+
+    If any value is refused, nothing changes.
+    """
+    state._configure(_config.changed(dict(changes)))

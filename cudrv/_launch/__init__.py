@@ -1,0 +1,1 @@
+"""Kernels and modules, launch shapes, and the two paths of a launch."""

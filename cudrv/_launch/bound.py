@@ -1,0 +1,160 @@
+"""A kernel that is loaded in one state, and the general path of a launch."""
+
+import ctypes
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from cudrv import _trace
+from cudrv._api.streams import timeline_of
+from cudrv._array import DeviceArray
+from cudrv._compile.program import Program
+from cudrv._launch import quick
+from cudrv._launch.shape import Shape, Shaper
+from cudrv._marshal import Arguments, Marshaller
+from cudrv._marshal.pointers import PointerSlot
+from cudrv._residency import core
+from cudrv._residency.model import READ, WRITE, Span
+from cudrv._residency.work import Work
+from cudrv.state import State, get_state
+
+Launcher = Callable[..., None]
+
+_REMEMBERED_SHAPES = 512
+
+
+class Bound:
+    """`holder` stands for the module in the kernel table; `relaunch` finds the launch for another state."""
+
+    def __init__(
+        self, state: State, holder: object, program: Program, name: str, relaunch: Callable[[Shape], "Launch"]
+    ) -> None:
+        table, memory = state.kernel_table, state._memory
+        self.state, self.memory, self.name, self.relaunch = state, memory, name, relaunch
+        self._holder = holder
+        loaded = table.load(table.entry(holder, program))
+        self.function = table.function(loaded, name)
+        self.extras = ((loaded, loaded.binary.stateful),) if loaded.binary.variables or loaded.binary.stateful else ()
+        self.shaper = Shaper(name, self.function, state.device, memory.driver)
+        self.marshaller = marshaller = Marshaller(name, self.function.signature, memory, state.device.ordinal)
+        self.stand_in = quick.stand_in_for(memory.holds.by_array)
+        self.make_quick = quick.specialiser(quick.pattern_of(marshaller.slots), loaded.binary.stateful)(
+            state=state,
+            memory=memory,
+            lock=memory.lock,
+            busy=memory.busy,
+            home=memory.streams.home,
+            lent=memory.streams.lent,
+            touch=memory.lru.order.move_to_end,
+            stand_in=self.stand_in,
+            name=name,
+            note=memory.driver.recent_kernels.append,
+            variables=loaded,
+            pack=marshaller.pack_into,
+            buffer=marshaller.buffer,
+            submit=memory.driver.launch_unbound,
+            function=self.function.reference,
+            parameters=marshaller.parameters,
+            checks=quick.checks_of(marshaller.slots),
+        )
+
+
+def remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(cache) >= _REMEMBERED_SHAPES:
+        cache.clear()
+    cache[key] = value
+
+
+class Launch:
+    """A bound kernel with a checked shape. Calling it takes the general path."""
+
+    def __init__(self, bound: Bound, shape: Shape) -> None:
+        bound.memory.exclusively(lambda: bound.shaper.check(shape))
+        self._bound = bound
+        self._shape = shape
+        self._empty = 0 in shape.grid
+        self._config = shape.config(0)
+        self._config_reference = ctypes.byref(self._config)
+
+    def launcher(self) -> Launcher:
+        """What the user calls: the quick path, which falls back on this one."""
+        if self._empty:
+            return self.on(None, ())
+        config = self._shape.config(self._bound.memory.streams.home.handle)
+        return self._bound.make_quick(ctypes.byref(config), self)
+
+    def on(self, stream: object, uses: Iterable[object]) -> Launcher:
+        if isinstance(uses, DeviceArray) or not isinstance(uses, Iterable):
+            raise TypeError("uses must be a list of DeviceArrays: uses=[d].")
+        arrays = []
+        for array in uses:
+            if not isinstance(array, DeviceArray):
+                raise TypeError(f"uses holds a {type(array).__name__}. Name the DeviceArrays whose ptr is used.")
+            arrays.append(array)
+        return lambda *args: self(args, stream, arrays)
+
+    def __call__(self, args: tuple[object, ...], stream: object = None, uses: Iterable[DeviceArray] = ()) -> None:
+        bound = self._bound
+        if get_state() is not bound.state:
+            launch = bound.relaunch(self._shape)
+            (launch.on(stream, uses) if stream is not None or uses else launch.launcher())(*args)
+            return
+        memory, marshaller, driver = bound.memory, bound.marshaller, bound.memory.driver
+        checked = marshaller.check(args)
+        spans = checked.spans
+        for array in uses:
+            span = array._argument(memory, READ | WRITE if array._layout.writeable else READ, 1, "An array in uses")
+            if span.nbytes:
+                spans.append(span)
+        timeline = None if stream is None else timeline_of(stream, bound.state)
+        if self._empty:
+            return
+        if len(core.everyone) > 1:
+            for span in spans:
+                if span.buffer is None:
+                    memory.refuse_if_elsewhere(span)
+        values, positions = checked.values, checked.positions
+
+        def submit(pointers: list[int], handle: int) -> None:
+            for position, pointer in zip(positions, pointers):  # noqa: B905 (the rest are those of `uses`)
+                values[position] = pointer
+            marshaller.pack_into(marshaller.buffer, 0, *values)
+            self._config.hStream = handle
+            driver.recent_kernels.append(bound.name)
+            driver.launch(self._config_reference, bound.function.reference, marshaller.parameters, handle)
+
+        memory.call(Work(bound.name, spans, submit, timeline, 1, bound.extras, checked.guests))
+        self._learn(args, checked)
+
+    def _learn(self, args: tuple[object, ...], checked: Arguments) -> None:
+        """Let the quick path know the forms that have just passed."""
+        bound = self._bound
+        for position, span in zip(checked.positions, checked.spans):  # noqa: B905
+            arg, slot = args[position], bound.marshaller.slots[position]
+            if span.buffer is None and not bound.memory.holds.by_array:
+                continue
+            with bound.memory.lock:
+                view = arg if type(arg) is DeviceArray else bound.stand_in(arg)
+                if view._buffer.gate and view._offset % span.alignment == 0 and isinstance(slot, PointerSlot):
+                    slot.forms.add(view._form)
+
+    # For the quick path, which holds the lock.
+
+    def refused(self, status: int) -> None:
+        memory = self._bound.memory
+        try:
+            memory.driver.check_unbound_launch(status)
+        except BaseException as error:
+            memory.recover(error)
+            raise
+
+    def afterwards(self, args: tuple[object, ...]) -> None:
+        bound = self._bound
+        memory = bound.memory
+        try:
+            memory.streams.finish(memory.streams.home)
+            if _trace.on:
+                spans: list[Span] = bound.marshaller.check(args).spans
+                memory.trace_call(bound.name, spans, memory.streams.home, 1)
+        except BaseException as error:
+            memory.recover(error)
+            raise

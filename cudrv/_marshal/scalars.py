@@ -1,0 +1,139 @@
+"""Parameters that are passed by value."""
+
+import ctypes
+import math
+import operator
+import struct
+from typing import Any
+
+import numpy as np
+
+from cudrv._compile.model import CType, Parameter
+
+_CODES = {
+    ("bool", 1): "?", ("char", 1): "b", ("float", 2): "e", ("float", 4): "f", ("float", 8): "d",
+    ("int", 1): "b", ("int", 2): "h", ("int", 4): "i", ("int", 8): "q",
+    ("uint", 1): "B", ("uint", 2): "H", ("uint", 4): "I", ("uint", 8): "Q",
+}  # fmt: skip
+_INTEGERS = frozenset({int, bool, *(np.dtype(code).type for code in np.typecodes["AllInteger"])})
+_REALS = _INTEGERS | {float, np.float16, np.float32, np.float64}
+_BFLOAT_OVERFLOW = float.fromhex("0x1.ffp127")
+
+
+def _integer(value: Any, element: CType, width: int) -> int:
+    if not isinstance(value, int | np.integer | np.bool_):
+        raise TypeError(f"got {_show(value)}. Pass an int" + _hint(value, "int"))
+    number = bool(value) if isinstance(value, np.bool_) else operator.index(value)
+    if element.kind == "bool":
+        low, high = 0, 1
+    elif element.kind == "uint":
+        low, high = 0, 256**width - 1
+    else:
+        low, high = -(256**width) // 2, 256**width // 2 - 1
+    if not low <= number <= high:
+        raise OverflowError(f"{number} is outside its range, {low} to {high}. Declare a wider type")
+    return number
+
+
+def _real(value: Any) -> float:
+    other_float = isinstance(value, np.generic) and "float" in value.dtype.name  # ml_dtypes
+    if not (other_float or isinstance(value, int | float | np.integer | np.bool_)):
+        raise TypeError(f"got {_show(value)}. Pass a real number" + _hint(value, "float"))
+    number = float(value)
+    if math.isinf(number) and np.isfinite(value):
+        raise OverflowError(f"{value} is too large for it")
+    return number
+
+
+def _show(value: object) -> str:
+    return f"the {type(value).__name__} {value!s}" if np.isscalar(value) else f"a {type(value).__name__}"
+
+
+def _hint(value: object, conversion: str) -> str:
+    if isinstance(value, float | np.floating):
+        return f": {conversion}(x)"
+    return " (a.item()), or declare a pointer" if hasattr(value, "shape") and not np.isscalar(value) else ""
+
+
+def _bfloat_bits(number: float) -> int:
+    if math.isfinite(number):
+        if abs(number) >= _BFLOAT_OVERFLOW:
+            raise OverflowError(f"{number} is too large for it")
+        unit = 2.0 ** (max(math.frexp(number)[1], -125) - 8)
+        number = math.copysign(round(number / unit) * unit, number)
+    return int(struct.unpack("=I", struct.pack("=f", number))[0]) >> 16
+
+
+def _lane(value: Any, element: CType, width: int) -> bytes:
+    if element.kind in ("bool", "char", "int", "uint", "pointer"):
+        signed = element.kind in ("char", "int")
+        kind = element._replace(kind="uint") if element.kind == "pointer" else element
+        return _integer(value, kind, width).to_bytes(width, "little", signed=signed)
+    if element.kind == "bfloat":
+        return _bfloat_bits(_real(value)).to_bytes(2, "little")
+    if element.kind == "complex":
+        parts = (value.real, value.imag) if isinstance(value, complex | np.complexfloating) else (value, 0.0)
+        return b"".join(_lane(part, element._replace(kind="float"), width // 2) for part in parts)
+    try:
+        return struct.pack("=" + _CODES["float", width], _real(value))
+    except (OverflowError, struct.error):
+        raise OverflowError(f"{value} is too large for it. Declare a wider type") from None
+
+
+def _record(value: object, element: CType) -> bytes | None:
+    """The bytes of a struct, or None if `value` is not one."""
+    if isinstance(value, ctypes.Structure | ctypes.Union):
+        data = bytes(value)
+    elif isinstance(value, np.void) and not value.dtype.hasobject:
+        data = np.asarray(value).astype(value.dtype.newbyteorder("="), copy=False).tobytes()
+    else:
+        return None
+    if len(data) != element.size:
+        raise TypeError(
+            f"it takes {element.size} bytes, but got a struct of {len(data)}. Match the fields and their padding "
+            "(np.dtype(..., align=True))"
+        )
+    return data
+
+
+def to_bytes(value: object, element: CType) -> bytes:
+    if element.kind == "struct" or element.lanes > 1:
+        if (data := _record(value, element)) is not None:
+            return data
+        if element.kind == "struct":
+            raise TypeError(f"got {_show(value)}. Pass a structured NumPy scalar or a ctypes.Structure")
+        if isinstance(value, complex | np.complexfloating) and element.kind == "float":
+            value = (value.real, value.imag)
+        if not isinstance(value, tuple) or len(value) != element.lanes:
+            raise TypeError(f"got {_show(value)}. Pass a tuple of {element.lanes} numbers")
+        return b"".join(_lane(lane, element, element.size // element.lanes) for lane in value)
+    return _lane(value, element, element.size)
+
+
+class ScalarSlot:
+    """`code` packs what `convert` returns. Values of a type in `plain` it also packs, and checks, by itself."""
+
+    def __init__(self, parameter: Parameter) -> None:
+        self.parameter = parameter
+        element = self._element = parameter.element
+        code = _CODES.get((element.kind, element.size)) if element.lanes == 1 else None
+        self.code = code or f"{element.size}s"
+        self.alignment = element.alignment
+        self._packer = struct.Struct("=" + code) if code else None
+        self.plain: frozenset[object] = frozenset()
+        if code:
+            self.plain = (
+                frozenset({bool, np.bool_}) if code == "?" else _REALS if element.kind == "float" else _INTEGERS
+            )
+
+    def convert(self, value: object) -> Any:
+        if self._packer is None:
+            return to_bytes(value, self._element)
+        if type(value) in self.plain:
+            try:
+                self._packer.pack(value)
+            except (OverflowError, struct.error):
+                pass  # the long way says why
+            else:
+                return value
+        return self._packer.unpack(to_bytes(value, self._element))[0]

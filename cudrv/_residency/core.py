@@ -1,0 +1,221 @@
+"""The frame around every operation: the lock, pending finalizers, and recovery from failures.
+
+One lock, the table's, guards a whole state. Lock order: that, then the freezer's. An operation holds it from
+start to end, waits included, and cannot be re-entered: `free` and the end of a `run` that arrive from a
+finalizer are put off until the next operation, and anything else raises.
+"""
+
+import functools
+import gc
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from cudrv import _trace
+from cudrv._config import show_bytes
+from cudrv._errors import CudaError, Error
+from cudrv._residency.calls import Calls
+from cudrv._residency.holds import Holds, holds_of
+from cudrv._residency.model import DIRTY, Buffer, Hold, Pin
+from cudrv._residency.storage import Storage, next_key
+from cudrv._streams import Streams, Timeline
+from cudrv._transfer import Transfer
+from cudrv.remote import RemoteMemory
+
+P = ParamSpec("P")
+T = TypeVar("T")
+C = TypeVar("C", bound="Core")
+
+_LOST_LISTED = 10
+
+
+def reentered() -> Error:
+    return Error(
+        "cudrv was called from a finalizer or signal handler that interrupted another cudrv call. "
+        "Only cudrv.free may be called there."
+    )
+
+
+def operation(method: Callable[Concatenate[C, P], T]) -> Callable[Concatenate[C, P], T]:
+    @functools.wraps(method)
+    def guarded(self: C, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if self.busy():
+            raise reentered()
+        with self.lock:
+            try:
+                if self.dead or self.lingering or self.driver.fault:
+                    self.catch_up()
+                return method(self, *args, **kwargs)
+            except BaseException as error:
+                self.recover(error)
+                raise
+
+    return guarded
+
+
+class Core:
+    def __init__(self, remote: RemoteMemory, streams: Streams, transfer: Transfer) -> None:
+        self.key = next_key()
+        self.streams = streams
+        self.driver = streams.driver
+        self.storage = Storage(remote, streams, transfer, self._drain_unleased)
+        self.lru = self.storage.lru
+        self.holds = Holds(self.storage)
+        self.calls = Calls(self.storage, self.holds.ranges)
+        self.dead = self.storage.dead
+        self.lingering: deque[tuple[list[tuple[Timeline, int]], Callable[[], object]]] = deque()
+        self.guests: dict[Buffer, object] = {}  # what keeps each unmanaged buffer's memory alive
+        self.recordings: dict[int, Any] = {}  # captures in progress, by thread
+        self.quick = True  # may launches take the quick path?
+        self.lost: list[Hold] | None = None  # after a sticky error
+        self._cyclic: set[int] = set()  # while tracing: ids in `dead` that a collection put there
+        self._dead_before_collection = 0
+        self._adopt_lock()
+        streams.relieve = self.lru.table.purge
+
+    def _adopt_lock(self) -> None:
+        self.lock = self.lru.table._lock
+        self.busy: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
+
+    def update_quick(self) -> None:
+        self.quick = not (self.storage.checking or self.storage.edits or self.recordings or self.driver.fault)
+
+    def after(self, tasks: list[tuple[Timeline, int]], action: Callable[[], object]) -> None:
+        """Run `action` in the first operation that finds the tasks finished."""
+        self.lingering.append((tasks, action))
+
+    def making_room(self, create: Callable[[], T]) -> T:
+        """Inside an operation: a driver call that may itself run out of device memory."""
+        return self.lru.retry(create)
+
+    # Finalizers
+
+    def catch_up(self) -> None:
+        self.driver.check_alive()
+        dead = self.dead
+        while dead:
+            item = dead[0]
+            if isinstance(item, weakref.ref):
+                self.bury(item)
+                dead.popleft()  # only now: burying is idempotent, so an interrupted one is made again
+            else:
+                dead.popleft()()
+        while self.lingering and all(timeline.done(tick) for timeline, tick in self.lingering[0][0]):
+            self.lingering.popleft()[1]()
+
+    def _drain_unleased(self) -> None:
+        """In the middle of an operation, whose own buffers must keep their shape."""
+        for _ in range(len(self.dead)):
+            item = self.dead[0]
+            buffer = item._buffer if isinstance(item, Hold) else item.buffer if isinstance(item, Pin) else item
+            if isinstance(item, weakref.ref) and not (buffer is not None and self.lru.leased(buffer)):
+                self.bury(item)
+                self.dead.popleft()
+            else:
+                self.dead.rotate(-1)
+
+    def bury(self, item: Any) -> None:
+        if _trace.on:
+            self._trace_burial(item)
+        if type(item) is Buffer:
+            if item.pins or not item.managed:
+                self._end_sharing(item)
+            self.storage.discard(item)
+        elif type(item) is Hold:
+            self.holds.release(item)
+        else:
+            self.holds.unpin(item)
+
+    def _end_sharing(self, buffer: Buffer) -> None:
+        for pin in buffer.pins:
+            self.holds.unpin(pin)
+        if buffer in self.guests:
+            guest = self.guests[buffer]
+            self.after(self.streams.unfinished(), lambda: guest)
+            del self.guests[buffer]
+
+    def _trace_burial(self, item: Buffer | Hold | Pin) -> None:
+        if isinstance(item, Buffer) and item.current is None:
+            return
+        _trace.emit("op/drop", state=self.key, key=item.key, cyclic=id(item) in self._cyclic)
+        self._cyclic.discard(id(item))
+
+    def watch_collector(self, phase: str, _info: object) -> None:
+        """A gc callback while tracing, to tell which memory only the cycle collector freed."""
+        if phase == "start":
+            self._dead_before_collection = len(self.dead)
+        else:
+            self._cyclic.update(map(id, list(self.dead)[self._dead_before_collection :]))
+
+    # Failures
+
+    def recover(self, error: BaseException) -> None:
+        if self.driver.fault is None:
+            self.lru.recover()
+        elif isinstance(error, CudaError) and error.sticky:
+            if self.lost is None:
+                self._give_up(*self.driver.fault)
+            error.args = (self.driver.fault[0],)
+
+    def _give_up(self, message: str, code: int) -> None:
+        """The device's memory is gone: thaw everything, and say whose results went with it."""
+        buffers = {**self.lru.order, **dict.fromkeys(self.lru.pinned), **self.storage.with_host}
+        lost = [
+            buffer
+            for buffer in buffers
+            if buffer.managed and (buffer.current is DIRTY or (buffer.host is not None and buffer.host.in_flight))
+        ]
+        lines = [line for buffer in lost for line in self._describe(buffer)]
+        if len(lines) > _LOST_LISTED:
+            lines[_LOST_LISTED:] = [f"  and {len(lines) - _LOST_LISTED} more"]
+        verdict = "\nThe results in these arrays were lost:\n" + "\n".join(lines) if lines else ""
+        self.driver.fault = (message + verdict, code)
+        self.lost = [hold for buffer in lost for hold in holds_of(buffer)]
+        self.update_quick()
+        for hold in self.holds.all():
+            self.holds.forget(hold)
+        self.holds.ranges.clear()
+
+    @staticmethod
+    def _describe(buffer: Buffer) -> list[str]:
+        if not holds_of(buffer):
+            alive = buffer() is not None and buffer.site is not None
+            return [f"  a DeviceArray of {show_bytes(buffer.nbytes)}, made at {_trace.show_site(buffer.site)}"] * alive
+        lines = []
+        for hold in holds_of(buffer):
+            array = hold.array()
+            what = show_bytes(hold.high - hold.low) if array is None else f"{array.dtype}{list(array.shape)}"
+            lines.append(f"  {what}, held by {hold.kind.value} at {_trace.show_site(hold.site)}")
+        return lines
+
+    def abandon(self) -> None:
+        """In a forked child, where another thread may have held the lock."""
+        self.driver.abandon()
+        self.lru.table._lock = threading.RLock()
+        self._adopt_lock()
+        self.update_quick()
+
+
+everyone: "list[Any]" = []  # each open Residency; replaced in place, read without a lock
+
+
+def _abandon_all() -> None:
+    for residency in everyone:
+        residency.abandon()
+
+
+def _watch_collector(phase: str, info: object) -> None:
+    if _trace.on:
+        for residency in everyone:
+            residency.watch_collector(phase, info)
+
+
+def watch_collector(wanted: bool) -> None:
+    if wanted != (_watch_collector in gc.callbacks):
+        (gc.callbacks.append if wanted else gc.callbacks.remove)(_watch_collector)
+
+
+os.register_at_fork(after_in_child=_abandon_all)

@@ -1,0 +1,118 @@
+"""Freezing held arrays, counted per owner and across all states.
+
+`freeze` and `thaw` are idempotent, so an interrupted one can be run again. The lock is a leaf.
+"""
+
+import os
+import threading
+import weakref
+
+from cudrv import _host
+from cudrv._host import Array, bounds_of, chain_of
+
+
+class _Frozen:
+    """One owner."""
+
+    def __init__(self, owner: Array) -> None:
+        self.owner = weakref.ref(owner)
+        self.claims: set[object] = set()
+        self.saved: dict[int, tuple[weakref.ref[Array], bool]] = {}  # by id, each after what it is a view of
+        self.read_only: list[tuple[int, int]] = []  # named views that were read-only before
+
+    def flag_of(self, array: Array) -> bool | None:
+        reference, flag = self.saved.get(id(array), (None, None))
+        return flag if reference is not None and reference() is array else None
+
+
+_lock = threading.RLock()
+_by_owner: dict[int, _Frozen] = {}
+_by_claim: dict[object, tuple[int, _Frozen]] = {}
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def _record_of(owner: Array) -> _Frozen | None:
+    frozen = _by_owner.get(id(owner))
+    return frozen if frozen is not None and frozen.owner() is owner else None
+
+
+def check_freezable(array: Array) -> None:
+    if not all(_host.can_thaw(link) for link in chain_of(array) if link.flags.writeable):
+        raise ValueError(
+            "This array cannot be held: NumPy would refuse to make it writeable again. Hold array.copy() instead."
+        )
+
+
+def freeze(claim: object, array: Array) -> None:
+    chain = chain_of(array)
+    with _lock:
+        frozen = _record_of(chain[-1])
+        if frozen is None:
+            frozen = _by_owner[id(chain[-1])] = _Frozen(chain[-1])
+            owner_was_thawed = True
+        else:
+            owner_was_thawed = not frozen.saved
+        _by_claim[claim] = (id(chain[-1]), frozen)
+        frozen.claims.add(claim)
+        for link in reversed(chain):
+            # A view that was born read-only under the freeze has no earlier flag, and stays as it is.
+            if frozen.flag_of(link) is None and (owner_was_thawed or link.flags.writeable):
+                if not link.flags.writeable and link is not chain[-1] and link.size:
+                    frozen.read_only.append(bounds_of(link))
+                frozen.saved[id(link)] = (weakref.ref(link), link.flags.writeable)
+            link.flags.writeable = False
+
+
+def thaw(claim: object) -> None:
+    with _lock:
+        if claim not in _by_claim:
+            return
+        owner_id, frozen = _by_claim[claim]
+        frozen.claims.discard(claim)
+        if not frozen.claims:
+            for reference, was_writeable in frozen.saved.values():
+                if was_writeable and (array := reference()) is not None:
+                    _host.thaw(array)
+            if _by_owner.get(owner_id) is frozen:
+                del _by_owner[owner_id]
+        del _by_claim[claim]
+
+
+def writeable(array: Array) -> bool:
+    """Would `array` be writeable if nothing were frozen?"""
+    if array.flags.writeable:
+        return True
+    owner = chain_of(array)[-1]
+    with _lock:
+        frozen = _record_of(owner)
+        if frozen is None:  # or thawed just now by another thread
+            return array.flags.writeable
+        if (flag := frozen.flag_of(array)) is not None:
+            return flag
+        if array.size:
+            low, high = bounds_of(array)
+            if any(start <= low and high <= end for start, end in frozen.read_only):
+                return False
+        return bool(frozen.flag_of(owner))
+
+
+def writeable_view(array: Array) -> Array:
+    """A view that can be written in spite of the freeze."""
+    with _lock:
+        view = array.view()
+        frozen = [link for link in reversed(chain_of(view)) if not link.flags.writeable]
+        try:
+            for link in frozen:
+                _host.thaw(link)
+        finally:
+            for link in frozen:
+                if link is not view:
+                    link.flags.writeable = False
+        return view

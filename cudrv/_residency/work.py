@@ -1,0 +1,36 @@
+"""Descriptions of work that is handed to `Residency.call`."""
+
+from typing import NamedTuple
+
+from cudrv._residency.calls import Submit
+from cudrv._residency.model import Buffer, Pin, Span
+from cudrv._streams import Timeline, Used
+
+
+class Guests:
+    """Other libraries' device arrays in one call."""
+
+    __slots__ = ("arrays", "must_wait", "streams")
+
+    def __init__(self) -> None:
+        self.arrays: list[tuple[int, object]] = []  # each pointer, with what keeps its memory alive
+        self.streams: dict[int, None] = {}  # where their producers work
+        self.must_wait = False  # some producer's stream is unknown
+
+
+class Work(NamedTuple):
+    name: str
+    spans: list[Span]
+    submit: Submit
+    timeline: Timeline | None = None  # None: the first guest's stream, or else home
+    launches: int = 0
+    extras: tuple[tuple[Used, bool], ...] = ()
+    guests: Guests | None = None
+
+
+class Recording:
+    """Work that was captured rather than submitted. Its buffers stay pinned for as long as it lives."""
+
+    def __init__(self) -> None:
+        self.steps: list[tuple[Work, list[int], list[Buffer]]] = []  # with each span's pointer and buffer
+        self.pins: dict[Pin, None] = {}
