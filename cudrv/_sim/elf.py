@@ -39,9 +39,7 @@ def _string(table: bytes, offset: int) -> str:
 def parse(data: bytes) -> File:
     table, stride, count, names_index = _TABLE_PLACE.unpack_from(data)
     headers = [_SECTION.unpack_from(data, table + index * stride) for index in range(count)]
-    contents = [
-        b"" if kind == _NO_BITS else data[start : start + size] for _, kind, _, start, size, _ in headers
-    ]
+    contents = [b"" if kind == _NO_BITS else data[start : start + size] for _, kind, _, start, size, _ in headers]
     sections = [
         Section(_string(contents[names_index], name), size, content, bool(flags & _WRITEABLE))
         for (name, _, flags, _, size, _), content in zip(headers, contents, strict=True)

@@ -63,11 +63,7 @@ def from_host_code(code: elf.File, name: str) -> Footprint:
     base = declarations.base_name(name)
     by_instance: dict[str, int] = {}
     for symbol in code.symbols:
-        if (
-            symbol.kind == elf.THREAD_LOCAL
-            and symbol.name.startswith("_ZZ")
-            and f"{len(base)}{base}" in symbol.name
-        ):
+        if symbol.kind == elf.THREAD_LOCAL and symbol.name.startswith("_ZZ") and f"{len(base)}{base}" in symbol.name:
             instance = re.sub(r"(.*)E\d.*", r"\1", symbol.name)  # less the variable's own name
             by_instance[instance] = by_instance.get(instance, 0) + symbol.size
     return Footprint(min(max(by_instance.values(), default=0), devices.DEFAULT_SHARED))

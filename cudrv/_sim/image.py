@@ -42,10 +42,7 @@ class Image(NamedTuple):
     def encode(self) -> bytes:
         description = json.dumps(self[:4]).encode()
         body = description + self.code + self.executor
-        return (
-            _HEADER.pack(_MAGIC, zlib.crc32(body), len(description), len(self.code), len(self.executor))
-            + body
-        )
+        return _HEADER.pack(_MAGIC, zlib.crc32(body), len(description), len(self.code), len(self.executor)) + body
 
 
 def decode(data: bytes) -> Image | None:

@@ -24,9 +24,7 @@ class Module(Resource):
         self._library = libc.open_library(image.code)
         # `Table` in the prelude.
         table = libc.find_symbol(self._library, "cudrv_sim_table")
-        words = iter(
-            (ctypes.c_uint64 * (1 + len(image.kernels) + 3 * len(image.variables))).from_address(table)
-        )
+        words = iter((ctypes.c_uint64 * (1 + len(image.kernels) + 3 * len(image.variables))).from_address(table))
         self.builtins = next(words)
         self.functions = {info.symbol: Function(self, info, next(words)) for info in image.kernels}
         self.variables: dict[str, Region] = {}
@@ -80,8 +78,7 @@ class Launch(Action):
         clock = module.context.spec.clock_khz
         self._function = function
         self._packed = (
-            native.LAUNCH.pack(function.entry, module.builtins, anchor, static_end, *shape, flags, clock)
-            + parameters
+            native.LAUNCH.pack(function.entry, module.builtins, anchor, static_end, *shape, flags, clock) + parameters
         )
 
     def run(self, operation: Operation, timeout: float) -> float | None:

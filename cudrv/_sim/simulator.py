@@ -129,9 +129,7 @@ class Simulator:
     def resources(self) -> dict[str, int]:
         """How many streams, events, modules and graphs (instantiated or not) are alive."""
         with self._lock:
-            kinds = Counter(
-                _RESOURCE_NAMES.get(type(thing)) for thing in list(self._machine.objects.values())
-            )
+            kinds = Counter(_RESOURCE_NAMES.get(type(thing)) for thing in list(self._machine.objects.values()))
         return {name: kinds[name] for name in _RESOURCE_NAMES.values()}
 
     def pending(self) -> int:

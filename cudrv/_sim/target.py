@@ -7,16 +7,14 @@ host compiler answers the same questions as well as it can.
 
 import re
 import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
 from cudrv._compile import declarations, nvrtc, probe, ptx, staging, toolkit
 from cudrv._compile.cuda import CudaTarget
 from cudrv._compile.model import Binary, Entry, Request
-from cudrv._compile.snapshot import COMMENT_OR_LITERAL
-from cudrv._sim import elf, footprint, headers, limits, toolchain
+from cudrv._sim import dialect, elf, footprint, limits, toolchain
 from cudrv._sim.image import Image, KernelInfo, SharedLayout
 
 _REFERENCE = CudaTarget("sm_90")
@@ -51,16 +49,14 @@ def _build_like(reference: Binary, request: Request, executor: bytes) -> Binary:
     # A variable that is known only by its mangled name cannot be named in our table.
     variables = {name: found for name, found in reference.variables.items() if not name.startswith("_Z")}
     same_sizes = "".join(
-        f"static_assert({_entry(name)}::parameter_bytes == {sum(_parameter_sizes(entry))},"
+        f"static_assert(cudrv_sim_parameter_bytes<({probe.address(name)})> == {sum(_parameter_sizes(entry))},"
         ' "a parameter has another size on the host");\n'
         for name, entry in reference.kernels.items()
     )
     _, library, layout = _build_library(request, same_sizes + _table(request, list(variables)))
     cubin = elf.parse(reference.image) if reference.image.startswith(b"\x7fELF") else elf.File({}, [])
     kernels = [
-        _kernel_info(
-            name, reference.kernels[name], footprint.from_cubin(cubin, reference.kernels[name].symbol)
-        )
+        _kernel_info(name, reference.kernels[name], footprint.from_cubin(cubin, reference.kernels[name].symbol))
         for name in request.names
     ]
     symbols = [variable.symbol for variable in variables.values()]
@@ -80,16 +76,11 @@ def _build_alone(request: Request, executor: bytes) -> Binary:
     types = {name: _row(code, probe.variable_row(index)) for index, name in enumerate(constant)}
     variables = {name: probe.variable(name, row, constant[name]) for name, row in types.items()}
     stateful = any(not constant[name] and not probe.is_const(row) for name, row in types.items()) or any(
-        symbol.kind == elf.OBJECT
-        and symbol.name.startswith("_ZZ")
-        and symbol.section
-        and symbol.section.writeable
+        symbol.kind == elf.OBJECT and symbol.name.startswith("_ZZ") and symbol.section and symbol.section.writeable
         for symbol in code.symbols
     )
     constant_bytes = sum(prod(v.shape) * v.element.size for v in variables.values() if v.constant)
-    kernels = [
-        _kernel_info(name, entry, footprint.from_host_code(code, name)) for name, entry in entries.items()
-    ]
+    kernels = [_kernel_info(name, entry, footprint.from_host_code(code, name)) for name, entry in entries.items()]
     image = Image(kernels, list(variables), constant_bytes, layout, library, executor)
     return Binary(image.encode(), entries, variables, stateful, bool(re.search(r"\b(printf|assert)\b", text)))
 
@@ -102,7 +93,7 @@ def _find_variables(request: Request, text: str) -> dict[str, bool]:
     declared = [match[0] for match in re.finditer(rf"{_DEVICE_VARIABLE}(?=[;{{])|{_DEVICE_VARIABLE}=", text)]
     if not declared:
         return {}
-    with _staged(request, "") as stage:
+    with dialect.staged(request, "") as stage:
         code = toolchain.compile_object(stage.source, stage.options, stage.directory, optimize=False)
     found = {}
     for symbol in code.symbols:
@@ -129,46 +120,20 @@ def _kernel_info(name: str, entry: Entry, needs: footprint.Footprint) -> KernelI
     return KernelInfo(name, entry.symbol, _parameter_sizes(entry), pointers, needs)
 
 
-def _entry(name: str) -> str:
-    return f"cudrv_sim::Entry<({probe.address(name)})>"
-
-
 def _table(request: Request, variables: Sequence[str]) -> str:
-    entries = ", ".join(f"{_entry(name)}::run" for name in request.names)
+    entries = ", ".join(f"cudrv_sim_entry<({probe.address(name)})>" for name in request.names)
     places = ", ".join(
-        f"{{__builtin_addressof(::{name}), sizeof(::{name}), cudrv_sim::is_const<decltype(::{name})>}}"
+        f"{{__builtin_addressof(::{name}), sizeof(::{name}), cudrv_sim_is_const<decltype(::{name})>}}"
         for name in variables
     )
     return (
         f'#line 1 "{staging.OURS}"\nextern "C" {{ CUDRV_SIM_EXPORT '
-        f"cudrv_sim::Table<{len(request.names)}, {len(variables)}> cudrv_sim_table = "
-        f"{{cudrv_sim::builtins, {{{entries}}}, {{{places}}}}}; }}\n"
+        f"cudrv_sim_table_of<{len(request.names)}, {len(variables)}> cudrv_sim_table = "
+        f"{{cudrv_sim_find_builtins, {{{entries}}}, {{{places}}}}}; }}\n"
     )
-
-
-def _without_launches(text: str) -> str:
-    """Host code is never run, so `k<<<grid, block>>>(x)` need only compile. Lines and columns are kept."""
-    return re.sub(
-        rf"{COMMENT_OR_LITERAL} | (?P<launch>(?<!operator)<<<[^;]*?>>>(?=\s*\())",
-        lambda match: re.sub(r".", " ", match[0]) if match["launch"] else match[0],
-        text,
-        flags=re.VERBOSE | re.DOTALL,
-    )
-
-
-@contextmanager
-def _staged(request: Request, after: str) -> Iterator[staging.Stage]:
-    text = "\n".join([request.source, *request.preincludes, *(header for _, header in request.headers)])
-    before = "#include <cuda_runtime.h>" if request.compiler == "nvcc" else "#define __CUDACC_RTC__ 1"
-    with staging.staged(request, before, after, _without_launches if "<<<" in text else None) as stage:
-        headers.write(text, stage.directory)
-        options = [*stage.options, *toolchain.host_options(request.options)]
-        if re.search(r"\b(threadIdx|blockIdx|blockDim|gridDim)\b(?!\s*\.)", declarations.code(request)):
-            options.append("-DCUDRV_SIM_SHADOWED")
-        yield stage._replace(options=tuple(options))
 
 
 def _build_library(request: Request, after: str) -> tuple[elf.File, bytes, SharedLayout]:
-    with _staged(request, after) as stage:
+    with dialect.staged(request, after) as stage:
         code = toolchain.compile_object(stage.source, stage.options, stage.directory)
         return code, *toolchain.link(code, stage.directory)

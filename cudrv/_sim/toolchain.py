@@ -2,7 +2,6 @@
 
 import functools
 import os
-import re
 import shlex
 import threading
 import zlib
@@ -111,21 +110,6 @@ def executor() -> bytes:
         return _executors[compiler]
 
 
-def host_options(options: Sequence[str]) -> list[str]:
-    """Those of a CUDA compiler's options that change what the source means: macros and the dialect."""
-    result = ["-std=c++17"]
-    words = iter(options)
-    for word in words:
-        match = re.fullmatch(r"(-D|-U|--define-macro|--undefine-macro|--?std\b)[= ]?\s*(.*)", word, re.DOTALL)
-        if match:
-            value = match[2] or next(words, "")
-            if not match[1].endswith("std"):
-                result.append(f"-{match[1].lstrip('-')[0].upper()}{value}")
-            elif value.startswith("c++2"):  # the prelude needs at least C++17
-                result[0] = f"-std={value}"
-    return result
-
-
 def compile_object(source: str, options: Sequence[str], directory: str, optimize: bool = True) -> elf.File:
     """Compiles to module.o in `directory`. Raises ToolFailure."""
     compiler = command()
@@ -149,9 +133,7 @@ def link(code: elf.File, directory: str) -> tuple[bytes, SharedLayout]:
             '.section .note.GNU-stack,"",%progbits\n'
         )
         arguments.append("shared.s")
-    if not any(
-        symbol.name.startswith(("_Z", "__cxa", "__gxx")) and symbol.name not in arrays for symbol in undefined
-    ):
+    if not any(symbol.name.startswith(("_Z", "__cxa", "__gxx")) and symbol.name not in arrays for symbol in undefined):
         arguments += ["-nodefaultlibs", "-lm", "-lc", "-lgcc"]  # reading libstdc++ is most of a link's time
     _run([*command(), *arguments], directory)
     library = Path(directory, "module.so").read_bytes()

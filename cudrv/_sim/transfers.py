@@ -70,9 +70,7 @@ class Fill(Action):
             filled = len(self._pattern)
             ctypes.memmove(self._destination, self._pattern, filled)
             while filled < self._size:
-                ctypes.memmove(
-                    self._destination + filled, self._destination, min(filled, self._size - filled)
-                )
+                ctypes.memmove(self._destination + filled, self._destination, min(filled, self._size - filled))
                 filled *= 2
         return perf_counter() - start
 

@@ -27,8 +27,8 @@ def test_signatures_variables_and_headers(raw, either_way, tmp_path):
     #include "table.h"
     __device__ __align__(16) int total;
     namespace ns {
-    template <class T> __global__ void k(const float4* unused, T* out, T scale) {
-        __shared__ T staged[100];
+    template <class Value> __global__ void k(const float4* unused, Value* out, T scale) {
+        __shared__ alignas(sizeof(int)) Value staged[100];
         staged[threadIdx.x] = table[0][0] * scale + table[1][2];
         __syncthreads();
         total = *out = staged[scale - 2];
@@ -38,7 +38,9 @@ def test_signatures_variables_and_headers(raw, either_way, tmp_path):
     __global__ void other(float*) {}
     """
     names = ["ns::k<int>", "(void(*)(float*))other"]
-    binary = raw.build(source, names, options=["-D FIRST=10", "--use_fast_math"], include_dirs=[tmp_path])
+    binary = raw.build(
+        source, names, options=["-D FIRST=10", "-DT=int", "-Drun", "--use_fast_math"], include_dirs=[tmp_path]
+    )
     signatures = [[str(parameter) for parameter in binary.kernels[name].signature] for name in names]
     assert signatures == [["const float4* unused", "int* out", "int scale"], ["float*"]]
     variables = {name: (found.shape, found.constant) for name, found in binary.variables.items()}

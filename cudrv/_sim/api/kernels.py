@@ -172,9 +172,7 @@ def _check_attributes(function: Function, config: LaunchConfig, grid: Sequence[i
     return cooperative
 
 
-def _read_parameters(
-    machine: Machine, function: Function, addresses: Sequence[int]
-) -> tuple[bytes, list[Region]]:
+def _read_parameters(machine: Machine, function: Function, addresses: Sequence[int]) -> tuple[bytes, list[Region]]:
     """The values end to end, and the memory that the pointers among them lead to."""
     sizes = function.info.parameter_sizes
     addresses = addresses[: len(sizes)]

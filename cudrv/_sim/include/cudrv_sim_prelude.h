@@ -126,9 +126,6 @@ struct Entry<kernel, void (*)(Types...) noexcept(quiet)> {
     }
 };
 
-template <class T> constexpr bool is_const = false;
-template <class T> constexpr bool is_const<const T> = true;
-
 struct Variable {
     const volatile void* address;
     size_t size, is_const;
@@ -143,6 +140,14 @@ struct Table {
 };
 
 }  // namespace cudrv_sim
+
+// For the text that follows the source, where any short name may have become a macro.
+template <auto kernel> constexpr auto cudrv_sim_entry = &cudrv_sim::Entry<kernel>::run;
+template <auto kernel> constexpr size_t cudrv_sim_parameter_bytes = cudrv_sim::Entry<kernel>::parameter_bytes;
+template <class T> constexpr bool cudrv_sim_is_const = false;
+template <class T> constexpr bool cudrv_sim_is_const<const T> = true;
+template <int kernels, int variables> using cudrv_sim_table_of = cudrv_sim::Table<kernels, variables>;
+constexpr auto cudrv_sim_find_builtins = &cudrv_sim::builtins;
 
 extern "C" {
 void* malloc(size_t) noexcept;
