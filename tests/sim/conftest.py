@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 from ctypes import c_int, c_uint64, c_void_p
 
 import numpy as np
@@ -20,6 +21,7 @@ __global__ void count(int* out) { *out = ++counter; }
 __global__ void follow(int** table) { **table = 1; }
 __global__ void poke(int* x, long long index) { __syncthreads(); x[index] = 1; }
 __global__ void wide(float4* x) { *x = make_float4(1, 2, 3, 4); }
+__global__ void bump(int* x) { atomicAdd(x, 1); }
 __global__ void trap() { __trap(); }
 __global__ void check(int value) { assert(value > 0); }
 __global__ void wait_for(volatile int* flag) { flag[1] = 1; while (!flag[0]) {} flag[1] = 2; }
@@ -34,7 +36,7 @@ __global__ void mismatched() { if (threadIdx.x) __syncthreads(); else __syncwarp
 __global__ void meet() { cooperative_groups::this_grid().sync(); }
 }
 """
-BASIC_NAMES = "add count follow poke wide trap check wait_for nap stage mismatched meet".split()  # noqa: SIM905
+BASIC_NAMES = re.findall(r"__global__ void (\w+)", BASICS)
 
 
 def build(source, names, **settings):

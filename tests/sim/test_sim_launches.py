@@ -47,6 +47,7 @@ FAULTS = {
         Status.MISALIGNED_ADDRESS,
         "misaligned",
     ),
+    "atomic": (lambda raw: raw.launch("bump", raw.ints(2)[0] + 1), Status.MISALIGNED_ADDRESS, "misaligned"),
     "deadlock": (lambda raw: raw.launch("mismatched", block=32), Status.LAUNCH_FAILED, "deadlocks"),
     "grid": (lambda raw: raw.launch("meet"), Status.LAUNCH_FAILED, "not cooperative"),
     "trap": (lambda raw: raw.launch("trap"), Status.LAUNCH_FAILED, None),

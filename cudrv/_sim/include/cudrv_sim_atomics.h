@@ -2,8 +2,15 @@
 #pragma once
 
 namespace cudrv_sim {
+// The compiler's alignment checks leave atomics out.
+template <class T>
+inline void check_alignment(T* address) {
+    if (u64(address) % sizeof(T)) services().abort(misaligned_address, "used a misaligned address");
+}
+
 template <class T, class Update>
 inline T update(T* address, Update next) {
+    check_alignment(address);
     T old, wanted;
     __atomic_load(address, &old, __ATOMIC_RELAXED);
     do wanted = next(old);
@@ -36,6 +43,7 @@ CUDRV_SIM_ATOMIC(atomicDec, old == 0 || old > value ? value : old - 1)
 // A failed swap lets other threads run, since it may be spinning on a lock that one of them holds.
 #define CUDRV_SIM_COMPARE_AND_SWAP(name) \
     template <class T> inline T name(T* address, cudrv_sim::Exactly<T> expected, cudrv_sim::Exactly<T> value) { \
+        cudrv_sim::check_alignment(address); \
         if (!__atomic_compare_exchange(address, &expected, &value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) \
             cudrv_sim::services().sleep(0); \
         return expected; \
