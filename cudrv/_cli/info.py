@@ -1,0 +1,102 @@
+"""`cudrv info`: what cudrv finds on this machine, and how to get what it does not.
+
+It makes no context and needs no valid settings, since it is what people run when something is wrong.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+
+import numpy as np
+
+from cudrv import _config, _device
+from cudrv._compile import toolkit
+from cudrv._driver import libcuda
+from cudrv._driver.api import Api, show_version
+from cudrv._errors import Error
+from cudrv._version import __version__
+
+Row = tuple[str, str]
+
+
+def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = subparsers.add_parser(
+        "info",
+        help="show the devices, compilers and settings, and what is missing",
+        description="Show the devices, compilers and settings, and what is missing. Exits with 1 on a bad setting.",
+    )
+    parser.set_defaults(func=_info)
+
+
+def _info(args: argparse.Namespace) -> int:
+    try:
+        choice, settings, status = _config.settings().device, list(_settings()), 0
+    except ValueError as error:
+        given = [(name, value) for name, value in sorted(os.environ.items()) if name.startswith("CUDRV_")]
+        choice, settings, status = None, [*given, ("error", str(error))], 1
+    _show("Packages", list(_packages()))
+    _show("Devices", list(_devices(choice)))
+    _show("Compilers", [*toolkit.describe(), _host_compiler()])
+    _show("Settings", settings)
+    return status
+
+
+def _show(title: str, rows: list[Row]) -> None:
+    width = max(len(label) for label, _ in rows)
+    print(title)
+    for label, text in rows:
+        print(f"  {label:{width}}  {text}")
+
+
+def _packages() -> Iterator[Row]:
+    from importlib import metadata
+
+    yield "cudrv", f"{__version__}, {os.path.dirname(_config.__file__)}"
+    yield "Python", f"{sys.version.split()[0]}, {sys.executable}"
+    yield "NumPy", np.__version__
+    try:
+        yield "cuda-bindings", metadata.version("cuda-bindings")
+    except metadata.PackageNotFoundError:
+        yield "cuda-bindings", "missing, and NVRTC is called through it. Run: pip install cuda-python"
+
+
+def _devices(choice: _config.DeviceChoice | None) -> Iterator[Row]:
+    simulated = choice is not None and choice.simulated
+    if simulated:
+        yield "in use", f"the simulator (CUDRV_DEVICE={choice})"
+    try:
+        api = Api(libcuda.load())
+        yield "driver", f"supports CUDA {show_version(api.version)}"
+        for ordinal in range(api.device_count()):
+            device = _device.describe(api, ordinal)
+            arch = "sm_{}{}".format(*device.compute_capability)
+            memory = _config.show_bytes(device.total_memory)
+            yield f"GPU {ordinal}", f"{device.name}, {arch}, {memory}, {device.multiprocessors} multiprocessors"
+        if choice is not None and not simulated:
+            yield "in use", f"GPU {_device.select(api, choice.ordinal).ordinal}"
+    except Error as error:
+        yield "GPU", str(error)
+
+
+def _host_compiler() -> Row:
+    from cudrv._sim import toolchain
+
+    try:
+        return "C++", f"{' '.join(toolchain.command())} (for the simulator)"
+    except Error as error:
+        return "C++", str(error)
+
+
+def _settings() -> Iterator[Row]:
+    settings = _config.settings()
+    values = {
+        "device": settings.device,
+        "memory_limit": settings.memory_limit,
+        "cache_dir": _config.cache_dir(),
+        "flags": ",".join(sorted(settings.flags)),
+        "trace": settings.trace,
+    }
+    for variable, name in _config.VARIABLES.items():
+        default = "" if os.environ.get(variable, "").strip() else " (default)"
+        yield variable, f"{values[name] or 'none'}{default}"
