@@ -1,0 +1,142 @@
+"""Gives each Dask worker its device, and its share of that device's memory limit.
+
+Workers come and go at any time, so the one record of who uses which GPU is kept on the scheduler. Changes
+reach a worker over the connection that carries its tasks, and so before any task that is submitted later.
+"""
+
+import itertools
+import logging
+import os
+import pickle
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+try:
+    from distributed import Scheduler, SchedulerPlugin, Worker, WorkerPlugin
+except ImportError as error:
+    raise ImportError("cudrv.dask needs Dask's distributed scheduler. Run: pip install 'dask[distributed]'") from error
+
+from cudrv import _config, _device, state
+from cudrv._api.runtime import configure
+from cudrv._config import DeviceChoice, Limit
+from cudrv._driver.api import Api
+from cudrv._errors import Error
+
+__all__ = ["DevicePlugin"]
+
+_DEFAULT_LIMIT = Limit(90, percent=True)  # every worker's context needs memory too
+_SHARE_MESSAGE = "cudrv-share"
+
+_own_settings: dict[str, _config.Settings] = {}  # this process's before the plugin came, for each of its workers
+
+
+class _Seat(NamedTuple):
+    """Where a worker sits. The workers of one process share one state, and so one seat."""
+
+    host: str
+    gpu: str
+    pid: int
+
+
+class _Dealer(SchedulerPlugin):
+    """Runs in the scheduler's event loop, so that no two claims interleave."""
+
+    name = "cudrv-dealer"
+
+    def __init__(self) -> None:
+        self._seats: dict[str, _Seat] = {}  # by the worker's address
+        self._serials = itertools.count()
+
+    def claim(self, scheduler: Scheduler, worker: str, pid: int, gpus: list[str]) -> tuple[str, int, int]:
+        """Seats a worker at the least used of `gpus`. Returns that GPU, a serial and the number of its users."""
+        self.remove_worker(scheduler, worker)
+        taken = set(self._seats.values())
+        options = (_Seat(scheduler.workers[worker].host, gpu, pid) for gpu in gpus)
+        seat = self._seats[worker] = min(options, key=lambda option: (option not in taken, len(self._users(option))))
+        return seat.gpu, *self._announce(scheduler, seat)
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **details: Any) -> None:
+        if seat := self._seats.pop(worker, None):
+            self._announce(scheduler, seat)
+
+    def _users(self, seat: _Seat) -> set[_Seat]:
+        return {other for other in self._seats.values() if (other.host, other.gpu) == (seat.host, seat.gpu)}
+
+    def _announce(self, scheduler: Scheduler, changed: _Seat) -> tuple[int, int]:
+        serial, users = next(self._serials), self._users(changed)
+        for worker, seat in self._seats.items():
+            if seat in users and worker in scheduler.stream_comms:
+                scheduler.worker_send(worker, {"op": _SHARE_MESSAGE, "serial": serial, "users": len(users)})
+        return serial, len(users)
+
+
+def _claim(worker: str, pid: int, gpus: list[str], dask_scheduler: Scheduler) -> tuple[str, int, int]:
+    dealer = dask_scheduler.plugins.get(_Dealer.name)
+    if not isinstance(dealer, _Dealer):
+        dask_scheduler.add_plugin(dealer := _Dealer())
+    return dealer.claim(dask_scheduler, worker, pid, gpus)
+
+
+def _host_wide_name(device: DeviceChoice) -> str:
+    """Ordinals differ between workers whose CUDA_VISIBLE_DEVICES differ."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if device.simulated or not visible:
+        return str(device)
+    return visible.split(",")[device.ordinal or 0].strip()
+
+
+class DevicePlugin(WorkerPlugin):
+    """`client.register_plugin(DevicePlugin())` deals each host's GPUs out to its workers, present and future.
+
+    `devices` are those to use on every host; the default is the one that CUDRV_DEVICE names, or else all.
+    `memory_limit` is for each device, and its workers split it evenly; the default is CUDRV_MEMORY_LIMIT, or
+    else 90%.
+    """
+
+    name = "cudrv"
+
+    def __init__(self, *, devices: Iterable[int | str] | None = None, memory_limit: int | str | None = None) -> None:
+        if isinstance(devices, int | str):
+            raise TypeError(f"devices is a list of devices. Pass devices=[{devices!r}].")
+        self._devices = None if devices is None else [_config.parse_device(device) for device in devices]
+        if self._devices == []:
+            raise ValueError("devices is empty. Name at least one, or leave it out to use them all.")
+        self._limit = _config.parse_limit(memory_limit)
+        self._serial = -1
+
+    async def setup(self, worker: Worker) -> None:
+        """Dask calls this in each worker. It makes no context: the first task that needs one does."""
+        settings = _own_settings[worker.address] = next(iter(_own_settings.values()), _config.settings())
+        candidates = {_host_wide_name(device): device for device in self._candidates(settings.device)}
+        worker.stream_handlers[_SHARE_MESSAGE] = self._take_share
+        self._whole = self._limit or settings.memory_limit or _DEFAULT_LIMIT
+        arguments = (worker.address, os.getpid(), list(candidates))
+        reply = await worker.scheduler.run_function(function=pickle.dumps(_claim), args=pickle.dumps(arguments))
+        gpu, serial, users = reply["result"]
+        configure(device=str(candidates[gpu]))
+        self._take_share(serial, users)
+
+    def teardown(self, worker: Worker) -> None:
+        """Dask calls this when the plugin is removed or replaced. The worker's own settings return."""
+        worker.stream_handlers[_SHARE_MESSAGE] = lambda serial, users: None
+        if (own := _own_settings.pop(worker.address, None)) and not _own_settings:
+            state._configure(_config.settings()._replace(device=own.device, memory_limit=own.memory_limit))
+
+    def _candidates(self, configured: DeviceChoice) -> list[DeviceChoice]:
+        wanted = self._devices or [configured]
+        simulated = configured.simulated or any(device.simulated for device in wanted)
+        api = Api(state._library(simulated))
+        named = [_device.select(api, device.ordinal).ordinal for device in wanted]  # raises for a missing one
+        ordinals = list(range(api.device_count())) if any(device.ordinal is None for device in wanted) else named
+        if (started := state._started()) is not None and started.device.ordinal in ordinals:
+            ordinals = [started.device.ordinal]
+        return [DeviceChoice(simulated, ordinal) for ordinal in ordinals]
+
+    def _take_share(self, serial: int, users: int) -> None:
+        if serial <= self._serial:  # the reply to a claim can be overtaken
+            return
+        self._serial, share = serial, self._whole.amount / users
+        try:
+            configure(memory_limit=f"{share:f}%" if self._whole.percent else max(int(share), 1))
+        except Error as error:  # raising here would cut the worker off from the scheduler
+            logging.getLogger(__name__).warning("This worker keeps its earlier memory limit: %s", error)

@@ -1,0 +1,145 @@
+"""Real worker processes, on loopback."""
+
+import contextlib
+import os
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import cudrv
+
+distributed = pytest.importorskip("distributed")
+
+import dask.array as da  # noqa: E402
+
+from cudrv.dask import DevicePlugin  # noqa: E402
+
+MIB = 2**20
+AFFINE = """
+__global__ void affine(const float* x, float* y, int n) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i < n) y[i] = 2 * x[i] + 1;
+}"""
+
+
+@contextlib.contextmanager
+def cluster_of(workers, **options):
+    with (
+        distributed.LocalCluster(
+            n_workers=workers,
+            threads_per_worker=2,
+            host="127.0.0.1",
+            protocol="tcp://",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},  # its status server would take port 8787
+            **options,
+        ) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        yield client
+
+
+def on_each(client, function):
+    """As tasks, which are ordered after the plugin's messages. The results are by the worker's address."""
+    tasks = {
+        worker: client.submit(function, workers=[worker], pure=False, allow_other_workers=False)
+        for worker in client.nthreads()
+    }
+    return client.gather(tasks)
+
+
+def seats(client):
+    def seat():
+        settings = cudrv._config.settings()
+        return str(settings.device), str(settings.memory_limit)
+
+    return Counter(on_each(client, seat).values())
+
+
+def test_workers_split_one_device_and_map_a_kernel_over_blocks():
+    affine = cudrv.kernel(AFFINE, "affine")
+
+    def apply(block):
+        result = np.empty_like(block)
+        affine.over(block.size)(block, cudrv.writeonly(result), block.size)
+        return result
+
+    def peak_under_pressure():
+        arrays = [cudrv.zeros(MIB, np.uint8) for _ in range(8)]
+        return cudrv.device().name, len(arrays), cudrv.stats().peak_bytes
+
+    with cluster_of(2) as client:
+        client.register_plugin(DevicePlugin(devices=[0], memory_limit="8MiB"))
+        x = np.arange(40_000, dtype=np.float32)
+        mapped = da.from_array(x, chunks=2500).map_blocks(apply, meta=x[:0])
+        np.testing.assert_array_equal(mapped.compute(), 2 * x + 1)
+        assert sum(on_each(client, lambda: cudrv.stats().launches).values()) >= 16
+        for name, _, peak in on_each(client, peak_under_pressure).values():
+            assert name == cudrv.device().name
+            assert 3 * MIB <= peak <= 4 * MIB
+
+        client.restart()
+        client.wait_for_workers(2)
+        assert [limit for _, limit in seats(client).elements()] == ["4 MiB"] * 2
+        np.testing.assert_array_equal(mapped.compute(), 2 * x + 1)
+
+
+@pytest.mark.sim
+def test_devices_are_dealt_out_by_host_as_workers_come_and_go():
+    with cluster_of(3, env={"CUDRV_DEVICE": "sim", "CUDRV_MEMORY_LIMIT": "60MiB"}) as client:
+        client.register_plugin(DevicePlugin())
+        assert seats(client) == {(f"sim:{ordinal}", "60 MiB"): 1 for ordinal in range(3)}
+
+        client.register_plugin(DevicePlugin(devices=[0, 3], memory_limit="50%"))
+        dealt = seats(client)
+        assert sorted((limit, count) for (_, limit), count in dealt.items()) == [("25%", 2), ("50%", 1)]
+        ordinals = on_each(client, lambda: cudrv.device().ordinal)
+        assert set(ordinals.values()) == {0, 3}
+
+        # The worker that has a device to itself is replaced by one that takes the same device.
+        alone = min(ordinals, key=lambda worker: list(ordinals.values()).count(ordinals[worker]))
+        client.restart_workers([alone])
+        client.wait_for_workers(3)
+        assert seats(client) == dealt
+
+        client.retire_workers([next(worker for worker in ordinals if worker != alone)], close_workers=True)
+        assert seats(client) == {("sim:0", "50%"): 1, ("sim:3", "50%"): 1}
+
+        elsewhere = client.sync(_start_worker, client.scheduler.address, "127.0.0.2")
+        try:
+            assert seats(client) == {("sim:0", "50%"): 2, ("sim:3", "50%"): 1}
+        finally:
+            client.sync(elsewhere.close)
+
+        client.unregister_worker_plugin("cudrv")
+        assert seats(client) == {("sim", "60 MiB"): 2}
+        with pytest.raises(cudrv.NoDeviceError, match=r"no device 7.*from 0 to 3"):
+            client.register_plugin(DevicePlugin(devices=[7]))
+
+
+async def _start_worker(scheduler, host):
+    return await distributed.Nanny(scheduler, host=host, nthreads=1, dashboard=False, env={"CUDRV_DEVICE": "sim"})
+
+
+def test_workers_in_one_process_share_its_device_and_the_whole_limit():
+    started = cudrv.device()
+    with cluster_of(2, processes=False) as client:
+        client.register_plugin(DevicePlugin(memory_limit="64MiB"))
+        assert set(on_each(client, lambda: (os.getpid(), cudrv.device())).values()) == {(os.getpid(), started)}
+        assert [limit for _, limit in seats(client)] == ["64 MiB"]
+    assert cudrv._config.settings().memory_limit is None
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"devices": 0}, TypeError, r"devices=\[0\]"),
+        ({"devices": []}, ValueError, "Name at least one"),
+        ({"devices": ["gpu"]}, ValueError, "'gpu' is not a device"),
+        ({"memory_limit": "half"}, ValueError, "'half' is not a memory limit"),
+    ],
+)
+def test_bad_options_are_refused_on_the_client(options, error, message):
+    with pytest.raises(error, match=message):
+        DevicePlugin(**options)
