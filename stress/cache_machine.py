@@ -4,23 +4,25 @@ The model is a dict of file texts and a ten-line preprocessor. The target is a s
 the includes of the files that it is handed, so its image shows exactly what a real one would have compiled.
 """
 
+import atexit
 import os
 import pickle
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import precondition
 
 import cudrv
 from cudrv import _config
 from cudrv._compile import cache, staging
 from cudrv._compile.model import Binary
 from cudrv._compile.program import from_source
+from stress.machine import Machine, count_event, first_step, listening, step
 
 ROOM = 4  # entries
 # A file includes only later names, so there is no cycle. `lib` is an include directory, which `src` shadows.
@@ -68,7 +70,7 @@ class Rival:
     def __init__(self):
         path = os.pathsep.join([str(Path(cudrv.__file__).parent.parent), *sys.path])
         self.child = subprocess.Popen(
-            [sys.executable, __file__],
+            [sys.executable, "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": path},
@@ -95,18 +97,22 @@ def serve_as_rival():
 rivals = []
 
 
-def teardown_module():
+@atexit.register
+def dismiss_rivals():
     while rivals:
         rivals.pop().child.communicate()
 
 
-class CacheMachine(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.root = Path(tempfile.mkdtemp())
-        self.saved = _config.settings(), cache.LIMIT
+class CacheMachine(Machine):
+    must_reach = ("cache/damaged", "cache/prune")
+
+    @first_step()
+    def start(self):
+        self.root = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
+        self.cleanup.enter_context(listening(count_event))
+        self.cleanup.callback(_config.install, _config.settings())
         _config.install(_config.changed({"cache_dir": self.root / "cache"}))
-        cache.LIMIT = int((ROOM + 0.5) * cache.LEAST_CHARGE)
+        self.cleanup.enter_context(mock.patch.object(cache, "LIMIT", int((ROOM + 0.5) * cache.LEAST_CHARGE)))
         for folder in ("src", "lib", "cache/kernels"):
             (self.root / folder).mkdir(parents=True)
         self.bystander = self.root / "cache/kernels/notes.kernel"
@@ -115,14 +121,9 @@ class CacheMachine(RuleBasedStateMachine):
         self.version = 0
         self.programs = []  # each with the words and options that it must build to, whatever happens later
         self.recent = []  # builds that must still be on disk, least recently used first
-        self.edit("src/main.cu", 0, [True, True, False])
-        self.edit("lib/a.h", 0, [True, True, False])
-        self.define(())
-
-    def teardown(self):
-        _config.install(self.saved[0])
-        cache.LIMIT = self.saved[1]
-        shutil.rmtree(self.root)
+        self.edit(path="src/main.cu", word=0, includes=[True, True, False])
+        self.edit(path="lib/a.h", word=0, includes=[True, True, False])
+        self.define(options=())
 
     def entries(self):
         return sorted(set((self.root / "cache/kernels").iterdir()) - {self.bystander})
@@ -136,7 +137,7 @@ class CacheMachine(RuleBasedStateMachine):
         assert self.programs[index][0].start(target).wait().image == self.image(index)
         return target.compiles
 
-    @rule(
+    @step(
         path=st.sampled_from(FILES),
         word=st.integers(0, 2),
         includes=st.lists(st.booleans(), min_size=3, max_size=3),
@@ -148,17 +149,17 @@ class CacheMachine(RuleBasedStateMachine):
         (self.root / path).write_text(self.files[path])
         os.utime(self.root / path, (0, 0))  # only the contents may tell
 
-    @rule(path=st.sampled_from(FILES[1:]))
+    @step(path=st.sampled_from(FILES[1:]))
     def delete(self, path):
         self.files.pop(path, None)
         (self.root / path).unlink(missing_ok=True)
 
-    @rule(options=st.sampled_from([(), ("-G",)]))
+    @step(options=st.sampled_from([(), ("-G",)]))
     def define(self, options):
         program = from_source(self.root / "src/main.cu", ["k"], options, [self.root / "lib"])
         self.programs.append((program, expected_words(self.files), options))
 
-    @rule(pick=st.integers(0, 99))
+    @step(pick=st.integers(0, 99))
     def build(self, pick):
         index = (-1 - pick) % len(self.programs)
         compiles = self.compile(index)
@@ -167,17 +168,17 @@ class CacheMachine(RuleBasedStateMachine):
             self.recent.remove((index, self.version))
         self.recent = [*self.recent, (index, self.version)][-ROOM:]
 
-    @rule(options=st.sampled_from([(), ("-G",)]))
+    @step(options=st.sampled_from([(), ("-G",)]))
     def define_and_build(self, options):
-        self.define(options)
-        self.build(0)
+        self.define(options=options)
+        self.build(pick=0)
 
-    @rule(version=st.integers(0, 2))
+    @step(version=st.integers(0, 2))
     def change_compiler(self, version):
         self.version = version
 
     @precondition(lambda self: self.entries())
-    @rule(how=st.sampled_from(["flip", "cut", "swap", "remove"]), pick=st.integers(0, 9999))
+    @step(how=st.sampled_from(["flip", "cut", "swap", "remove"]), pick=st.integers(0, 9999))
     def damage(self, how, pick):
         # File names depend on the temporary directory, so a choice by name would not replay.
         entries = sorted(self.entries(), key=lambda entry: entry.stat().st_mtime_ns)
@@ -194,13 +195,13 @@ class CacheMachine(RuleBasedStateMachine):
             entry.write_bytes(data)
         self.recent.clear()
 
-    @rule()
+    @step()
     def clear(self):
         cache.Cache(_config.cache_dir()).clear()
         assert not self.entries()
         self.recent.clear()
 
-    @rule(clear=st.booleans())
+    @step(clear=st.booleans())
     def race(self, clear):
         rivals.extend(Rival() for _ in range(2 - len(rivals)))
         indices = range(len(self.programs))[-6:]
@@ -215,17 +216,14 @@ class CacheMachine(RuleBasedStateMachine):
             answers = [rival.answer() for rival in rivals]
         assert answers == [[self.image(index) for index in indices]] * len(rivals)
         # What survives a race varies, and Hypothesis needs the next steps to replay.
-        self.bounded_and_tidy()
+        self.check()
         self.clear()
 
-    @invariant()
-    def bounded_and_tidy(self):
+    def check(self):
         assert len(self.entries()) <= ROOM
         assert all(entry.suffix == ".kernel" for entry in self.entries())
         assert self.bystander.read_text() == "not ours"
 
-
-TestCacheMachine = CacheMachine.TestCase
 
 if __name__ == "__main__":
     serve_as_rival()

@@ -1,0 +1,67 @@
+"""The device under test, with a meter between the runtime and the driver."""
+
+import functools
+from ctypes import c_uint64
+
+import cudrv
+from cudrv._driver import libcuda
+from cudrv._driver.abi import Status
+from cudrv._sim import Simulator
+from cudrv.state import State
+
+UNBOUNDED = 1 << 62
+
+
+def on_simulator():
+    """This starts the global state, which keeps the context alive for all the others."""
+    return cudrv.device().name == "cudrv simulator"
+
+
+class Meter:
+    """A driver library that keeps its own account of the runtime's blocks.
+
+    Allocations beyond `capacity` fail, as if another library held the rest. Those beyond `limit` are misuse.
+    """
+
+    def __init__(self, simulated):
+        self.simulator = Simulator(devices=1) if simulated else None
+        self.driver = self.simulator or libcuda.load()
+        self.target = self.driver.target
+        self.blocks = {}
+        self.limit = self.capacity = UNBOUNDED
+        self._misuse = []
+
+    def open_state(self):
+        return State("sim" if self.simulator else cudrv.device().ordinal, _library_used=self)
+
+    def held(self):
+        return sum(self.blocks.values())
+
+    def misuse(self):
+        return self._misuse + (self.simulator.violations if self.simulator else [])
+
+    def function(self, symbol):
+        real = self.driver.function(symbol)
+        metered = {"cuMemAlloc_v2": self._malloc, "cuMemFree_v2": self._free, "cuMemGetInfo_v2": self._info}
+        return functools.partial(metered[symbol], real) if symbol in metered else real
+
+    def _malloc(self, real, ptr: c_uint64, nbytes):
+        if self.held() + nbytes > self.capacity:
+            return Status.OUT_OF_MEMORY
+        status = real(ptr, nbytes)
+        if not status:
+            self.blocks[ptr.value] = nbytes
+            if self.held() > self.limit:
+                self._misuse.append(f"{self.held()} bytes are allocated under a limit of {self.limit}")
+        return status
+
+    def _free(self, real, ptr):
+        if self.blocks.pop(ptr, None) is None:
+            self._misuse.append(f"{ptr:#x} was freed, but is not the runtime's")
+            return Status.SUCCESS
+        return real(ptr)
+
+    def _info(self, real, free, total):
+        status = real(free, total)
+        free.value = min(free.value, self.capacity - self.held())
+        return status

@@ -1,0 +1,479 @@
+"""The steps of a random program. Each does one thing to cudrv, and the same to the model."""
+
+import gc
+from typing import NamedTuple
+
+import numpy as np
+from hypothesis import strategies as st
+from hypothesis.stateful import precondition
+
+import cudrv
+from stress import kernels, tuning
+from stress.device import UNBOUNDED
+from stress.law.model import CHUNK, Part, View, call_may_be_refused, chunks, own_bytes
+from stress.law.world import World, same
+from stress.machine import Machine, count_event, first_step, listening, reached, step
+from stress.neighbour import address_in
+
+SLOTS = 5
+
+# Repeats are weights. Failures shrink towards the first of each list.
+_WINDOWS = ["whole"] * 8 + ["front", "back", "middle"] * 2 + ["tail", "off by 4", "off by 1", "empty"]
+_DTYPES = ["u4"] * 4 + ["u1", "u8"]
+_LAYOUTS = ["dense"] * 16 + ["strided", "reversed", "swapped", "transposed"]
+_KINDS = ["plain", "device"] * 4 + ["bytearray", "unpickled", "read-only", "foreign"]
+# Of 9 and 11 chunks too, since their size classes are larger.
+_SIZES = [64, CHUNK, CHUNK + 8, 2 * CHUNK, 20000, 9 * CHUNK - 8, 9 * CHUNK, 11 * CHUNK]
+
+slots = st.integers(0, SLOTS - 1)
+views = st.builds(View, slots, *map(st.sampled_from, (_WINDOWS, _DTYPES, _LAYOUTS)))
+dense_views = st.builds(View, slots, *map(st.sampled_from, (_WINDOWS[:-1], _DTYPES, ["dense"])))
+kinds, sizes = st.sampled_from(_KINDS), st.sampled_from(_SIZES)
+effects = st.sampled_from(kernels.EFFECTS)
+streams = st.sampled_from(["home", "home", "first", "second", "home", "first", "neighbour's"])
+rooms = st.sampled_from([None, 24, 12, 20, 16, 32, 4])  # in chunks
+picks = st.integers(0, 7)
+flags = st.booleans()
+
+
+class Loan(NamedTuple):
+    holder: object
+    ptr: int
+    part: Part
+    pin: object
+
+
+class Recorded(NamedTuple):
+    graph: object
+    calls: list
+    pins: list
+
+
+class BlockError(Exception):
+    """Raised by the program inside a `with` block."""
+
+
+class LawMachine(Machine):
+    steps_per_program = 80
+    must_reach = (
+        "malloc/nursery",
+        "malloc/new",
+        "malloc/remote-malloc-failed (cleaning)",
+        "malloc/remote-malloc-failed (purging)",
+        "malloc/remote-malloc-failed (non-recoverable)",
+        "evict/pressure",
+        "evict/overlap",
+        "evict/partial",
+        "evict/rounding",
+        "evict/limit",
+        "stream/wait",
+        "stream/follow",
+        "upload/page-locked",
+        "download/page-locked",
+        "quick launch",
+        "graph replay",
+        "use of an export",
+        "out of memory",
+        "refused",
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.slots, self.runs, self.loans, self.graphs = [], [], [], []
+        self.held_views = []  # that have been given to `run` or `use`
+
+    @first_step(
+        arrays=st.lists(st.tuples(kinds, sizes), min_size=SLOTS, max_size=SLOTS),
+        held=st.lists(st.sampled_from([None, "run", "use"]), min_size=SLOTS, max_size=SLOTS),
+        limit=rooms,
+        route=st.sampled_from(list(tuning.ROUTES)),
+        mode=st.sampled_from(["silent", "traced", "silent", "traced", "traced", "check-host"]),
+        eager_collector=flags,
+    )
+    def start(self, arrays, held, limit, route, mode, eager_collector):
+        kernels.module()
+        self.cleanup.enter_context(tuning.quiet_collector())
+        self.cleanup.enter_context(tuning.tuned(route, eager_collector))
+        if mode != "silent":
+            self.cleanup.enter_context(listening(count_event))
+        self.world = World(self.cleanup, check_host=mode == "check-host")
+        self.world.set_limit(UNBOUNDED if limit is None else limit * CHUNK)
+        self.slots = [self.world.create(kind, nbytes) for kind, nbytes in arrays]
+        self.streams = {"home": None, "neighbour's": self.world.neighbour}
+        for slot, how in enumerate(held):
+            if how is not None and self.slots[slot].on_host:
+                part = self.part(View(slot))
+                self._enter([part]) if how == "run" else self._use(part)
+
+    def check(self):
+        world = self.world
+        # A DeviceArray's `ptr` pins it for as long as anything keeps it alive.
+        kept = {*self.slots, *(part.array for _, parts in self.runs for part in parts)}
+        kept |= {loan.part.array for loan in self.loans} | {pin.array for each in self.graphs for pin in each.pins}
+        world.unpin([pin for pin in world.pins if pin.array not in kept])
+        world.check()
+
+    def finish(self):
+        while self.runs:
+            self._leave(-1, failing=False)
+        self.world.close(View(0))
+
+    def part(self, view):
+        return Part(self.slots[view.slot], view)
+
+    def settled_part(self, view):
+        """For steps whose outcome depends on exactly which pins there are."""
+        if self.slots[view.slot].stranded:
+            self.world.settle()
+        return self.part(view)
+
+    def resident(self, pick):
+        """A view that is likely to be on the device."""
+        choices = [view for view in self.held_views if self.slots[view.slot].holds()][-4:]
+        choices += [View(slot) for slot, array in enumerate(self.slots) if array.kind == "device"]
+        return choices[pick % len(choices)] if choices else View(pick % SLOTS)
+
+    def stream(self, name):
+        if name not in self.streams:
+            self.streams[name] = cudrv.Stream()
+        return self.streams[name]
+
+    # Calls
+
+    def _call(self, effect, x, y, stream="home", indirect=False):
+        world, salt = self.world, next(self.world.salts)
+        written = [y, x] if effect == "both" else [y]
+        read_only = not all(part.array.writeable for part in written)
+        arguments = world.real(x, indirect), world.real(y, indirect)
+        with world.attempt(own_bytes(x, y), read_only or call_may_be_refused(x, y)):
+            general = world.general_calls
+            kernels.launch(effect, *arguments, salt, self.stream(stream), linger=salt % 4 == 0)
+            assert not read_only, "a read-only array was taken for a written parameter"
+            reached["quick launch"] += world.general_calls == general
+            kernels.launch_on_host(effect, x.truth, y.truth, salt)
+            for part in written:
+                world.wrote(part)
+
+    @step(effect=effects, x=views, y=views, stream=streams, indirect=flags)
+    def call(self, effect, x, y, stream, indirect):
+        self._call(effect, self.part(x), self.part(y), stream, indirect)
+
+    @step(effect=effects, x=picks, y=picks, stream=streams, indirect=flags)
+    def call_on_resident(self, effect, x, y, stream, indirect):
+        self._call(effect, self.part(self.resident(x)), self.part(self.resident(y)), stream, indirect)
+
+    @step(x=picks, y=picks, indirect=flags, route=st.lists(st.tuples(flags, streams), max_size=4))
+    def call_repeatedly(self, x, y, indirect, route):
+        """Twice at home, to open the quick path; then there and back, on any stream."""
+        x, y = self.part(self.resident(x)), self.part(self.resident(y))
+        for backwards, stream in [(False, "home"), (False, "home"), *route]:
+            self._call("update", *((y, x) if backwards else (x, y)), stream, indirect)
+
+    @step(stream=streams, window=st.sampled_from(_WINDOWS))
+    def sweep(self, stream, window):
+        """Each array into the next, which under a limit spills them all."""
+        for slot in range(SLOTS):
+            self._call("update", self.part(View((slot - 1) % SLOTS, window)), self.part(View(slot)), stream)
+
+    @step(effect=effects, x=views, y=views, stream=streams, by_limit=flags)
+    def call_with_no_room_to_spare(self, effect, x, y, stream, by_limit):
+        x, y, world = self.part(x), self.part(y), self.world
+        limit, capacity, room = world.meter.limit, world.meter.capacity, own_bytes(x, y) + world.pinned_bytes()
+        world.set_limit(max(room, CHUNK))
+        if not by_limit:
+            world.meter.capacity = max(room, world.meter.held())
+            world.set_limit(UNBOUNDED)
+        self._call(effect, x, y, stream)
+        world.check()
+        world.meter.capacity = max(capacity, world.meter.held())
+        world.set_limit(limit)
+
+    # Holds
+
+    def _holdable(self, view):
+        """The nearest host array's, so that the step is seldom wasted."""
+        for slot in [*range(view.slot, SLOTS), *range(view.slot)]:
+            if self.slots[slot].on_host:
+                return self.settled_part(view._replace(slot=slot))
+        return self.settled_part(view)
+
+    @step(first=dense_views, others=st.lists(views, max_size=2))
+    def enter_run(self, first, others):
+        self._enter([self._holdable(first), *map(self.settled_part, others)])
+
+    def _enter(self, parts):
+        held = [part for part in parts if part.array.on_host and part.nbytes]
+        refusable = any(not part.dense or part.array.holding_may_be_refused(part.extent) for part in held)
+        with self.world.attempt(refusable=refusable):
+            block = cudrv.run(*map(self.world.real, parts))
+            block.__enter__()
+            assert all(part.dense for part in held), "run took an array that must be packed"
+            self.runs.append((block, parts))
+            for part in held:
+                part.array.runs.append(part.extent)
+                self.held_views.append(part.view)
+                assert not self.world.real(part).flags.writeable, "the array that run was given is not frozen"
+
+    def _leave(self, index, failing):
+        block, parts = self.runs.pop(index)
+        assert not block.__exit__(*((BlockError, BlockError(), None) if failing else (None, None, None)))
+        for part in parts:
+            if part.array.on_host and part.nbytes:
+                part.array.runs.remove(part.extent)
+                if part.array in self.world.reals:
+                    self.world.expect_current(part, "an array after its run")
+
+    @precondition(lambda self: self.runs)
+    @step(depth=picks, failing=flags)
+    def leave_run(self, depth, failing):
+        """Not always the innermost: threads end theirs in any order."""
+        self._leave(-1 - depth % len(self.runs), failing)
+
+    def _use(self, part):
+        array, handle = part.array, None
+        if array.kind == "foreign":
+            return None
+        with self.world.attempt(own_bytes(part), array.holding_may_be_refused(part.extent)):
+            handle = cudrv.use(self.world.real(part))
+            if array.on_host:
+                array.uses.add(part.extent)
+                self.held_views.append(part.view)
+        return handle
+
+    @step(view=dense_views, keep_handle=flags)
+    def use(self, view, keep_handle):
+        part = self._holdable(view)
+        handle = self._use(part)
+        if keep_handle and handle is not None and part.array.on_host:
+            self.world.reals[part.array].handles[part.view] = handle, part.extent
+
+    @step(pick=picks)
+    def fetch(self, pick):
+        self._use(self.settled_part(self.resident(pick)))
+
+    @step(view=views, indirect=flags)
+    def read(self, view, indirect):
+        self.world.read(self.part(view), indirect)
+
+    @step(view=views, indirect=flags, inside=st.none() | st.tuples(effects, views, views, streams))
+    def modify(self, view, indirect, inside):
+        part, world = self.settled_part(view), self.world
+        if part.array.kind == "foreign":
+            return
+
+        def edit(target):
+            same(target, part.truth, "the view that modify gave")
+            target[::2] = part.truth[::2] = next(world.salts) % 256
+
+        with world.attempt(refusable=not part.array.writeable), cudrv.modify(world.real(part, indirect)) as target:
+            assert part.array.writeable, "modify took a read-only array"
+            edit(target)
+            if inside is not None:
+                effect, x, y, stream = inside
+                self._call(effect, self.part(x), self.part(y), stream)
+                edit(target)
+
+    @step(view=views)
+    def write_on_host(self, view):
+        part = self.settled_part(view)
+        if part.array.fading:
+            self.world.settle()
+        if part.array.on_host and part.array.writeable and not part.array.holds():
+            self.world.real(part)[...] = part.truth[...] = next(self.world.salts) % 256
+
+    @step(view=views)
+    def free(self, view):
+        part, world = self.settled_part(view), self.world
+        array, value = part.array, world.real(part)
+        extent = part.extent if array.on_host else array.extent
+        if array.kind == "foreign":
+            return
+        refused = array.freeing_is_refused(extent)
+        with world.attempt(refusable=refused, refusal=cudrv.Error):
+            cudrv.free(value)
+            assert not refused, "an array was freed under an export or a graph"
+            ended = {use for use in array.uses if use.meets(extent)} if array.on_host else {extent}
+            pins = [pin for pin in array.pins if any(pin.extent.meets(use) for use in ended)]
+            world.unpin(pins)
+            self.loans = [loan for loan in self.loans if loan.pin not in pins]
+            array.uses -= ended
+            handles = world.reals[array].handles
+            freed = [handles.pop(key)[0] for key in list(handles) if handles[key][1] in ended]
+            if array.on_host:
+                world.expect_current(part, "an array after free")
+            else:
+                freed.append(world.drop(array).whole)
+                self.slots[view.slot] = world.create("device", array.extent.nbytes)
+            for each in freed:
+                with world.attempt(refusable=True):
+                    np.asarray(each)
+                    raise AssertionError("a DeviceArray was read after free")
+
+    # Lives
+
+    @step(slot=slots, kind=kinds, nbytes=sizes, in_cycle=flags)
+    def replace(self, slot, kind, nbytes, in_cycle):
+        (tuning.strand if in_cycle else id)(self.world.drop(self.slots[slot]))
+        self.slots[slot] = None
+        self.slots[slot] = self.world.create(kind, nbytes)
+
+    @step(slot=slots, stream=streams)
+    def recycle(self, slot, stream):
+        """Drop an array that a stream is still reading, and ask at once for a block of its size."""
+        old = self.slots[slot]
+        self._call("update", self.part(View(slot)), self.part(self.resident(slot + 1)), stream)
+        self.world.drop(old)
+        self.slots[slot] = self.world.create("device", old.extent.nbytes)
+
+    @step(how=st.sampled_from(["stats", "collect", "reclaim", "synchronize", "drop streams", "wait for streams"]))
+    def tidy(self, how):
+        world = self.world
+        if how == "stats":
+            counters = world.settle()
+            assert counters.live_bytes + counters.nursery_bytes == world.meter.held(), "stats differ from the driver's"
+        elif how == "collect":
+            gc.collect()
+        elif how == "reclaim":
+            cudrv.reclaim()
+            assert world.settle().nursery_bytes == 0, "reclaim left blocks in the nursery"
+        elif how == "synchronize":
+            cudrv.synchronize()
+        else:
+            for name in sorted(self.streams.keys() & {"first", "second"}):
+                self.streams.pop(name) if how == "drop streams" else self.streams[name].synchronize()
+
+    @step(limit=rooms)
+    def set_limit(self, limit):
+        self.world.set_limit(UNBOUNDED if limit is None else limit * CHUNK)
+
+    @step(room=rooms)
+    def crowd(self, room):
+        """Another library takes all of the device but this."""
+        meter = self.world.meter
+        meter.capacity = UNBOUNDED if room is None else max(room * CHUNK, meter.held())
+
+    # DeviceArray's own operations
+
+    def _device_array(self, part):
+        """None if the program has none for `part`."""
+        value = self.world.real(part, indirect=True)
+        return value if isinstance(value, cudrv.DeviceArray) and part.array.writeable else None
+
+    @step(pick=picks, window=st.sampled_from(_WINDOWS), how=st.sampled_from(["fill", "upload", "shift", "copy"]))
+    def assign(self, pick, window, how):
+        view, world = self.resident(pick), self.world
+        part = self.settled_part(view if self.slots[view.slot].on_host else view._replace(window=window))
+        if (target := self._device_array(part)) is None or not part.nbytes:
+            return
+        with world.attempt(chunks(part.nbytes) * {"upload": 0, "fill": 1}.get(how, 2), part.range() is None):
+            if how == "copy":
+                same(np.asarray(target.copy()), part.truth, "a copy")
+                return
+            if how == "fill":
+                target[...] = part.truth[...] = next(world.salts) % 256
+            elif how == "upload":
+                target[...] = part.truth[...] = world.noise(part.nbytes).view(part.view.dtype)[::-1]
+            else:
+                target[1:] = target[:-1]
+                part.truth[1:] = part.truth[:-1].copy()
+            world.wrote(part)
+
+    # Exports and pointers
+
+    @step(view=dense_views, how=st.sampled_from(["dlpack", "interface", "ptr"]))
+    def lend(self, view, how):
+        part, world = self.settled_part(view), self.world
+        array = part.array
+        lender = self._use(part) if array.on_host else None
+        if array.kind == "device":
+            lender = world.real(part)[...]  # a view of its own, since an export lasts as long as that
+        if lender is None:
+            return
+        extent = next(extent for extent in array.ranges() if extent.covers(part.extent))
+        with world.attempt(0 if part.pinned() else chunks(extent.nbytes)):
+            if how == "dlpack":
+                lender = lender.__dlpack__(stream=world.neighbour.stream, max_version=(1, 0))
+                ptr = address_in(lender)
+            else:
+                ptr = lender.ptr if how == "ptr" else lender.__cuda_array_interface__["data"][0]
+            self.loans.append(Loan(lender, ptr, part, world.pin(array, extent, how)))
+
+    @precondition(lambda self: self.loans)
+    @step(pick=picks, write=flags, stream=streams)
+    def use_loan(self, pick, write, stream):
+        (holder, ptr, part, pin), world = self.loans[pick % len(self.loans)], self.world
+        write, salt = write and part.array.writeable, next(world.salts) % 256
+        if pin.kind == "ptr":
+            assert holder.ptr == ptr, "a pinned block has moved"
+            if not write or (part.array.on_host and (part.range() is None or part.array.stranded)):
+                return
+            kernels.poke(holder, salt, self.stream(stream))
+            kernels.poke_on_host(part.truth, salt)
+        elif write:
+            world.neighbour.fill(ptr, part.nbytes, salt)
+            part.truth.view(np.uint8)[:] = salt
+        else:
+            same(world.neighbour.read(ptr, part.nbytes), part.truth.view(np.uint8), "what the consumer reads")
+        reached["use of an export"] += pin.kind != "ptr"
+        if write:
+            world.wrote(part)
+
+    @precondition(lambda self: self.loans)
+    @step(pick=picks, in_cycle=flags)
+    def drop_loan(self, pick, in_cycle):
+        loan = self.loans.pop(pick % len(self.loans))
+        if loan.pin.kind != "ptr" or loan.part.array.on_host:
+            self.world.unpin([loan.pin], in_cycle)
+        if in_cycle:
+            tuning.strand(loan.holder)
+
+    @precondition(lambda self: any(array.kind == "foreign" for array in self.slots))
+    @step(view=dense_views)
+    def write_as_producer(self, view):
+        for slot, array in enumerate(self.slots):
+            if array.kind == "foreign":
+                part, byte = self.part(view._replace(slot=slot)), next(self.world.salts) % 256
+                self.world.neighbour.fill(self.world.real(part).ptr, part.nbytes, byte)
+                part.truth.view(np.uint8)[:] = byte
+
+    # Graphs
+
+    @step(calls=st.lists(st.tuples(effects, picks, picks), min_size=1, max_size=3), indirect=flags)
+    def capture(self, calls, indirect):
+        world = self.world
+        calls = [
+            (effect, *(self.settled_part(self.resident(pick)) for pick in pair), next(world.salts))
+            for effect, *pair in calls
+        ]
+        parts = [part for _, x, y, _ in calls for part in (x, y)]
+        arguments = {part: world.real(part, indirect or part.array.kind == "foreign") for part in parts}
+        ranges = {(part.array, part.range()): part.pinned() for part in parts}
+        refusable = any(extent is None or not array.writeable for array, extent in ranges)
+        needed = sum(world.charge(*key) for key, pinned in ranges.items() if key[1] and not pinned)
+        with world.attempt(needed, refusable, (cudrv.Error, ValueError)):
+            with cudrv.capture() as graph:
+                for effect, x, y, salt in calls:
+                    kernels.launch(effect, arguments[x], arguments[y], salt)
+            assert all(extent for _, extent in ranges), "a call on a plain array was captured"
+            self.graphs.append(Recorded(graph, calls, [world.pin(*key, "graph") for key in ranges]))
+
+    @precondition(lambda self: self.graphs)
+    @step(pick=picks, stream=streams)
+    def replay(self, pick, stream):
+        graph, calls, _ = self.graphs[pick % len(self.graphs)]
+        graph.launch(self.stream(stream))
+        reached["graph replay"] += 1
+        for effect, x, y, salt in calls:
+            kernels.launch_on_host(effect, x.truth, y.truth, salt)
+            for part in [y, x] if effect == "both" else [y]:
+                self.world.wrote(part)
+
+    @precondition(lambda self: self.graphs)
+    @step(pick=picks, how=st.sampled_from(["close", "drop", "drop in a cycle"]))
+    def end_graph(self, pick, how):
+        graph, _, pins = self.graphs.pop(pick % len(self.graphs))
+        self.world.unpin(pins, how == "drop in a cycle")
+        if how == "close":
+            graph.close()
+        elif how == "drop in a cycle":
+            tuning.strand(graph)

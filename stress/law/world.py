@@ -1,0 +1,250 @@
+"""One program's state, its arrays beside their models, and the checks that compare the two."""
+
+import contextlib
+import gc
+import itertools
+import pickle
+import re
+
+import numpy as np
+
+import cudrv
+from stress import kernels
+from stress.audit import audit_state
+from stress.device import UNBOUNDED, Meter, on_simulator
+from stress.law.model import Array, Part, Pin, chunks
+from stress.machine import reached
+from stress.neighbour import ForeignArray, Neighbour
+
+
+def same(found, expected, what):
+    assert found.shape == expected.shape, f"{what} has the shape {found.shape}, not {expected.shape}"
+    if found.tobytes() != expected.tobytes():
+        wrong = np.flatnonzero(found != expected)
+        raise AssertionError(f"{what}: {wrong.size} of {found.size} elements are wrong, {wrong[0]} to {wrong[-1]}")
+
+
+class Real:
+    """All that the program holds of one array. Dropping this drops the array."""
+
+    def __init__(self, whole):
+        self.whole = whole
+        self.views = {}  # kept, since the quick path knows a host array by its identity
+        self.born_writeable = set()
+        self.handles = {}  # from `use`, by view, each with its extent
+
+
+class World:
+    def __init__(self, cleanup, check_host):
+        kernels.module()
+        self.meter = Meter(on_simulator())
+        self.state = self.meter.open_state()
+        self.neighbour = Neighbour(self.meter.driver, self.state.device.ordinal)
+        cleanup.callback(self._abandon)
+        cleanup.enter_context(self.state)
+        self.state._memory.set_checking(check_host)
+        self.check_host = check_host
+        self.reals = {}  # by Array, for those that the program has not dropped
+        self.orphans = []  # dropped arrays over bytearrays, whose results are still due
+        self.pins = []
+        self.salts = itertools.count(1)
+        self._closed = False
+        self.general_calls = 0
+        general_path = self.state._memory.call
+
+        def counted(work):
+            self.general_calls += 1
+            general_path(work)
+
+        self.state._memory.call = counted
+
+    def _abandon(self):
+        if not self._closed:  # after a failure, which a second one must not hide
+            with contextlib.suppress(Exception):
+                self.state.close()
+                self.neighbour.close()
+
+    def noise(self, nbytes):
+        words = np.arange(-(-nbytes // 8), dtype=np.uint64) + np.uint64(next(self.salts) << 20)
+        return (words * np.uint64(0x9E3779B97F4A7C15)).view(np.uint8)[:nbytes]
+
+    # Arrays
+
+    def create(self, kind, nbytes):
+        """A plain array instead, if there is no room for a DeviceArray."""
+        data = self.noise(nbytes).view(np.uint32)
+        whole = None
+        if kind == "device":
+            with self.attempt(chunks(nbytes)):
+                whole = cudrv.asarray(data)
+        elif kind == "foreign":
+            whole = self.neighbour.array(data)
+        elif kind == "bytearray":
+            whole = np.frombuffer(bytearray(data), np.uint32)
+        elif kind == "unpickled":
+            whole = pickle.loads(pickle.dumps(data, 4))
+        if whole is None:
+            whole, kind = data.copy(), "plain" if kind == "device" else kind
+            whole.flags.writeable = kind != "read-only"
+        return self.adopt(kind, whole, data)
+
+    def adopt(self, kind, whole, data):
+        array = Array(kind, data.view(np.uint8))
+        self.reals[array] = Real(whole)
+        return array
+
+    def drop(self, array):
+        real = self.reals.pop(array)
+        if array.kind == "bytearray":
+            self.orphans.append((array, real.whole.base))
+        return real
+
+    def real(self, part, indirect=False):
+        """What the program passes for `part`: if `indirect`, a DeviceArray that stands for it, where there is one."""
+        array, view = part.array, part.view
+        real = self.reals[array]
+        if array.kind == "foreign":
+            ptr, names_stream = real.whole.ptr + part.window.low, view.dtype != "u8"
+            foreign = ForeignArray(self.neighbour, ptr, part.nbytes, view.dtype, names_stream)
+            return cudrv.asarray(foreign) if indirect and part.range() else foreign
+        if array.fading and not array.holds():
+            self.settle()  # or a view made now would be born read-only, and outlive the freeze
+        if indirect and view in real.handles:
+            return real.handles[view][0]
+        if view not in real.views:
+            real.views[view] = real.whole if view[1:] == ("whole", "u4", "dense") else part.select(real.whole)
+            if array.on_host and real.views[view].flags.writeable:
+                real.born_writeable.add(view)
+        return real.views[view]
+
+    def wrote(self, part):
+        part.array.stale[slice(*part.extent)] = True
+
+    def expect_current(self, part, what):
+        same(part.select(self.reals[part.array].whole), part.truth, what)
+        if part.dense:
+            part.array.stale[slice(*part.extent)] = False
+
+    def read(self, part, indirect=False):
+        """Compare, by the way that the law gives for this kind of array."""
+        value = self.real(part, indirect)
+        if isinstance(value, ForeignArray):
+            found = self.neighbour.read(value.ptr, part.nbytes).view(value.dtype) if part.nbytes else part.truth
+            same(found, part.truth, "the other library's array")
+        elif isinstance(value, cudrv.DeviceArray):
+            same(np.asarray(value), part.truth, "a DeviceArray")
+        else:
+            assert cudrv.peek(value) is value
+            self.expect_current(part, "an array after peek")
+
+    # Pins
+
+    def charge(self, array, extent):
+        """With no limit, a block is pinned in its size class, which may waste a quarter."""
+        earlier = [pin.charge for pin in (*array.pins, *array.fading) if pin.extent == extent]
+        own = chunks(extent.nbytes) if self.meter.limit < UNBOUNDED else chunks(extent.nbytes) * 5 // 4
+        return 0 if array.kind == "foreign" else max([own, *earlier])
+
+    def pin(self, array, extent, kind):
+        pin = Pin(array, extent, kind, self.charge(array, extent))
+        array.pins.append(pin)
+        self.pins.append(pin)
+        return pin
+
+    def unpin(self, pins, stranded=False):
+        for pin in pins:
+            if pin in self.pins:
+                self.pins.remove(pin)
+                pin.array.pins.remove(pin)
+                pin.array.fading.append(pin)
+                pin.array.stranded |= stranded
+
+    def pinned_bytes(self):
+        return sum({(pin.array, pin.extent): pin.charge for pin in self.pins}.values())
+
+    def settle(self):
+        """Have the runtime notice every drop."""
+        if any(array.stranded for array in self.reals):
+            gc.collect()
+        counters = cudrv.stats()
+        for array in self.reals:
+            array.fading, array.stranded = [], False
+        self._forget_frozen_views()
+        return counters
+
+    def _forget_frozen_views(self):
+        for array, real in self.reals.items():
+            if array.on_host and not array.holds() and not array.fading:
+                real.views = {view: real.views[view] for view in real.born_writeable}
+
+    # Outcomes
+
+    @contextlib.contextmanager
+    def attempt(self, needed=0, refusable=False, refusal=ValueError):
+        """The block may stop early only where the promise does not cover it, or where it is `refusable`."""
+        room = min(self.meter.limit, self.meter.capacity) - self.pinned_bytes()
+        try:
+            yield
+        except cudrv.OutOfMemoryError as error:
+            assert needed > room, f"out of memory, though {needed} bytes were needed and {room} could be had"
+            assert re.search("requested.*live.*pinned down.*cached.*free", str(error))
+            reached["out of memory"] += 1
+        except refusal:
+            if not refusable:
+                raise
+            reached["refused"] += 1
+
+    def set_limit(self, limit):
+        try:
+            self.meter.limit = max(limit, self.meter.limit)
+            before = self.state.memory_table._limit
+            self.state._memory.set_limit(limit)
+        except cudrv.OutOfMemoryError:
+            assert self.pinned_bytes() > limit, f"a limit of {limit} was refused, with {self.pinned_bytes()} pinned"
+            limit = min(before, UNBOUNDED)
+        self.meter.limit = limit
+
+    def check(self):
+        """This calls nothing in cudrv, so that pending work and finalizers stay pending."""
+        assert not self.meter.misuse(), self.meter.misuse()
+        assert self.meter.held() <= self.meter.limit, "the limit is passed"
+        audit_state(self.state, self.meter.blocks)
+        self._forget_frozen_views()
+        for array, real in self.reals.items():
+            if array.on_host:
+                self._check_host_array(array, real)
+
+    def _check_host_array(self, array, real):
+        found = real.whole.view(np.uint8)
+        if array.holds() or array.fading:
+            held = array.held_mask()
+            array.stale = held if self.check_host else array.stale & held  # check-host poisons whole ranges
+            same(np.where(array.stale, array.truth, found), array.truth, "the current bytes of a held array")
+            assert not (array.holds() and real.whole.flags.writeable), "a held array is not frozen"
+            return
+        array.stale[:] = False
+        same(found, array.truth, "a plain array")
+        assert real.whole.flags.writeable == array.writeable, "an array's flag was not restored"
+        assert all(view.flags.writeable for view in real.views.values()), "a view's flag was not restored"
+        if self.meter.simulator:
+            start = found.ctypes.data
+            locked = [at for at in self.meter.simulator.registered() if start <= at < start + found.size]
+            assert not locked, "an array that nothing holds is page-locked"
+
+    def close(self, whole_view):
+        """Every result arrives, every flag is restored, and the driver gets everything back."""
+        for array in self.reals:
+            if not array.on_host:
+                self.read(Part(array, whole_view))
+        self.state.close()
+        self.neighbour.close()
+        self._closed = True
+        for array in self.reals:
+            array.uses, array.runs, array.pins, array.fading = set(), [], [], []
+        self.check()
+        for array, memory in self.orphans:
+            same(np.frombuffer(memory, np.uint8), array.truth, "the bytearray under a dropped array")
+        assert not self.meter.blocks, f"blocks leaked: {self.meter.blocks}"
+        if simulator := self.meter.simulator:
+            assert not any(simulator.resources().values()), f"handles leaked: {simulator.resources()}"
+            assert not simulator.registered() and not simulator.pinned_bytes(), "page-locked memory leaked"

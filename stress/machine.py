@@ -1,0 +1,154 @@
+"""What the state machines share: counted and recorded steps, and a search that reports a failure in full."""
+
+import contextlib
+import functools
+from collections import Counter, deque
+
+import hypothesis
+from hypothesis import HealthCheck, Phase, stateful
+
+from cudrv import _trace
+
+_TRACE_LINES = 120
+
+reached = Counter()  # steps, trace events and outcomes, in this process
+
+
+def count_event(event):
+    kind = event["event"]
+    if kind == "evict":
+        kind = f"evict/{event['reason']}"
+    elif event.get("direct"):
+        kind = f"{kind}/page-locked"
+    reached[kind] += 1
+
+
+@contextlib.contextmanager
+def listening(sink):
+    _trace.attach(sink)
+    try:
+        yield
+    finally:
+        _trace.detach(sink)
+
+
+class Machine(stateful.RuleBasedStateMachine):
+    """Its steps are ordinary methods, so a program that Hypothesis prints runs as it stands."""
+
+    steps_per_program = 50
+    must_reach = ()  # keys of `reached`
+
+    def __init__(self):
+        super().__init__()
+        self.cleanup = contextlib.ExitStack()
+        self.program = []
+        self.failed = self.in_step = False
+
+    def check(self):
+        """The invariants, after every step."""
+
+    def finish(self):
+        """The checks at the end of a program that has not failed."""
+
+    @contextlib.contextmanager
+    def watching(self):
+        try:
+            yield
+        except BaseException:
+            self.failed = True
+            raise
+
+    def teardown(self):
+        with self.cleanup, self.watching():
+            if self.program and not self.failed:
+                self.finish()
+
+
+def _recording(register):
+    def with_strategies(**strategies):
+        def decorate(method):
+            @functools.wraps(method)
+            def recorded(self, **arguments):
+                if self.in_step:  # one step may be made of others
+                    method(self, **arguments)
+                    return
+                self.program.append((method.__name__, arguments))
+                reached["steps"] += 1
+                self.in_step = True
+                with self.watching():
+                    method(self, **arguments)
+                    self.check()
+                self.in_step = False
+
+            return register(**strategies)(recorded)
+
+        return decorate
+
+    return with_strategies
+
+
+step = _recording(stateful.rule)
+first_step = _recording(stateful.initialize)
+
+
+def _gc_trace(machine, program):
+    """By a replay, since the search runs many programs with no sink."""
+    events = deque(maxlen=_TRACE_LINES)
+    with listening(events.append), contextlib.suppress(Exception):
+        replay = machine()
+        try:
+            for name, arguments in program:
+                events.append({"event": f"-- {name}"})
+                getattr(replay, name)(**arguments)
+        finally:
+            trace = list(events)
+            replay.teardown()
+    return "\n".join(
+        " ".join([event["event"], *(f"{k}={v}" for k, v in event.items() if k not in ("event", "time", "thread"))])
+        for event in trace
+    )
+
+
+class _Enough(BaseException):
+    """Passes through Hypothesis."""
+
+
+def search(machine, seed, programs, enough=lambda: False, shrink=True):
+    """Run up to `programs` random programs. A failure carries its shrunk program, seed and gc trace as notes."""
+    latest = failure = None
+    stopped = False
+
+    class Searched(machine):
+        def __init__(self):
+            nonlocal latest, failure, stopped
+            if latest is not None and latest.failed:
+                failure = latest.program
+            if failure is None and enough():
+                stopped = True
+                raise _Enough
+            super().__init__()
+            latest = self
+
+    Searched.__name__ = machine.__name__
+    settings = hypothesis.settings(
+        max_examples=programs,
+        stateful_step_count=machine.steps_per_program,
+        deadline=None,
+        database=None,
+        derandomize=False,
+        print_blob=False,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
+    )
+    try:
+        stateful.run_state_machine_as_test(hypothesis.seed(seed)(Searched), settings=settings)
+    except _Enough:
+        pass
+    except Exception as error:
+        if stopped:  # Hypothesis takes a program that ends so early for a flaky one
+            return
+        error.add_note(f"Seed: {seed}")
+        if program := latest.program if latest is not None and latest.failed else failure:
+            error.add_note(f"The end of its gc trace:\n{_gc_trace(machine, program)}")
+        raise
