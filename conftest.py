@@ -48,6 +48,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and item.config.no_gpu:
         pytest.skip(item.config.no_gpu)
+    if item.get_closest_marker("exhaustive") and item.config.getoption("markexpr") != "exhaustive":
+        pytest.skip("it needs the GPU to itself: run pytest -m exhaustive")
 
 
 @pytest.fixture(autouse=True)

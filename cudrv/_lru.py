@@ -105,7 +105,7 @@ class LRU(Generic[E]):
         self._home = home
         self._spill = spill
         self._drain = drain
-        self._total = remote.total_memory()
+        self.total = remote.total_memory()
         self._pinned_bytes = 0
         self._freed_at = 0  # the home clock's last use of any freed block
         self._tasks: dict[int, dict[Any, tuple[int, int]]] = {}  # other clocks', by freed block
@@ -193,11 +193,11 @@ class LRU(Generic[E]):
 
     @property
     def limited(self) -> bool:
-        return self.table._limit < self._total
+        return self.table._limit < self.total
 
     def room(self) -> int:
         """The most that a call's unpinned arguments could have."""
-        return min(self.table._limit, self._total) - self._pinned_bytes
+        return min(self.table._limit, self.total) - self._pinned_bytes
 
     def _worth_evicting(self, nbytes: int) -> bool:
         """Would `nbytes` fit if all were evicted that can be? Other libraries may hold most of the device."""

@@ -198,11 +198,10 @@ def _configure(settings: _config.Settings) -> None:
                 )
         states = [state for state in list(_open) if state._memory.driver.fault is None]
         try:
-            sinks.apply(settings)
             for state in states:
                 state._apply(settings)
+            sinks.apply(settings)
         except BaseException:
-            sinks.apply(before)
             for state in states:
                 state._apply(before)
             raise

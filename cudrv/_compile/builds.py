@@ -94,6 +94,7 @@ class Build:
                     arch=target.arch,
                     compiler=request.compiler,
                     cached=cached,
+                    failed=not isinstance(outcome, Binary),
                     seconds=time.perf_counter() - began,
                 )
         finally:

@@ -13,7 +13,7 @@ from cudrv._launch.shape import Shape, Shaper
 from cudrv._marshal import Arguments, Marshaller
 from cudrv._marshal.pointers import PointerSlot
 from cudrv._residency import core
-from cudrv._residency.model import READ, WRITE, Span
+from cudrv._residency.model import READ, WRITE
 from cudrv._residency.work import Work
 from cudrv.state import State, get_state
 
@@ -56,6 +56,17 @@ class Bound:
             parameters=marshaller.parameters,
             checks=quick.checks_of(marshaller.slots),
         )
+
+        self._traced: dict[Hashable, dict[str, Any]] = {}
+
+    def traced_fields(self, args: tuple[object, ...], places: Hashable) -> dict[str, Any]:
+        """A quick launch's event. It is the same whenever its arrays are in the same `places`."""
+        fields = self._traced.get(places)
+        if fields is None:
+            spans = self.marshaller.check(args).spans
+            fields = self.memory.call_fields(self.name, spans, self.memory.streams.home, 1)
+            remember(self._traced, places, fields)
+        return fields
 
 
 def remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
@@ -147,14 +158,16 @@ class Launch:
             memory.recover(error)
             raise
 
-    def afterwards(self, args: tuple[object, ...]) -> None:
+    def afterwards(self, args: tuple[object, ...], places: Hashable) -> None:
         bound = self._bound
         memory = bound.memory
         try:
             memory.streams.finish(memory.streams.home)
             if _trace.on:
-                spans: list[Span] = bound.marshaller.check(args).spans
-                memory.trace_call(bound.name, spans, memory.streams.home, 1)
+                fields = bound.traced_fields(args, places)
+                if memory.dead:  # as the general path would have, so that a replay may take either
+                    memory.catch_up()
+                _trace.repeat("op/call", fields)
         except BaseException as error:
             memory.recover(error)
             raise

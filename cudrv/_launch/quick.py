@@ -39,13 +39,13 @@ def specialise(state, memory, lock, busy, home, lent, touch, stand_in, name, not
                         except REFUSALS:
                             pass
                         else:
-                            {stamps} home.tick = home.tick + 1
+                            {stamps}home.tick = home.tick + 1
                             note(name)
                             status = submit(config, function, parameters, None)
                             if not status:
                                 memory.launches += 1
                                 if lent or trace.on:
-                                    general.afterwards(args)
+                                    general.afterwards(args, ({places}))
                                 return
                             general.refused(status)
             general(args)
@@ -91,12 +91,13 @@ def checks_of(slots: list[PointerSlot | ScalarSlot]) -> list[object]:
 
 @functools.cache
 def specialiser(pattern: str, stateful: bool) -> Callable[..., Callable[..., Callable[..., None]]]:
-    lookups, conditions, values, touches, stamps = [], [], [], [], []
+    lookups, conditions, values, touches, stamps, places = [], [], [], [], [], []
     for i, letter in enumerate(pattern):
         if letter in "rw":
             lookups.append(f"a{i} = a{i} if type(a{i}) is DeviceArray else stand_in(a{i}); b{i} = a{i}._buffer")
             conditions.append(f"b{i}.gate >= {READABLE if letter == 'r' else WRITEABLE} and a{i}._form in check{i}")
             values.append(f"b{i}.ptr + a{i}._offset")
+            places.append(f"b{i}.key, a{i}._offset, args[{i}].nbytes,")
             touches.append(f"touch(b{i})")  # KeyError if it is another state's
             stamps.append(f"b{i}.{'read_at' if letter == 'r' else 'written_at'} =")
         elif letter == "n":
@@ -114,8 +115,9 @@ def specialiser(pattern: str, stateful: bool) -> Callable[..., Callable[..., Cal
         lookups="; ".join(lookups),
         conditions=" and ".join(conditions) or "True",
         values=", ".join(values),
+        places=" ".join(places),
         touches="; ".join(touches),
-        stamps=" ".join(stamps),
+        stamps="".join(f"{stamp} " for stamp in stamps),
     )
     names: dict[str, Any] = {
         "DeviceArray": DeviceArray,

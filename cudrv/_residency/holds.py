@@ -125,7 +125,7 @@ class Holds:
         for buffer, members in new:
             host = storage.host_of(buffer)
             if _trace.on and buffer not in storage.with_host:
-                _trace.emit("range/new", key=buffer.key, address=host.address, nbytes=buffer.nbytes)
+                _trace.emit("range/new", key=buffer.key, address=host.address, nbytes=buffer.nbytes, site=buffer.site)
             storage.with_host[buffer] = None
             self.ranges.add(host.address, buffer)
             for hold in members:

@@ -51,7 +51,7 @@ class Plan:
     def _share(self, span: Span, buffer: Buffer, offset: int) -> None:
         self.places[span] = (buffer, offset)
         if buffer in self.shared:
-            self.shared[buffer] |= span.access | READ
+            self.shared[buffer] = self.shared.pop(buffer) | span.access | READ  # last, as on the quick path
         else:
             self.shared[buffer] = span.access if span.nbytes == buffer.nbytes else span.access | READ
         if buffer.current is ON_HOST:

@@ -1,5 +1,6 @@
 """The operations on one state's memory. They speak in spans, and each emits the `op/` event that replays it."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -33,6 +34,18 @@ class Residency(Core):
 
     def _note(self, kind: str, **fields: Any) -> None:
         _trace.emit(f"op/{kind}", state=self.key, **fields)
+
+    def _note_failure(self, error: BaseException) -> None:
+        """The operation that was noted last did not take effect."""
+        if _trace.on:
+            self._note("failed", error=type(error).__name__)
+
+    def _noting_failure(self, action: Callable[[], T]) -> T:
+        try:
+            return action()
+        except BaseException as error:
+            self._note_failure(error)
+            raise
 
     def concerns(self, span: Span) -> bool:
         if not self.holds.ranges.buffers and not self.lost:
@@ -69,13 +82,17 @@ class Residency(Core):
                 if _trace.on:
                     self._note("allocate", key=buffer.key, nbytes=nbytes)
                 if nbytes and not self.lru.place(buffer):
-                    self.lru.insist(lambda: self.lru.place(buffer, exact=True), nbytes)
+                    self._place_exactly(buffer)
                 buffer.current = DIRTY
                 buffer.gate = WRITEABLE if buffer.ptr and not buffer.away else CLOSED
                 return buffer
             except BaseException as error:
                 self.recover(error)
                 raise
+
+    def _place_exactly(self, buffer: Buffer) -> None:
+        place = functools.partial(self.lru.place, buffer, exact=True)
+        self._noting_failure(lambda: self.lru.insist(place, buffer.nbytes))
 
     @operation
     def adopt(self, owner: object, ptr: int, nbytes: int, guest: object) -> Buffer:
@@ -157,21 +174,30 @@ class Residency(Core):
         if timeline.foreign:
             self._refuse_foreign_capture(name, timeline)
         if _trace.on:
-            self.trace_call(name, spans, timeline, launches)
-        if guests is None:
-            self.calls.call(spans, submit, timeline, extras)
-        else:
-            self._call_with_guests(work, timeline, guests)
+            _trace.emit("op/call", **self.call_fields(name, spans, timeline, launches))
+        try:
+            if guests is None:
+                self.calls.call(spans, submit, timeline, extras)
+            else:
+                self._call_with_guests(work, timeline, guests)
+        except BaseException as error:
+            self._note_failure(error)
+            raise
         self.launches += launches
 
     def _refuse_foreign_capture(self, name: str, timeline: Timeline) -> None:
         if timeline.handle != CU_STREAM_LEGACY and self.driver.stream_capturing(timeline.handle):
             raise Error(f"{name} cannot be part of another library's graph capture. Use cudrv.capture instead.")
 
-    def trace_call(self, name: str, spans: list[Span], timeline: Timeline, launches: int) -> None:
-        records = [span.record() for span in spans]
-        positions = [getattr(span.name, "position", -1) for span in spans]
-        self._note("call", name=name, spans=records, positions=positions, stream=timeline.number, launches=launches)
+    def call_fields(self, name: str, spans: list[Span], timeline: Timeline, launches: int) -> dict[str, Any]:
+        return {
+            "state": self.key,
+            "name": name,
+            "spans": [span.record() for span in spans],
+            "positions": [getattr(span.name, "position", -1) for span in spans],
+            "stream": timeline.number,
+            "launches": launches,
+        }
 
     def _call_with_guests(self, work: Work, timeline: Timeline, guests: Guests) -> None:
         producers = [other for other in map(self.streams.foreign, guests.streams) if other is not timeline]
@@ -240,7 +266,7 @@ class Residency(Core):
         if _trace.on:
             self._note("pin", key=key, span=span.record(), how=kind.value)
         # Under a limit, rounding that can never be taken back would count against other calls.
-        self.calls.fetch(buffer, exact=self.lru.limited)
+        self._noting_failure(lambda: self.calls.fetch(buffer, exact=self.lru.limited))
         return self.holds.pin(buffer, holder, kind, key)
 
     @operation
@@ -263,8 +289,10 @@ class Residency(Core):
 
     def _acquire(self, hold: Hold, span: Span) -> None:
         if _trace.on:
-            self._note("hold", key=hold.key, span=span.record(), how=hold.kind.value, owned=hold.owned)
-        self.holds.acquire(hold, span.array)
+            self._note(
+                "hold", key=hold.key, span=span.record(), how=hold.kind.value, owned=hold.owned, owner=hold.owner_id
+            )
+        self._noting_failure(lambda: self.holds.acquire(hold, span.array))
 
     @operation
     def hold(self, spans: list[Span], block: object, acquired: list[Hold]) -> None:
@@ -316,7 +344,7 @@ class Residency(Core):
         buffer, _ = self._locate(span)
         # Part of a range that cannot fit is still usable: it travels with each call.
         if span.nbytes == buffer.nbytes or self.lru.table._round(buffer.nbytes) <= self.lru.room():
-            self.calls.fetch(buffer)
+            self._noting_failure(lambda: self.calls.fetch(buffer))
 
     @operation
     def fetch(self, span: Span) -> None:
@@ -442,9 +470,9 @@ class Residency(Core):
     def set_limit(self, limit: int) -> None:
         if limit == self.lru.table._limit:
             return
-        self.lru.set_limit(limit)
         if _trace.on:
-            self._note("limit", limit=limit if self.lru.limited else None)
+            self._note("limit", limit=limit if limit < self.lru.total else None)
+        self._noting_failure(lambda: self.lru.set_limit(limit))
 
     @operation
     def set_checking(self, checking: bool) -> None:
@@ -459,6 +487,8 @@ class Residency(Core):
     @operation
     def flush(self) -> None:
         """At exit: write back what is due to memory that may outlive the process."""
+        if _trace.on:
+            self._note("exit")
         for buffer in list(self.holds.ranges.buffers.values()):
             if not all(hold.owned for hold in holds_of(buffer)):
                 self.storage.write_back(buffer)
@@ -477,4 +507,6 @@ class Residency(Core):
         for timeline, tick in self.streams.unfinished():
             timeline.wait(tick)
         self.catch_up()
+        if _trace.on:
+            self._note("close")
         self.lru.table.purge()

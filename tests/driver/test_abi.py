@@ -1,0 +1,90 @@
+"""Our constants, struct layouts and symbols, against cuda.bindings."""
+
+import ctypes
+import re
+from pathlib import Path
+
+import pytest
+from cuda.bindings import driver as reference
+
+from cudrv._driver import abi, libcuda
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "prefix"),
+    [
+        (abi.Status, reference.CUresult, "CUDA_ERROR_"),
+        (abi.DeviceAttribute, reference.CUdevice_attribute, "CU_DEVICE_ATTRIBUTE_"),
+        (abi.FunctionAttribute, reference.CUfunction_attribute, "CU_FUNC_ATTRIBUTE_"),
+    ],
+)
+def test_enums(ours, theirs, prefix):
+    for member in ours:
+        name = "CUDA_SUCCESS" if member.name == "SUCCESS" else prefix + member.name
+        assert member == int(getattr(theirs, name)), name
+
+
+def test_constants():
+    homes = [
+        reference,
+        reference.CUlaunchAttributeID,
+        reference.CUpointer_attribute,
+        reference.CUstream_flags,
+        reference.CUstreamCaptureMode,
+        reference.CUevent_flags,
+    ]
+    ours = {name: value for name, value in vars(abi).items() if name.startswith("CU_")}
+    theirs = {name: int(getattr(home, name)) for name in ours for home in homes if hasattr(home, name)}
+    assert ours
+    assert ours == theirs
+
+
+def test_launch_config_layout():
+    theirs = reference.CUlaunchConfig()
+    numbers = {name: 100 + index for index, (name, _) in enumerate(abi.LaunchConfig._fields_) if "Dim" in name}
+    numbers |= {"sharedMemBytes": 77, "numAttrs": 2}
+    for name, value in numbers.items():
+        setattr(theirs, name, value)
+    theirs.hStream = reference.CUstream(0x1122334455667788)
+    cooperative, cluster = reference.CUlaunchAttribute(), reference.CUlaunchAttribute()
+    cooperative.id = reference.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+    cooperative.value.cooperative = 1
+    cluster.id = reference.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = 2, 3, 4
+    theirs.attrs = [cooperative, cluster]
+
+    ours = abi.LaunchConfig.from_address(theirs.getPtr())
+    assert {name: getattr(ours, name) for name in numbers} == numbers
+    assert ours.hStream == 0x1122334455667788
+    assert (ours.attrs[0].id, ours.attrs[0].value[0]) == (abi.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1)
+    # The second one also proves the size of an attribute.
+    assert (ours.attrs[1].id, ours.attrs[1].value[:3]) == (abi.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, [2, 3, 4])
+
+
+def test_prototypes_match_the_header():
+    from cuda import pathfinder
+
+    directory = pathfinder.find_nvidia_header_directory("cudart")
+    if directory is None:
+        pytest.skip("cuda.h is not installed")
+    header = re.sub(r"/\*.*?\*/", "", (Path(directory) / "cuda.h").read_text(), flags=re.DOTALL)
+    narrow = {"unsigned char": 1, "unsigned short": 2}
+    wide = r"\*|size_t|long long|CU(deviceptr|context|stream|event|module|function|graph|graphExec|occupancyB2DSize)\b"
+    for symbol, argtypes in abi.PROTOTYPES.items():
+        name = symbol.removesuffix("_v2")
+        if symbol != name:
+            assert re.search(rf"#define {name}\s+(\w+\()?{symbol}\b", header), symbol
+        elif name != "cuEventElapsedTime":  # its _v2 came with 12.8, and has the same arguments
+            assert not re.search(rf"#define {name}\s+(\w+\()?{name}_v\d", header), symbol
+        declared = re.search(rf"CUresult\s+(?:CUDAAPI\s+)?{name}\s*\((.*?)\);", header, re.DOTALL)[1]
+        parameters = [] if declared == "void" else declared.split(",")
+        sizes = [
+            8 if re.search(wide, text) else next((size for kind, size in narrow.items() if kind in text), 4)
+            for text in parameters
+        ]
+        assert sizes == ([8] * 4 if argtypes is None else [ctypes.sizeof(kind) for kind in argtypes]), symbol
+
+
+@pytest.mark.gpu
+def test_the_driver_exports_every_symbol():
+    assert [symbol for symbol in abi.PROTOTYPES.keys() - abi.OPTIONAL if libcuda.load().function(symbol) is None] == []

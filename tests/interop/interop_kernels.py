@@ -1,0 +1,28 @@
+import cudrv
+
+SOURCE = r"""
+#include <cuda_fp16.h>
+#include <cuda_bf16.h>
+#define EACH for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)
+// The delay makes a missing dependency show.
+__global__ void add(const float* x, float* y, long long n, long long delay) {
+    for (long long start = clock64(); clock64() - start < delay;) {}
+    EACH y[i] += x[i];
+}
+__global__ void twice_half(__half* x, long long n) { EACH x[i] = __float2half(2 * __half2float(x[i])); }
+__global__ void twice_bfloat(__nv_bfloat16* x, long long n) {
+    EACH x[i] = __float2bfloat16(2 * __bfloat162float(x[i]));
+}
+__global__ void conjugate(float2* x, long long n) { EACH x[i].y = -x[i].y; }
+__global__ void negate(bool* x, long long n) { EACH x[i] = !x[i]; }
+"""
+kernels = cudrv.module(SOURCE, ["add", "twice_half", "twice_bfloat", "conjugate", "negate"])
+SLOW = 40_000_000
+
+
+def add(x, y, delay=0, stream=None):
+    kernels["add"].configure(1, 32, stream=stream)(x, y, len(y), delay)
+
+
+def apply(name, x):
+    kernels[name][1, 32](x, len(x))

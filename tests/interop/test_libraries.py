@@ -1,0 +1,181 @@
+"""The real PyTorch, CuPy and JAX."""
+
+import gc
+import os
+
+import numpy as np
+import pytest
+from interop_kernels import SLOW, add, apply
+
+import cudrv
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("state")]
+N = 4096
+ONES = np.ones(N, np.float32)
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+@pytest.fixture
+def jnp():
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    return pytest.importorskip("jax.numpy")
+
+
+def stall_cupy(cupy):
+    source = 'extern "C" __global__ void stall(long long t) { for (long long s = clock64(); clock64() - s < t;) {} }'
+    cupy.RawKernel(source, "stall")((1,), (1,), (np.int64(SLOW),))
+
+
+@pytest.mark.parametrize("side_stream", [False, True])
+@pytest.mark.parametrize("our_stream", [False, True])
+@pytest.mark.parametrize("wrap", [lambda array: array, cudrv.asarray])
+def test_torch_is_ordered_both_ways(torch, side_stream, our_stream, wrap):
+    with torch.cuda.stream(torch.cuda.Stream() if side_stream else torch.cuda.default_stream()):
+        x, y = torch.zeros(N, device="cuda"), torch.zeros(N, device="cuda")
+        ours, stream = (wrap(x), wrap(y)), cudrv.Stream() if our_stream else None
+        for step in range(1, 4):  # the first loads kernels, which synchronises
+            torch.cuda._sleep(SLOW)
+            x.fill_(2)
+            add(*ours, SLOW // 4, stream)
+            x.fill_(-1)
+            assert (y * 10).tolist() == [20 * step] * N
+    assert cudrv.stats().bytes_uploaded == cudrv.stats().bytes_downloaded == 0
+
+
+@pytest.mark.parametrize("side_stream", [False, True])
+def test_cupy_is_ordered_both_ways(cupy, side_stream):
+    with cupy.cuda.Stream(non_blocking=True) if side_stream else cupy.cuda.Stream.null:
+        x, y = cupy.zeros(N, np.float32), cudrv.zeros(N, np.float32)
+        z = cupy.zeros(N, np.float32)
+        for step in range(1, 4):
+            stall_cupy(cupy)
+            x.fill(2)
+            add(x, y, SLOW // 4)
+            add(y, z, SLOW // 4)
+            assert (z + 0).tolist() == [step * (step + 1)] * N
+
+
+def test_jax_arrays_are_read_and_never_written(jnp):
+    x, y = jnp.arange(N, dtype=np.float32) * 2, ONES.copy()
+    add(x, y)
+    np.testing.assert_array_equal(y, np.arange(N) * 2 + 1)
+    assert cudrv.asarray(x).ptr == x.unsafe_buffer_pointer()
+    for array in (x, cudrv.asarray(x)):
+        with pytest.raises(ValueError, match="read-only"):
+            add(ONES, array)
+    assert np.asarray(cudrv.asarray(jnp.ones(4, jnp.bfloat16))).astype(float).tolist() == [1] * 4
+
+
+def test_three_libraries_in_one_program(torch, cupy, jnp):
+    y = torch.zeros(N, device="cuda")
+    with cupy.cuda.Stream(non_blocking=True):
+        stall_cupy(cupy)
+        add(cupy.full(N, 2, np.float32), y)
+    add(jnp.ones(N), y)
+    add(ONES, y)
+    assert y.tolist() == [4] * N
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "given", "expected"),
+    [
+        ("twice_half", "float16", 1.5, 3),
+        ("twice_bfloat", "bfloat16", 1.5, 3),
+        ("conjugate", "complex64", 1 + 2j, 1 - 2j),
+        ("negate", "bool", True, False),
+    ],
+)
+def test_dtypes_in_and_out(torch, kernel, dtype, given, expected):
+    tensor = torch.full((8,), given, dtype=getattr(torch, dtype), device="cuda")
+    apply(kernel, tensor)
+    assert tensor.tolist() == [expected] * 8
+    back = torch.from_dlpack(cudrv.asarray(tensor).copy())
+    assert (back.dtype, back.tolist()) == (tensor.dtype, [expected] * 8)
+
+
+def test_refusals_give_the_fix(torch, cupy):
+    with pytest.raises(ValueError, match=r"tensor.contiguous\(\)"):
+        add(ONES, torch.zeros(N, device="cuda")[::2])
+    with pytest.raises(ValueError, match="ascontiguousarray"):
+        add(ONES, cupy.zeros(N, np.float32)[::2])
+    with pytest.raises(ValueError, match="resolve_conj"):
+        apply("conjugate", torch.ones(8, dtype=torch.complex64, device="cuda").conj())
+    with pytest.raises(TypeError, match=r"float32.*float64"):
+        add(ONES, cupy.zeros(N))
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_consumers_share_a_device_array(request, library):
+    module = request.getfixturevalue(library)
+    d, x = cudrv.zeros(N, np.float32), cudrv.asarray(ONES)
+    add(x, d, SLOW)
+    theirs = module.from_dlpack(d) if library == "torch" else module.asarray(d)
+    assert theirs.tolist() == [1] * N
+    for step in range(1, 4):
+        module.cuda._sleep(SLOW) if library == "torch" else stall_cupy(module)
+        theirs += 10
+        add(x, d, SLOW // 4)
+        assert theirs.tolist() == [1 + 11 * step] * N
+    theirs += 100
+    assert np.asarray(d).tolist() == [134] * N
+    del d
+    cudrv.configure(memory_limit=3 * ONES.nbytes)
+    others = [cudrv.zeros(N, np.float32) for _ in range(4)]
+    assert theirs.tolist() == [134] * N
+    del theirs, others, x
+    gc.collect()
+    assert cudrv.stats().live_bytes == 0
+
+
+def test_jax_shares_a_device_array(jnp):
+    d = cudrv.zeros(N, np.float32)
+    add(cudrv.asarray(ONES), d, SLOW)
+    theirs = jnp.from_dlpack(d)
+    assert float(theirs.sum()) == N
+    assert theirs.unsafe_buffer_pointer() == d.ptr
+
+
+def test_their_streams_as_ours(torch, cupy):
+    from cuda.core import Device
+
+    Device().set_current()
+    y = cudrv.zeros(N, np.float32)
+    streams = [torch.cuda.Stream(), cupy.cuda.Stream(), torch.cuda.default_stream(), Device().create_stream(), None]
+    x = cudrv.asarray(ONES)
+    for stream in streams:
+        add(x, y, SLOW // 10, stream)
+    assert np.asarray(y).tolist() == [len(streams)] * N
+
+
+def test_their_graph_capture_is_refused_by_name(torch):
+    x = torch.ones(N, device="cuda")
+    add(x, x)
+    cudrv.synchronize()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        x += 1
+        with pytest.raises(cudrv.Error, match="another library's graph capture"):
+            add(x, x)
+
+
+def test_exit_with_live_exports_is_clean(python):
+    done = python(
+        """
+        import cupy, jax.numpy, numpy, torch, cudrv
+        d = cudrv.zeros(1000, numpy.float32)
+        kept = torch.from_dlpack(d), cupy.asarray(d), jax.numpy.from_dlpack(d), cupy.from_dlpack(d)
+        guest = cudrv.asarray(torch.ones(3, device="cuda"))
+        kept[0].add_(1)
+        print(d[0].item())
+        """,
+        XLA_PYTHON_CLIENT_PREALLOCATE="false",
+    )
+    assert (done.returncode, done.stdout, done.stderr) == (0, "1.0\n", "")

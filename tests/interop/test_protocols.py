@@ -1,0 +1,302 @@
+"""DLPack and the CUDA Array Interface, with a small library of the tests' own as the other party."""
+
+import array
+import ctypes
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from interop_kernels import add, apply
+
+import cudrv
+from cudrv._array import export
+from cudrv._foreign import dlpack
+from cudrv._host import address_of
+
+pytestmark = pytest.mark.usefixtures("state")
+ONES = np.ones(8, np.float32)
+DELAY = 100_000
+
+
+class Other:
+    """An array of another library, which works on a stream of its own and never waits unless it reads."""
+
+    def __init__(self, ptr=None, count=8):
+        self.driver = cudrv.state.get_state()._memory.driver
+        self.stream = self.driver.create_stream()
+        self.ptr, self.count = ptr or self.driver.malloc(4096), count
+
+    def fill(self, value):
+        self.driver.fill(self.ptr, np.float32(value).tobytes(), 4 * self.count, self.stream)
+        return self
+
+    def read(self):
+        out = np.empty(self.count, np.float32)
+        self.driver.download(address_of(out), self.ptr, out.nbytes, self.stream)
+        self.driver.synchronize_stream(self.stream)
+        return out.tolist()
+
+    def __cuda_stream__(self):
+        return 0, self.stream
+
+
+class WithInterface(Other):
+    changes = ()
+
+    def __len__(self):
+        return self.count
+
+    @property
+    def __cuda_array_interface__(self):
+        fields = {"version": 3, "shape": (self.count,), "typestr": "<f4", "data": (self.ptr, False)}
+        return fields | {"stream": self.stream} | dict(self.changes)
+
+
+class WithDLPack(Other):
+    writeable, ordinal = True, 0
+
+    def __len__(self):
+        return self.count
+
+    def __dlpack_device__(self):
+        return dlpack.CUDA, self.ordinal
+
+    def __dlpack__(self, stream=None, max_version=None):
+        event = self.driver.create_event()
+        self.driver.record(event, self.stream)
+        self.driver.stream_wait(stream, event)
+        dtype = np.dtype(np.float32)
+        return export.capsule(export.Loan(self), self.ptr, (self.count,), dtype, self.writeable, 0, max_version)
+
+
+class WithOldDLPack(WithDLPack):
+    def __dlpack__(self, stream=None):
+        return super().__dlpack__(stream)
+
+
+PRODUCERS = pytest.mark.parametrize("producer", [WithInterface, WithDLPack, WithOldDLPack])
+
+
+@PRODUCERS
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_an_argument_is_ordered_both_ways_with_no_copy(producer, own_stream):
+    x, y = cudrv.asarray(ONES), producer().fill(5)
+    add(x, y, DELAY, cudrv.Stream() if own_stream else None)
+    assert y.read() == [6] * 8
+    assert (cudrv.stats().uploads, cudrv.stats().downloads) == (1, 0)
+
+
+@PRODUCERS
+def test_two_producers_in_one_call(producer):
+    x, y = producer().fill(2), WithInterface().fill(5)
+    add(x, y, DELAY)
+    x.fill(100)
+    assert x.read() == [100] * 8
+    assert y.read() == [7] * 8
+
+
+@PRODUCERS
+def test_asarray_shares_the_memory(producer):
+    other = producer().fill(1)
+    shared = cudrv.asarray(other)
+    assert (shared.ptr, shared.shape, shared.dtype, cudrv.stats().live_bytes) == (other.ptr, (8,), np.float32, 0)
+    for value in (2, 3, 4):
+        other.fill(value)
+        add(ONES, shared, DELAY)
+        assert other.read() == [value + 1] * 8
+    other.fill(9)
+    assert np.asarray(shared[2:4]).tolist() == [9, 9]
+
+
+@PRODUCERS
+@pytest.mark.parametrize("wrap", [lambda array: array, cudrv.asarray])
+def test_a_guest_is_held_until_the_work_is_done_and_never_reused(producer, wrap):
+    other, y = producer().fill(3), cudrv.zeros(8, np.float32)
+    alive, ptr = weakref.ref(other), other.ptr
+    add(wrap(other), y, DELAY)
+    del other
+    assert alive() is not None or producer is not WithInterface
+    cudrv.synchronize()
+    cudrv.reclaim()
+    assert alive() is None
+    assert np.asarray(y).tolist() == [3] * 8
+    assert cudrv.empty(8, np.float32).ptr != ptr
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "message"),
+    [
+        ({"strides": (8,)}, ValueError, "not C-contiguous.*copy"),
+        ({"typestr": "<f8"}, TypeError, "float32.*float64"),
+        ({"typestr": ">f4"}, TypeError, "byte-swapped"),
+        ({"mask": object()}, TypeError, "mask"),
+        ({"data": (address_of(ONES), False)}, ValueError, "not in any device's memory"),
+    ],
+)
+def test_unsuitable_arrays_are_refused(changes, kind, message):
+    y = WithInterface()
+    y.changes = changes
+    with pytest.raises(kind, match=f"Parameter 1 .*{message}"):
+        add(ONES, y)
+    assert cudrv.stats().uploads == 0
+
+
+def test_read_only_misaligned_and_distant_arrays_are_refused():
+    frozen, distant, odd = WithDLPack().fill(1), WithDLPack(), WithInterface()
+    frozen.writeable, distant.ordinal = False, 3
+    odd.ptr += 2
+    for array_, message in [(frozen, "read-only"), (cudrv.asarray(frozen), "read-only"), (distant, "on device 3")]:
+        with pytest.raises(ValueError, match=message):
+            add(ONES, array_)
+    for array_ in (odd, cudrv.asarray(odd)):
+        with pytest.raises(ValueError, match="multiple of 4"):
+            add(ONES, array_)
+    y = ONES.copy()
+    add(frozen, y)
+    assert y.tolist() == [2] * 8
+
+
+def test_another_librarys_stream():
+    other, y = Other(), cudrv.zeros(8, np.float32)
+    for stream in (other, None, other):
+        add(ONES, y, DELAY, stream)
+    assert np.asarray(y).tolist() == [3] * 8
+    with pytest.raises(TypeError, match="stream must be"):
+        add(ONES, y, stream="fast")
+
+
+def test_buffers_are_host_arrays():
+    buffer = array.array("f", [1, 2, 3])
+    add(memoryview(array.array("f", [10, 10, 10])).toreadonly(), buffer)
+    assert buffer.tolist() == [11, 12, 13]
+    in_ctypes = (ctypes.c_float * 3)(1, 1, 1)
+    add(buffer, in_ctypes)
+    assert list(in_ctypes) == [12, 13, 14]
+
+
+def test_something_that_numpy_can_only_copy_is_never_written():
+    class Copying:
+        def __len__(self):
+            return 8
+
+        def __array__(self, dtype=None, copy=None):
+            return ONES.copy()
+
+    y = ONES.copy()
+    add(Copying(), y)
+    assert y.tolist() == [2] * 8
+    with pytest.raises(ValueError, match="results would not reach it"):
+        add(ONES, Copying())
+
+
+def test_pandas_columns():
+    pandas = pytest.importorskip("pandas")
+    y = ONES.copy()
+    add(pandas.DataFrame({"x": ONES * 2})["x"], y)
+    assert y.tolist() == [3] * 8
+
+
+def test_cpu_tensors():
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("ml_dtypes")
+    y, small = torch.ones(8), torch.ones(8, dtype=torch.bfloat16)
+    with cudrv.run(y):
+        add(torch.ones(8, requires_grad=True), y)
+        add(ONES, y)
+    apply("twice_bfloat", small)
+    assert (y.tolist(), small.tolist()) == ([3] * 8, [2] * 8)
+
+
+# Arrays out
+
+
+def consume(d):
+    capsule = d.__dlpack__(max_version=(1, 0))
+    tensor, _ = dlpack.open_capsule(capsule)
+    other = Other(tensor.data, tensor.shape[0])
+    other.capsule = capsule
+    return other
+
+
+def test_the_capsule_describes_the_view():
+    d = cudrv.zeros((4, 3, 2), np.int16)
+    for max_version in (None, (1, 0)):
+        capsule = d[1:3].__dlpack__(max_version=max_version)
+        tensor, writeable = dlpack.open_capsule(capsule)
+        assert (tensor.data, tensor.device_type, tensor.device_id, writeable) == (d.ptr + 12, dlpack.CUDA, 0, True)
+        assert (tensor.shape[:3], tensor.strides[:3], tensor.dtype()) == ([2, 3, 2], [6, 2, 1], np.int16)
+    capsule = cudrv.empty(0, np.float32).__dlpack__()
+    assert dlpack.open_capsule(capsule)[0].data is None
+    assert np.from_dlpack(d, device="cpu").shape == (4, 3, 2)
+    with pytest.raises(BufferError, match="cannot describe"):
+        cudrv.empty(3, "i4,f4").__dlpack__()
+
+
+@pytest.mark.parametrize("make", [lambda: cudrv.zeros(8, np.float32), lambda: cudrv.use(np.zeros(8, np.float32))])
+@pytest.mark.parametrize("share", [consume, lambda d: Other(d.__cuda_array_interface__["data"][0])])
+def test_each_side_sees_the_others_writes(make, share):
+    d, x = make(), cudrv.asarray(ONES)
+    add(x, d, DELAY)
+    other = share(d)
+    assert other.read() == [1] * 8
+    for value in (10, 20, 30):
+        other.fill(value)
+        assert np.asarray(d).tolist() == [value] * 8
+        other.fill(value + 1)
+        add(x, d, DELAY)
+        assert other.read() == [value + 2] * 8
+
+
+def test_an_export_is_neither_spilled_nor_reused_nor_freed():
+    cudrv.configure(memory_limit=2 * 4096)
+    d = cudrv.zeros(1024, np.float32)
+    other = consume(d).fill(7)
+    with pytest.raises(cudrv.Error, match="export holds it"):
+        cudrv.free(d)
+    del d
+    rest = [cudrv.zeros(1024, np.float32) for _ in range(3)]
+    assert other.read() == [7] * 1024
+    with pytest.raises(cudrv.OutOfMemoryError, match="4 KiB pinned"):
+        cudrv.empty(2048, np.float32)
+    del other.capsule, rest
+    assert np.asarray(cudrv.zeros(2048, np.float32)).sum() == 0
+
+
+def test_reuse_waits_for_the_consumers_queued_work():
+    other = consume(cudrv.zeros(8, np.float32)).fill(7)
+    del other.capsule
+    fresh = cudrv.zeros(8, np.float32)
+    cudrv.synchronize()
+    other.read()
+    assert (fresh.ptr, np.asarray(fresh).tolist()) == (other.ptr, [0] * 8)
+
+
+def test_an_export_is_a_hold_on_the_host_array():
+    a = np.zeros(8, np.float32)
+    other = consume(cudrv.use(a)).fill(4)
+    with pytest.raises(cudrv.Error, match="export"):
+        cudrv.free(a)
+    with pytest.raises(ValueError, match="pinned"):
+        add(ONES[:4], a[::2])
+    del other
+    gc.collect()
+    cudrv.free(a)
+    assert (a.tolist(), a.flags.writeable) == ([4] * 8, True)
+
+
+def test_a_read_only_array_is_exported_read_only():
+    a = ONES.copy()
+    a.flags.writeable = False
+    d = cudrv.use(a)
+    capsule = d.__dlpack__(max_version=(1, 0))
+    assert dlpack.open_capsule(capsule)[1] is False
+    assert d.__cuda_array_interface__["data"][1] is True
+
+
+def test_rounding_is_given_back_before_a_block_is_pinned_under_a_limit():
+    cudrv.configure(memory_limit=100 * 4096)
+    d = cudrv.asarray(np.arange(41 * 1024, dtype=np.float32))
+    other = consume(d)
+    assert cudrv.empty(59 * 1024, np.float32).nbytes == 59 * 4096
+    assert other.read() == list(range(41 * 1024))
