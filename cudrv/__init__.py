@@ -8,6 +8,7 @@ from cudrv import nursery, remote, state, table
 from cudrv._api.holds import free, modify, peek, run, use
 from cudrv._api.runtime import configure, device, reclaim, stats
 from cudrv._api.streams import Stream, synchronize, timer
+from cudrv._api.tracing import memory_summary, tracing
 from cudrv._array import DeviceArray, asarray, empty, zeros
 from cudrv._errors import CompileError, CudaError, Error, LayoutWarning, NoDeviceError, OutOfMemoryError
 from cudrv._graph import capture
@@ -34,6 +35,7 @@ __all__ = [
     "empty",
     "free",
     "kernel",
+    "memory_summary",
     "modify",
     "module",
     "nursery",
@@ -48,6 +50,7 @@ __all__ = [
     "synchronize",
     "table",
     "timer",
+    "tracing",
     "use",
     "writeonly",
     "zeros",

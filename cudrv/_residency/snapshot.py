@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator
 
 from cudrv import _trace
-from cudrv._residency.core import everyone, reentered
+from cudrv._residency.core import everyone
 from cudrv._residency.holds import holds_of
 from cudrv._residency.model import Buffer, Span
 from cudrv._residency.residency import Residency
@@ -61,10 +61,8 @@ def introduce(sink: _trace.Sink) -> None:
     memories: list[Residency] = [memory for memory in everyone if memory.driver.fault is None]
     with contextlib.ExitStack() as locks:
         for memory in memories:
-            if memory.busy():
-                raise reentered()
+            memory.exclusively(lambda: None)  # buries the dead, and refuses a call from a finalizer
             locks.enter_context(memory.lock)
-            memory.exclusively(lambda: None)  # buries the dead
         for memory in memories:
             for kind, fields, site in _events(memory):
                 sink(kind, {"state": memory.key, **fields}, _trace.now(), site, False)

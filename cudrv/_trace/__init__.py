@@ -1,32 +1,46 @@
 """Structured events, and the sinks that receive them.
 
 Callers write `if _trace.on: _trace.emit(...)`, so that an event costs one test while nobody listens.
-`emit` takes no lock: the tuple of sinks is replaced, never changed.
+`emit` takes no lock: the tuple of sinks is replaced, never changed. A sink is called from any thread, under any
+lock, and again from a finalizer that interrupts it; so it must neither raise nor wait, nor change the fields.
 """
 
+import contextlib
 import os
 import sys
-import threading
-import time
 from collections.abc import Callable
+from time import perf_counter
 from types import CodeType, FrameType
 from typing import Any
 
-Event = dict[str, Any]
-Sink = Callable[[Event], None]
+Fields = dict[str, Any]  # JSON values
 Site = tuple[CodeType, int] | None  # a code object and an instruction: finding the line can wait
+Sink = Callable[[str, Fields, float, Site, bool], None]  # kind, fields, time, site; will these fields come again?
 
 on = False
 _sinks: tuple[Sink, ...] = ()
-_START = time.perf_counter()
+_START = perf_counter()
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
+def now() -> float:
+    """Seconds since cudrv was imported."""
+    return perf_counter() - _START
+
+
 def emit(kind: str, **fields: Any) -> None:
-    """Hand one event to every sink. Fields are JSON values."""
-    event = {"event": kind, "time": time.perf_counter() - _START, "thread": threading.get_native_id(), **fields}
+    """Hand one event to every sink. Its site is the user's calling line, unless a `site` is given."""
+    site = fields.pop("site") if "site" in fields else user_site()
+    time = perf_counter() - _START
     for sink in _sinks:
-        sink(event)
+        sink(kind, fields, time, site, False)
+
+
+def repeat(kind: str, fields: Fields) -> None:
+    """`emit`, for fields that the caller keeps, never changes and sends again: sinks may remember their text."""
+    site, time = user_site(), perf_counter() - _START
+    for sink in _sinks:
+        sink(kind, fields, time, site, True)
 
 
 def attach(sink: Sink) -> None:
@@ -41,18 +55,37 @@ def detach(sink: Sink) -> None:
     on = bool(_sinks)
 
 
+def silence() -> tuple[Sink, ...]:
+    """Detach every sink, and return them."""
+    global _sinks, on
+    before, _sinks, on = _sinks, (), False
+    return before
+
+
+class _OurFiles(dict[str, bool]):
+    def __missing__(self, file: str) -> bool:
+        ours = file.startswith(PACKAGE) or file == contextlib.contextmanager.__code__.co_filename
+        if not file.startswith("<"):  # generated names are endless
+            self[file] = ours
+        return ours
+
+
+_ours = _OurFiles()
+
+
 def is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(PACKAGE) or frame.f_globals.get("__name__") == "contextlib"
+    return _ours[frame.f_code.co_filename]
 
 
 def user_site() -> Site:
     """The innermost caller that is not cudrv."""
-    frame = sys._getframe(1)
-    while is_ours(frame):
-        if frame.f_back is None:
-            return None
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        if not _ours[code.co_filename]:
+            return code, frame.f_lasti
         frame = frame.f_back
-    return frame.f_code, frame.f_lasti
+    return None
 
 
 def locate(site: Site) -> tuple[str, int]:
@@ -66,3 +99,10 @@ def locate(site: Site) -> tuple[str, int]:
 
 def show_site(site: Site) -> str:
     return "{}:{}".format(*locate(site))
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelt out, so that a terminal cannot act on them."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -1,21 +1,125 @@
-"""Which sinks listen, according to the settings."""
+"""Which sinks listen: those that the settings ask for, and the files of `tracing` blocks.
 
-import sys
+`_changing` is taken before any state's lock. The sinks' own modules are imported only when they are wanted.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from cudrv import _config, _trace
 
+if TYPE_CHECKING:
+    from cudrv._trace.dump import Totals
+    from cudrv._trace.writer import Writer
 
-def _dump(event: _trace.Event) -> None:
-    fields = " ".join(f"{key}={value}" for key, value in event.items() if key not in ("event", "time", "thread"))
-    sys.stderr.write(f"[{event['time']:8.3f}] gc: {event['event']}: {fields}\n")
+# The layers above replace these: one attaches a sink after telling it what exists, the other is told whether
+# any file is being written.
+introduce: Callable[[_trace.Sink], None] = _trace.attach
+on_recording: Callable[[bool], None] = lambda _recording: None  # noqa: E731
+
+_changing = threading.RLock()
+_flags: frozenset[str] = frozenset()
+_path: str | None = None
+_by_flag: dict[str, _trace.Sink] = {}
+_totals: "Totals | None" = None
+_configured: "Writer | None" = None
+_writers: "list[Writer]" = []
+_suspended = 0
+
+
+def _sink_for(flag: str) -> _trace.Sink:
+    global _totals
+    from cudrv._trace import bridges, dump
+
+    if flag == "dump-gc-stats":
+        _totals = _totals or dump.Totals()
+        return _totals
+    if flag.startswith("dump-"):
+        return dump.Dump(flag.removeprefix("dump-"))
+    return bridges.Log() if flag == "log" else bridges.Nvtx()
 
 
 def apply(settings: _config.Settings) -> None:
+    """Idempotent. If it raises, nothing has changed."""
+    global _flags, _path, _by_flag, _configured
+    if _suspended or (settings.flags == _flags and settings.trace == _path):
+        return
+    with _changing:
+        by_flag = {flag: _by_flag.get(flag) or _sink_for(flag) for flag in sorted(settings.flags - {"check-host"})}
+        if settings.trace != _path:
+            old, _configured = _configured, None if settings.trace is None else start(settings.trace)
+            _path = settings.trace
+            if old is not None:
+                stop(old)
+        for sink in _by_flag.values():
+            if sink not in by_flag.values():
+                _trace.detach(sink)
+        for sink in by_flag.values():
+            if sink not in _by_flag.values():
+                _trace.attach(sink)
+        _flags, _by_flag = settings.flags, by_flag
+
+
+def start(path: str) -> "Writer":
+    """Begin a trace file."""
+    from cudrv._trace.writer import Writer
+
+    with _changing:
+        writer = Writer(path)
+        try:
+            _writers.append(writer)
+            on_recording(True)
+            introduce(writer)
+        except BaseException:
+            stop(writer)
+            raise
+        return writer
+
+
+def stop(writer: "Writer") -> None:
     """Idempotent."""
-    _trace.detach(_dump)
-    if "dump-gc" in settings.flags:
-        _trace.attach(_dump)
+    with _changing:
+        _trace.detach(writer)
+        writer.close()
+        if writer in _writers:
+            _writers.remove(writer)
+        on_recording(bool(_writers))
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """For replay, whose events are nobody's business, and whose tables must not start a trace over the one read."""
+    global _suspended
+    with _changing:
+        before = _trace.silence()
+        _suspended += 1
+        try:
+            yield
+        finally:
+            _suspended -= 1
+            for sink in before:
+                _trace.attach(sink)
 
 
 def finish(counters: list[dict[str, int]]) -> None:
-    """At exit, with each state's counters."""
+    """At exit, with each state's counters. The files stay open, for the exit hooks that follow."""
+    for writer in list(_writers):
+        writer.stop_buffering()
+    if "dump-gc-stats" in _flags and _totals is not None:
+        _totals.dump(counters, _trace.now())
+
+
+def _leave_to_parent() -> None:
+    """A forked child that goes on to use cudrv claims a file of its own."""
+    global _changing, _path, _configured
+    _changing = threading.RLock()
+    while _writers:
+        _trace.detach(_writers[-1])
+        _writers.pop().abandon()
+    _path = _configured = None
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

@@ -1,0 +1,165 @@
+"""The trace file's writer. docs/tracing.md describes the format.
+
+An event is written at once, unless the last write was under a millisecond ago: a system call for each launch
+would cost more than the launch. A thread writes what a burst leaves behind. Lines wait in a deque, and an event
+never waits long for `_writing`, so it is safe under any lock and in any finalizer. A line that defines a site is
+queued before any that names it.
+"""
+
+import contextlib
+import itertools
+import json
+import linecache
+import os
+import sys
+import threading
+import time
+import warnings
+from collections import deque
+
+from cudrv import _trace
+from cudrv._errors import Error
+from cudrv._trace import Fields, Site
+from cudrv._trace.claim import claim, is_worker
+from cudrv._trace.dump import say
+from cudrv._version import __version__
+
+FORMAT, VERSION = "cudrv-trace", 1
+
+_BURST = 0.001  # seconds
+_SWEEP = 0.05
+_PATIENCE = 2.0
+_MOST_WAITING = 100_000  # lines; beyond it, threads wait for a slow disk
+_REMEMBERED = 4096
+_LONGEST_SOURCE = 200
+
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=str).encode
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.text = f',"thread":{threading.get_native_id()}'  # a system call, so it is made once
+
+
+class Writer:
+    def __init__(self, path: str) -> None:
+        try:
+            descriptor, self.path = claim(path)
+        except OSError as error:
+            raise Error(
+                f"The trace cannot be written to {path}: {error.strerror}. Name a file in a folder that exists and "
+                "can be written."
+            ) from None
+        if self.path != path:
+            say(_trace.printable(f"cudrv: {path} is for another process or trace; writing {self.path}") + "\n")
+        self._descriptor: int | None = descriptor
+        self._lines: deque[str] = deque()
+        self._writing = threading.RLock()
+        self._inside = False  # this thread's own write, if it has the lock
+        self._burst, self._due = _BURST, 0.0
+        self._thread = _Thread()
+        self._numbers = itertools.count(1)
+        # By id, since code objects hash slowly and compare equal across files. Each value keeps its id in use.
+        self._sites: dict[tuple[int, int], tuple[str, Site]] = {}
+        self._places: dict[tuple[str, int, str], str] = {}
+        self._texts: dict[int, tuple[str, Fields]] = {}
+        header = {"format": FORMAT, "version": VERSION, "cudrv": __version__, "pid": os.getpid()}
+        program = os.path.basename(sys.argv[0]) if sys.argv else ""
+        self._lines.append(_encode(header | {"program": program, "epoch": time.time() - _trace.now()}) + "\n")
+        self.flush()
+        if is_worker():  # pools end theirs with a signal, or with os._exit
+            self.stop_buffering()
+            return
+        try:
+            threading.Thread(target=self._sweep, name="cudrv trace", daemon=True).start()
+        except RuntimeError:  # as in an exit hook
+            self.stop_buffering()
+
+    def __call__(self, kind: str, fields: Fields, time: float, site: Site, repeats: bool) -> None:
+        if self._descriptor is None:
+            return
+        where = "" if site is None else (self._sites.get((id(site[0]), site[1])) or self._define(site))[0]
+        if repeats:
+            rest = (self._texts.get(id(fields)) or self._remember(fields))[0]
+        else:
+            rest = f",{_encode(fields)[1:]}" if fields else "}"
+        self._lines.append(f'{{"event":"{kind}","time":{time:.6f}{self._thread.text}{where}{rest}\n')
+        if time >= self._due:
+            self._due = time + self._burst
+            self.flush(_PATIENCE if len(self._lines) > _MOST_WAITING else 0)
+
+    def _remember(self, fields: Fields) -> tuple[str, Fields]:
+        if len(self._texts) >= _REMEMBERED:
+            self._texts.clear()
+        entry = self._texts[id(fields)] = (f",{_encode(fields)[1:]}" if fields else "}", fields)
+        return entry
+
+    def _define(self, site: Site) -> tuple[str, Site]:
+        assert site is not None
+        if len(self._sites) >= _REMEMBERED:
+            self._sites.clear()
+            self._places.clear()
+        file, line = _trace.locate(site)
+        place = (file, line, linecache.getline(file, line).strip()[:_LONGEST_SOURCE])
+        if (text := self._places.get(place)) is None:
+            number = next(self._numbers)
+            definition = {"event": "site", "id": number, "file": file, "line": line, "source": place[2]}
+            self._lines.append(_encode(definition) + "\n")
+            text = self._places[place] = f',"site":{number}'
+        entry = self._sites[id(site[0]), site[1]] = (text, site)
+        return entry
+
+    def _sweep(self) -> None:
+        while self._descriptor is not None:
+            time.sleep(_SWEEP)
+            self.flush()
+
+    def flush(self, patience: float = _PATIENCE) -> None:
+        """Write what is waiting, unless another thread is still doing that after `patience` seconds."""
+        if not self._lines or not self._writing.acquire(timeout=patience):
+            return
+        try:
+            if not self._inside:
+                self._write()
+        except OSError as error:
+            self.abandon()
+            self._warn(error.strerror)
+        finally:
+            self._writing.release()
+
+    def _write(self) -> None:
+        try:
+            self._inside = True
+            lines = self._lines
+            data = memoryview("".join([lines.popleft() for _ in range(len(lines))]).encode())
+            while data and self._descriptor is not None:
+                data = data[os.write(self._descriptor, data) :]
+        finally:
+            self._inside = False
+
+    def _warn(self, problem: str | None) -> None:
+        message = f"The trace {self.path} stops here: {problem}. The program goes on; make room to trace all of it."
+        try:
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        except RuntimeWarning:  # warnings are errors, and this one must not cost the job
+            say(f"cudrv: {_trace.printable(message)}\n")
+
+    def stop_buffering(self) -> None:
+        """For the end of the process, when no thread can be relied on."""
+        self._burst = self._due = 0.0
+        self.flush()
+
+    def abandon(self) -> None:
+        """Close without writing or locking, as a forked child must."""
+        descriptor, self._descriptor = self._descriptor, None
+        self._lines.clear()
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+
+    def close(self) -> None:
+        """Idempotent."""
+        if self._descriptor is not None:
+            self.flush()
+            with self._writing:
+                self.abandon()
