@@ -14,11 +14,10 @@ _TRACE_LINES = 120
 reached = Counter()  # steps, trace events and outcomes, in this process
 
 
-def count_event(event):
-    kind = event["event"]
+def count_event(kind, fields, *_):
     if kind == "evict":
-        kind = f"evict/{event['reason']}"
-    elif event.get("direct"):
+        kind = f"evict/{fields['reason']}"
+    elif fields.get("direct"):
         kind = f"{kind}/page-locked"
     reached[kind] += 1
 
@@ -93,20 +92,21 @@ first_step = _recording(stateful.initialize)
 
 def _gc_trace(machine, program):
     """By a replay, since the search runs many programs with no sink."""
-    events = deque(maxlen=_TRACE_LINES)
-    with listening(events.append), contextlib.suppress(Exception):
+    lines = deque(maxlen=_TRACE_LINES)
+
+    def note(kind, fields, *_):
+        lines.append(" ".join([kind, *(f"{key}={value}" for key, value in fields.items())]))
+
+    with listening(note), contextlib.suppress(Exception):
         replay = machine()
         try:
             for name, arguments in program:
-                events.append({"event": f"-- {name}"})
+                lines.append(f"-- {name}")
                 getattr(replay, name)(**arguments)
         finally:
-            trace = list(events)
+            trace = "\n".join(lines)
             replay.teardown()
-    return "\n".join(
-        " ".join([event["event"], *(f"{k}={v}" for k, v in event.items() if k not in ("event", "time", "thread"))])
-        for event in trace
-    )
+    return trace
 
 
 class _Enough(BaseException):
