@@ -1,0 +1,67 @@
+"""What cudrv loads, and what it says when something that it needs is not there."""
+
+import re
+
+import pytest
+
+FIRST_CALL = """
+import numpy as np, cudrv
+x = np.zeros(4, np.float32)
+try:
+    {call}
+except Exception as error:
+    print(type(error).__name__, error)
+assert x.flags.writeable and not x.any()
+"""
+KERNEL = 'cudrv.kernel("__global__ void one(float* x) { x[0] = 1; }", "one")'
+
+
+@pytest.fixture
+def failure(interpreter, tmp_path):
+    def message(call, prelude="", **variables):
+        source = prelude + FIRST_CALL.format(call=call)
+        result = interpreter("-c", source, CUDRV_CACHE_DIR=tmp_path / "cache", **variables)
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout
+
+    return message
+
+
+def test_import_loads_no_driver_and_no_other_library(interpreter):
+    source = (
+        "import sys, numpy\n"
+        "before = set(sys.modules)\n"
+        "import cudrv\n"
+        "loaded = set(sys.modules) - before\n"
+        "print(*sorted({name.partition('.')[0] for name in loaded} - sys.stdlib_module_names - {'numpy'}))\n"
+        "print('cudrv._sim' in loaded, any(name in open('/proc/self/maps').read() for name in ('libcuda', 'nvrtc')))"
+    )
+    result = interpreter("-c", source, CUDRV_DEVICE="not even a device")
+    assert result.stdout.splitlines() == ["cudrv", "False False"], result.stderr
+
+
+def test_no_driver(failure, no_driver):
+    message = failure(f"{KERNEL}[1, 1](x)", no_driver, CUDRV_DEVICE=None)
+    assert re.match("NoDeviceError .*driver could not be loaded.*Install the driver.*CUDRV_DEVICE=sim", message)
+
+
+@pytest.mark.gpu
+def test_no_visible_gpu(failure):
+    message = failure(f"{KERNEL}[1, 1](x)", CUDA_VISIBLE_DEVICES="")
+    assert re.match("NoDeviceError .*CUDA_VISIBLE_DEVICES.*CUDRV_DEVICE=sim", message)
+
+
+def test_no_nvrtc(failure, no_nvrtc):
+    message = failure(f"{KERNEL}.compile('sm_90')", no_nvrtc)
+    assert re.match("CompileError NVRTC was not found.*pip install .*cu13.*cu12", message)
+
+
+@pytest.mark.parametrize("variables", [{"PATH": "", "CXX": None}, {"CXX": "absent++"}])
+def test_no_host_compiler_for_the_simulator(failure, variables):
+    message = failure(f"{KERNEL}[1, 1](x)", CUDRV_DEVICE="sim", **variables)
+    assert re.match(r"CompileError The simulator needs a C\+\+ compiler.*apt install g\+\+.*CXX", message)
+
+
+def test_no_dask(failure):
+    message = failure("import cudrv.dask", "import sys; sys.modules['distributed'] = None")
+    assert re.match(r"ImportError .*pip install 'dask\[distributed\]'", message)
