@@ -1,0 +1,189 @@
+"""The three ways between host and device: one packed copy, the ring, and page-locked memory."""
+
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from shared_kernels import SHAPE, copy, counting, inc, kernels, ramp
+
+import cudrv
+from cudrv._driver.abi import Status
+
+pytestmark = pytest.mark.usefixtures("state")
+
+MIB = 1 << 20
+
+
+def noise(nbytes):
+    return np.frombuffer(np.random.default_rng(nbytes).bytes(nbytes), np.uint8).copy()
+
+
+def sweep(arrays, turns=3):
+    """With room for one 4 MiB array only, each call moves one up and another down."""
+    cudrv.configure(memory_limit=4 * MIB)
+    for _ in range(turns):
+        for a in arrays:
+            inc(a)
+
+
+@pytest.mark.parametrize("nbytes", [1, MIB, MIB + 1, 3 * MIB - 5, 33 * MIB + 3])
+def test_every_byte_makes_the_round_trip(nbytes):
+    a = noise(nbytes)
+    d = cudrv.asarray(a)
+    kernels["inc_byte"][1, 1](d, nbytes - 1)
+    a[-1:] += 1
+    assert np.array_equal(np.asarray(d), a)
+
+
+@pytest.mark.sim
+def test_small_arguments_share_one_copy_each_way_and_start_no_thread(simulator):
+    threads, x, y = set(threading.enumerate()), ramp(1024), ramp(1024)
+    assert simulator.pinned_bytes() == 0
+    kernels["inc_both"][SHAPE](x, y, 1024)
+    assert (simulator.calls["cuMemcpyHtoDAsync_v2"], simulator.calls["cuMemcpyDtoHAsync_v2"]) == (1, 1)
+    assert set(threading.enumerate()) <= threads
+    assert_array_equal(y - x, 9)
+
+
+def test_queued_small_uploads_do_not_overwrite_each_other():
+    a, targets = ramp(), [cudrv.empty(16, np.float32) for _ in range(8)]
+    for value, d in enumerate(targets):
+        a[:] = value
+        copy(a, d)
+    assert [d[15].item() for d in targets] == list(range(8))
+
+
+def test_a_large_upload_waits_for_the_work_on_its_block():
+    d, out = cudrv.asarray(np.ones(MIB, np.float32)), cudrv.empty(MIB, np.float32)
+    kernels["late_copy"][SHAPE](d, out, MIB)
+    d[...] = np.zeros(MIB, np.float32)
+    assert np.asarray(out).all()
+
+
+@pytest.mark.parametrize(
+    "view_of",
+    [
+        lambda a: a[::-3],
+        lambda a: a.reshape(1500, 1001).T,
+        lambda a: a.reshape(3, 500, 1001)[::-1, 1:, :-2],
+        lambda a: a.reshape(2, -1)[:, 1:],
+        lambda a: a.view("V12")[::2],
+        lambda a: a.view(f"V{300300 * 4}")[::2],
+    ],
+    ids=["reversed", "fortran", "padded", "long rows", "odd elements", "huge elements"],
+)
+def test_large_strided_arrays_are_packed_and_scattered(view_of):
+    source, target, expected = ramp(1501500), np.zeros(1501500, np.float32), np.zeros(1501500, np.float32)
+    nbytes = view_of(source).nbytes
+    assert np.asarray(cudrv.asarray(view_of(source))).tobytes() == view_of(source).tobytes()
+    kernels["copy_bytes"][SHAPE](view_of(source).copy(), cudrv.packed(view_of(target)), nbytes)
+    view_of(expected)[...] = view_of(source)
+    assert np.array_equal(target, expected)
+
+
+def test_a_large_strided_view_passed_twice_is_written_once():
+    a = np.zeros(MIB // 2, np.float32)
+    for _ in range(10):
+        kernels["inc_both"][SHAPE](a[::2], a[::2], a.size // 2)
+    assert (a[::2] == 110).all()
+
+
+def test_packing_needs_no_second_full_copy():
+    a = np.ones(8 * MIB, ">f4")[::2]
+    inc(a, 1)
+    tracemalloc.start()
+    try:
+        inc(a, 1)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < a.nbytes / 4
+    assert a[:2].tolist() == [3, 1]
+
+
+@pytest.mark.parametrize("size", [16, MIB])
+def test_a_read_only_memmap_is_read_plain_and_held(tmp_path, size):
+    ramp(size).tofile(tmp_path / "data")
+    mapped, out = np.memmap(tmp_path / "data", np.float32, "r"), np.zeros(size, np.float32)
+    kernels["axpy"][SHAPE](1, mapped, out, size)
+    with cudrv.run(mapped):
+        for _ in range(4):
+            kernels["axpy"][SHAPE](1, mapped, out, size)
+            cudrv.configure(memory_limit=1)
+            cudrv.configure(memory_limit=None)
+    assert np.array_equal(out, 5 * ramp(size))
+    with pytest.raises(ValueError, match="read-only"):
+        inc(mapped)
+
+
+@pytest.mark.parametrize("place", [np.asarray, cudrv.asarray])
+def test_memory_that_keeps_moving_stays_right(place):
+    arrays = [place(np.full(MIB, value, np.float32)) for value in range(3)]
+    with cudrv.run(*arrays):
+        sweep(arrays)
+        with cudrv.modify(arrays[1]) as view:
+            view *= 2
+        inc(arrays[2][1:])
+        arrays[0] = cudrv.asarray(cudrv.peek(arrays[0]))
+        sweep(arrays, 1)
+    assert [cudrv.peek(a)[[0, -1]].tolist() for a in arrays] == [[4, 4], [9, 9], [6, 7]]
+
+
+@pytest.mark.sim
+def test_user_memory_is_locked_only_while_a_run_holds_it(simulator):
+    arrays = [np.zeros(MIB, np.float32) for _ in range(2)]
+    for a in arrays:
+        cudrv.use(a)
+    sweep(arrays)
+    assert simulator.registered() == {}
+    with cudrv.run(*arrays):
+        sweep(arrays)
+        assert simulator.registered() == {a.ctypes.data: a.nbytes for a in arrays}
+    assert simulator.registered() == {}
+    assert all((a == 6).all() for a in arrays)
+    assert simulator.pinned_bytes() < 256 * MIB
+
+
+@pytest.mark.sim
+def test_spill_storage_is_unlocked_when_its_array_dies(simulator):
+    arrays = [cudrv.zeros(MIB, np.float32) for _ in range(2)]
+    sweep(arrays)
+    assert len(simulator.registered()) == 2
+    del arrays
+    cudrv.synchronize()
+    assert simulator.registered() == {}
+
+
+@pytest.mark.sim
+@pytest.mark.parametrize("symbol", ["cuMemHostAlloc", "cuMemHostRegister_v2", "cuStreamCreate", "cuEventCreate"])
+def test_copies_still_work_where_their_resources_cannot_be_had(simulator, symbol):
+    simulator.fail(symbol, Status.OUT_OF_MEMORY, times=10**6)
+    small, strided, arrays = ramp(), ramp(MIB), [ramp(MIB), ramp(MIB)]
+    inc(small)
+    inc(strided[::2])
+    with cudrv.run(*arrays):
+        sweep(arrays)
+    assert simulator.calls[symbol] > 0
+    assert_array_equal(small, ramp() + 1)
+    assert np.array_equal(strided[::2], strided[1::2])
+    assert all(np.array_equal(a, ramp(MIB) + 3) for a in arrays)
+
+
+@pytest.mark.gpu
+def test_an_array_past_four_gibibytes_works():
+    size = 2**32 + 2**20 + 3
+    if cudrv.device().total_memory < 3 * size:
+        pytest.skip("this GPU is too small")
+    a = np.zeros(size, np.uint8)
+    a[[2**31, 2**32, -1]] = 1, 2, 3
+    with counting() as change:
+        kernels["inc_byte"][1, 1](a, size - 1)
+    assert change.bytes_uploaded == change.bytes_downloaded == size
+    d = cudrv.use(a)
+    kernels["inc_byte"][1, 1](d[2**32 :], 0)
+    assert np.flatnonzero(cudrv.peek(a)).tolist() == [2**31, 2**32, size - 1]
+    assert a[[2**31, 2**32, -1]].tolist() == [1, 3, 4]
+    d.fill(9)
+    assert d.copy()[-1].item() == 9
