@@ -117,10 +117,12 @@ class DevicePlugin(WorkerPlugin):
         self._take_share(serial, users)
 
     def teardown(self, worker: Worker) -> None:
-        """Dask calls this when the plugin is removed or replaced. The worker's own settings return."""
+        """Dask calls this when the plugin is removed or replaced. The worker's own limit returns."""
         worker.stream_handlers[_SHARE_MESSAGE] = lambda serial, users: None
         if (own := _own_settings.pop(worker.address, None)) and not _own_settings:
-            state._configure(_config.settings()._replace(device=own.device, memory_limit=own.memory_limit))
+            now = _config.settings()
+            device = own.device if state._started() is None else now.device  # a started one cannot change
+            state._configure(now._replace(device=device, memory_limit=own.memory_limit))
 
     def _candidates(self, configured: DeviceChoice) -> list[DeviceChoice]:
         wanted = self._devices or [configured]
@@ -128,9 +130,15 @@ class DevicePlugin(WorkerPlugin):
         api = Api(state._library(simulated))
         named = [_device.select(api, device.ordinal).ordinal for device in wanted]  # raises for a missing one
         ordinals = list(range(api.device_count())) if any(device.ordinal is None for device in wanted) else named
-        if (started := state._started()) is not None and started.device.ordinal in ordinals:
-            ordinals = [started.device.ordinal]
-        return [DeviceChoice(simulated, ordinal) for ordinal in ordinals]
+        candidates = [DeviceChoice(simulated, ordinal) for ordinal in ordinals]
+        if (started := state._started()) is None:
+            return candidates
+        if (in_use := DeviceChoice(started._simulated, started.device.ordinal)) not in candidates:
+            raise Error(
+                f"This worker has used device {in_use} already, and cannot change to another. Add it to `devices`, "
+                "or call client.restart() before registering the plugin."
+            )
+        return [in_use]
 
     def _take_share(self, serial: int, users: int) -> None:
         if serial <= self._serial:  # the reply to a claim can be overtaken

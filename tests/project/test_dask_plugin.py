@@ -112,8 +112,12 @@ def test_devices_are_dealt_out_by_host_as_workers_come_and_go():
         finally:
             client.sync(elsewhere.close)
 
+        # The restarted worker has not used its device yet, so it gets its own choice back too.
         client.unregister_worker_plugin("cudrv")
-        assert seats(client) == {("sim", "60 MiB"): 2}
+        assert seats(client) == {("sim", "60 MiB"): 1, (f"sim:{3 - ordinals[alone]}", "60 MiB"): 1}
+        on_each(client, cudrv.device)
+        with pytest.raises(cudrv.Error, match=r"has used device sim:\d already.*client.restart"):
+            client.register_plugin(DevicePlugin(devices=[1]))
         with pytest.raises(cudrv.NoDeviceError, match=r"no device 7.*from 0 to 3"):
             client.register_plugin(DevicePlugin(devices=[7]))
 
@@ -122,13 +126,19 @@ async def _start_worker(scheduler, host):
     return await distributed.Nanny(scheduler, host=host, nthreads=1, dashboard=False, env={"CUDRV_DEVICE": "sim"})
 
 
+@pytest.mark.parametrize(("visible", "names"), [(None, ["0", "1"]), ("3, 1", ["3", "1"]), ("GPU-a,2", ["GPU-a", "2"])])
+def test_a_gpu_is_known_by_its_entry_in_cuda_visible_devices(monkeypatch, visible, names):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
+    assert [cudrv.dask._host_wide_name(cudrv._config.parse_device(ordinal)) for ordinal in (0, 1)] == names
+
+
 def test_workers_in_one_process_share_its_device_and_the_whole_limit():
-    started = cudrv.device()
+    started, own_limit = cudrv.device(), cudrv._config.settings().memory_limit
     with cluster_of(2, processes=False) as client:
         client.register_plugin(DevicePlugin(memory_limit="64MiB"))
         assert set(on_each(client, lambda: (os.getpid(), cudrv.device())).values()) == {(os.getpid(), started)}
         assert [limit for _, limit in seats(client)] == ["64 MiB"]
-    assert cudrv._config.settings().memory_limit is None
+    assert cudrv._config.settings().memory_limit == own_limit
 
 
 @pytest.mark.parametrize(
