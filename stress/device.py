@@ -13,7 +13,7 @@ UNBOUNDED = 1 << 62
 
 
 def on_simulator():
-    """This starts the global state, which keeps the context alive for all the others."""
+    """Is the current state simulated? Outside any other, this starts the global one, which keeps the context alive."""
     return cudrv.device().name == "cudrv simulator"
 
 

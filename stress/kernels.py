@@ -9,6 +9,7 @@ import functools
 import numpy as np
 
 import cudrv
+from stress.device import on_simulator
 
 C_TYPES = {"u1": "unsigned char", "u4": "unsigned int", "u8": "unsigned long long"}
 
@@ -72,9 +73,8 @@ def module():
     return built
 
 
-@functools.cache
 def _threads():
-    return 2 if cudrv.device().name == "cudrv simulator" else 256
+    return 2 if on_simulator() else 256
 
 
 def launch(effect, x, y, salt, stream=None, linger=False):

@@ -49,12 +49,18 @@ class Machine(stateful.RuleBasedStateMachine):
     def finish(self):
         """The checks at the end of a program that has not failed."""
 
+    def evidence(self):
+        """Lines to add to the report of a failure."""
+        return []
+
     @contextlib.contextmanager
     def watching(self):
         try:
             yield
-        except BaseException:
+        except BaseException as error:
             self.failed = True
+            for line in self.evidence():
+                error.add_note(line)
             raise
 
     def teardown(self):

@@ -118,6 +118,9 @@ class LawMachine(Machine):
             self._leave(-1, failing=False)
         self.world.close(View(0))
 
+    def evidence(self):
+        return self.world.meter.misuse() if self.slots else []
+
     def part(self, view):
         return Part(self.slots[view.slot], view)
 

@@ -1,0 +1,1 @@
+"""One fault at each point of each operation, on the simulator."""

@@ -1,0 +1,164 @@
+"""A full device with results in every place that can hold them, and the operations to be spoiled there."""
+
+import numpy as np
+
+import cudrv
+from stress import kernels
+from stress.neighbour import Neighbour
+
+LIMIT = 8 * 4096  # four arrays
+SALT = 7
+HOST_ARRAYS = ("used", "borrowed", "away", "plain")
+
+
+class Scene:
+    """`before` has each array's true contents. Their lengths differ, so that a message tells them apart."""
+
+    def __init__(self, meter):
+        kernels.module()
+        self.meter, self.state = meter, meter.open_state()
+        self.neighbour = Neighbour(meter.driver, 0)
+        self.before, self.arrays = {}, {}
+
+    def fill(self):
+        self.state._memory.set_limit(LIMIT)
+        self.meter.limit = LIMIT
+        for number, name in enumerate(["spilled", "away", "borrowed", "used", "device", "plain"]):
+            self.before[name] = data = np.arange(2048 - 2 * number, dtype=np.uint32) + (number << 16)
+            if name == "borrowed":
+                self.arrays[name] = np.frombuffer(bytearray(data), np.uint32)
+            else:
+                self.arrays[name] = data.copy() if name in HOST_ARRAYS else cudrv.asarray(data)
+            if name in ("away", "borrowed", "used"):
+                cudrv.use(self.arrays[name])
+            if name != "plain":
+                self.update(name, name)
+        self.arrays["doomed"] = cudrv.zeros(2000, np.uint32)
+        self.before["doomed"] = np.zeros(2000, np.uint32)
+        self.stream = cudrv.Stream()
+        self.update("used", "device")
+        self.update("doomed", "borrowed", self.stream)
+
+    def launch(self, x, y, stream=None):
+        kernels.launch("update", self.arrays[x] if isinstance(x, str) else x, self.arrays[y], SALT, stream)
+
+    def update(self, x, y, stream=None):
+        self.launch(x, y, stream)
+        kernels.launch_on_host("update", self.before[x], self.before[y], SALT)
+
+    def after(self, operation):
+        """Each array's true contents if the operation takes effect."""
+        contents = dict(self.before)
+        if operation.writes:
+            x, y = operation.writes
+            contents[y] = contents[y].copy()
+            kernels.launch_on_host("update", self.before[x][:: operation.stride], contents[y], SALT)
+        return contents
+
+
+OPERATIONS = {}
+
+
+def _operation(*writes, stride=1):
+    """`writes` names the input and the output, if the operation comes to one `update`."""
+
+    def register(function):
+        function.writes, function.stride = writes, stride
+        OPERATIONS[function.__name__] = function
+        return function
+
+    return register
+
+
+@_operation()
+def allocate_by_spilling(scene):
+    cudrv.zeros(3 * 1024, np.uint32)
+
+
+@_operation()
+def allocate_after_a_drop(scene):
+    del scene.arrays["doomed"]
+    cudrv.asarray(scene.before["plain"])
+
+
+@_operation("used", "device")
+def quick_call(scene):
+    scene.launch("used", "device")
+
+
+@_operation("device", "plain")
+def plain_call(scene):
+    scene.launch("device", "plain")
+
+
+@_operation("away", "spilled")
+def call_on_spilled_arrays(scene):
+    scene.launch("away", "spilled")
+
+
+@_operation("device", "used")
+def call_on_a_stream(scene):
+    scene.launch("device", "used", scene.stream)
+
+
+@_operation("used", "device", stride=2)
+def call_that_evicts_a_range(scene):
+    scene.launch(scene.arrays["used"][::2], "device")
+
+
+@_operation("plain", "device")
+def call_on_a_foreign_array(scene):
+    scene.launch(scene.neighbour.array(scene.before["plain"]), "device")
+
+
+@_operation("device", "plain")
+def run_block(scene):
+    with cudrv.run(scene.arrays["plain"], scene.arrays["used"]):
+        scene.launch("device", "plain")
+
+
+@_operation("device", "plain")
+def merge_and_split_ranges(scene):
+    plain = scene.arrays["plain"]
+    cudrv.use(plain[:1000])
+    with cudrv.run(plain[500:]):
+        scene.launch("device", "plain")
+
+
+@_operation()
+def read_and_free(scene):
+    np.asarray(scene.arrays["device"])
+    cudrv.peek(scene.arrays["used"])
+    cudrv.free(scene.arrays["borrowed"])
+
+
+@_operation("device", "used")
+def modify(scene):
+    with cudrv.modify(scene.arrays["used"]) as view:
+        view[:] = scene.after(modify)["used"]
+
+
+@_operation("used", "device")
+def assign(scene):
+    scene.arrays["device"][...] = scene.after(assign)["device"]
+
+
+@_operation()
+def export(scene):
+    scene.arrays["spilled"].__dlpack__()
+    cudrv.use(scene.arrays["used"]).__dlpack__()
+    cudrv.stats()
+
+
+@_operation("device", "used")
+def capture_and_replay(scene):
+    with cudrv.capture() as graph:
+        scene.launch("device", "used")
+    graph.launch()
+    graph.close()
+
+
+@_operation()
+def lower_the_limit(scene):
+    scene.state._memory.set_limit(LIMIT // 2)
+    cudrv.reclaim()

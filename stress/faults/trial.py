@@ -1,0 +1,115 @@
+"""One operation under one fault, and what must hold afterwards."""
+
+import contextlib
+import gc
+import itertools
+import traceback
+
+import numpy as np
+
+import cudrv
+from stress import tuning
+from stress.audit import audit_state
+from stress.faults.scene import HOST_ARRAYS, LIMIT, OPERATIONS, Scene
+from stress.faults.tripwire import Tripwire
+
+
+def sweep(name, fault, route, stride=1):
+    """Try every `stride`th point of an operation, and return the number tried."""
+    tried = 0
+    while trial(name, fault, route, tried * stride):
+        tried += 1
+    return tried
+
+
+def trial(name, fault, route, point):
+    """False if the operation ended before that point."""
+    wire = Tripwire()
+    with tuning.quiet_collector(), tuning.tuned(route), contextlib.ExitStack() as cleanup:
+        scene = Scene(wire)
+        cleanup.callback(_abandon, scene.state)
+        cleanup.enter_context(scene.state)
+        scene.fill()
+        try:
+            _spoil(scene, OPERATIONS[name], fault, route, point)
+        except Exception as error:
+            where = "".join(traceback.format_list(wire.stack or []))
+            error.add_note(f"After trial({name!r}, {fault!r}, {route!r}, {point}), which struck at:\n{where}")
+            raise
+    return wire.stack is not None
+
+
+def _abandon(state):
+    with contextlib.suppress(Exception):  # it is still open only after a failure, which a second must not hide
+        state.close()
+
+
+def _spoil(scene, operation, fault, route, point):
+    wire, outcomes = scene.meter, [scene.after(operation)]
+    expected = KeyboardInterrupt if fault == "interrupt" else (cudrv.Error, ValueError)
+    try:
+        with wire.armed(fault, point):
+            operation(scene)
+    except expected:
+        assert wire.stack is not None, "the operation failed with no fault"
+        outcomes.append(scene.before)
+    else:
+        assert fault != "interrupt" or wire.stack is None, "the interrupt was swallowed"
+    gc.collect()  # the exception's frames may hold the operation's objects
+    if fault == "sticky error" and wire.stack is not None:
+        _check_losses_are_named(scene, outcomes)
+        return
+    struck_in = {frame.name for frame in wire.stack or ()}
+    if "_release_block" in struck_in:  # better a leak than a double free
+        leaked = wire.blocks.keys() - scene.state.memory_table._blocks.keys()
+        if leaked:
+            del wire.blocks[leaked.pop()]
+    cudrv.stats()
+    audit_state(scene.state, wire.blocks)
+    _check_contents(scene, operation, outcomes, in_pieces="ring" in route)
+    _check_still_usable(scene)
+    if fault == "interrupt" or "host_unregister" not in struck_in:  # nothing more can be done if the driver refuses
+        assert not wire.simulator.registered(), "host memory was left page-locked"
+
+
+def _check_contents(scene, operation, outcomes, in_pieces):
+    """A copy that goes in pieces may stop between two, so its target may be partly new."""
+    for name, array in scene.arrays.items():
+        found = np.array(cudrv.peek(array))
+        matches = np.array([found == outcome[name] for outcome in outcomes])
+        torn = in_pieces and (name == "plain" or operation.__name__ == "assign")
+        assert matches.any(axis=0).all() if torn else matches.all(axis=1).any(), f"results in {name!r} were lost"
+        scene.before[name] = found
+
+
+def _check_still_usable(scene):
+    scene.state._memory.set_limit(LIMIT)
+    names = list(scene.arrays)
+    for x, y in itertools.pairwise(names):
+        scene.update(x, y)
+    scene.update("used", "device", scene.stream)
+    for name, array in scene.arrays.items():
+        if name in HOST_ARRAYS:
+            cudrv.free(array)
+            assert array.flags.writeable, f"{name!r} is still frozen after free"
+        assert np.array_equal(array, scene.before[name]), f"{name!r} went wrong in later calls"
+    cudrv.empty(LIMIT, np.uint8)  # so nothing is left pinned or leased
+    audit_state(scene.state, scene.meter.blocks)
+    scene.state.close()
+    assert not scene.meter.blocks, "blocks leaked"
+    assert not scene.meter.misuse(), scene.meter.misuse()
+
+
+def _check_losses_are_named(scene, outcomes):
+    try:
+        cudrv.zeros(1)
+    except cudrv.CudaError as error:
+        assert error.sticky and "ILLEGAL_ADDRESS" in str(error)
+        message = str(error)
+    else:
+        raise AssertionError("a call succeeded after a sticky error")
+    for name in HOST_ARRAYS:
+        array = scene.arrays[name]
+        assert array.flags.writeable, f"{name!r} is still frozen after a sticky error"
+        intact = np.array([array == outcome[name] for outcome in outcomes]).any(axis=0).all()
+        assert intact or f"uint32[{array.size}]" in message, f"{name!r} was lost, but not named in: {message}"

@@ -1,0 +1,82 @@
+"""A simulator that delivers one fault, at a chosen point."""
+
+import contextlib
+import dis
+import itertools
+import os
+import sys
+import threading
+import traceback
+
+import cudrv
+from cudrv._driver.abi import Status
+from stress.device import Meter
+
+FAULTS = {"interrupt": None, "error": Status.INVALID_VALUE, "no memory": Status.OUT_OF_MEMORY}
+FAULTS["sticky error"] = Status.ILLEGAL_ADDRESS
+
+_PACKAGE = os.path.dirname(cudrv.__file__) + os.sep
+_RESUME = dis.opmap["RESUME"]
+
+
+class Tripwire(Meter):
+    def __init__(self):
+        super().__init__(simulated=True)
+        self.stack = None  # where the fault struck
+        self._fault = None
+        self._in_driver = False
+        self._arming = threading.Lock()
+
+    @contextlib.contextmanager
+    def armed(self, fault, point):
+        self._points, self._point, self._fault = itertools.count(), point, fault
+        if fault == "interrupt":
+            sys.setprofile(self._profile)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+            with self._arming:
+                self._fault = None
+
+    def _due(self):
+        if next(self._points) != self._point:
+            return False
+        self.stack = traceback.extract_stack(sys._getframe(2), limit=14)
+        return True
+
+    def _profile(self, frame, event, _argument):
+        """CPython looks for signals when a function starts and after a C call, but not when it closes a generator."""
+        if event == "c_return" or (event == "call" and frame.f_code.co_code[frame.f_lasti] == _RESUME):
+            ours = not self._in_driver and frame.f_code.co_filename.startswith(_PACKAGE)
+            if ours and self._due():
+                raise KeyboardInterrupt
+
+    def function(self, symbol):
+        real = super().function(symbol)
+        if symbol.startswith("cuGetError"):
+            return self._shielded(real)
+
+        def failing(*arguments):
+            with self._arming:  # a copy's helper thread may call at any time
+                if FAULTS.get(self._fault) and self._due():
+                    self.simulator.fail(symbol, FAULTS[self._fault])
+                    return real(*arguments)
+            return real(*arguments)
+
+        return self._shielded(failing)
+
+    def _shielded(self, function):
+        """To the runtime a driver call is one C call, which a signal can only follow."""
+
+        def call(*arguments):
+            if self._fault != "interrupt" or threading.current_thread() is not threading.main_thread():
+                return function(*arguments)
+            self._in_driver = True
+            status = function(*arguments)
+            self._in_driver = False
+            if self._due():
+                raise KeyboardInterrupt
+            return status
+
+        return call
