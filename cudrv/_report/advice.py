@@ -1,0 +1,183 @@
+"""Advice: patterns in a trace that cost traffic or memory, each with its numbers and its source line."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cudrv._config import show_bytes
+from cudrv._report.ledger import Ledger
+from cudrv._report.schema import Event
+from cudrv._residency.model import READ, WRITE
+
+_OFTEN = 3  # repeats, before a pattern is worth a remark
+_ARRAYS_REMEMBERED = 64  # for each parameter at each line
+
+
+class Advice(NamedTuple):
+    kind: str
+    site: int
+    times: int
+    nbytes: int  # moved for nothing, or held for too long
+    text: str
+
+
+@dataclass(slots=True)
+class _Tally:
+    times: int = 0
+    nbytes: int = 0
+
+    def add(self, nbytes: int) -> None:
+        self.times += 1
+        self.nbytes += nbytes
+
+
+@dataclass(slots=True)
+class _Parameter:
+    """What the plain arrays cost that one line passed for one parameter."""
+
+    seen: dict[tuple[int, int], None] = field(default_factory=dict)
+    repeats: _Tally = field(default_factory=_Tally)
+    downloads: _Tally = field(default_factory=_Tally)
+    dense: bool = True
+
+
+def _listed(positions: list[int]) -> str:
+    *most, last = map(str, sorted(positions))
+    return f"parameters {', '.join(most)} and {last}" if most else f"parameter {last}"
+
+
+class Adviser:
+    """Feed it each event before the ledger, which forgets an array at its end."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._calls: dict[int, Event] = {}  # each thread's latest
+        self._parameters: defaultdict[tuple[int, str], defaultdict[int, _Parameter]]
+        self._parameters = defaultdict(lambda: defaultdict(_Parameter))
+        self._reloads: defaultdict[int, _Tally] = defaultdict(_Tally)
+        self._reasons: defaultdict[int, Counter[str]] = defaultdict(Counter)
+        self._cyclic: defaultdict[int, _Tally] = defaultdict(_Tally)
+        self._dying_hold: Event | None = None
+        self._handlers = {
+            "op/call": self._call,
+            "lookup": self._lookup,
+            "evict": self._evict,
+            "insert": self._insert,
+            "op/drop": self._drop,
+            "op/release": self._release,
+            "range/end": self._range_end,
+        }
+
+    def feed(self, event: Event) -> None:
+        if (handler := self._handlers.get(event["event"])) is not None:
+            handler(event)
+
+    def _call(self, event: Event) -> None:
+        self._calls[event["thread"]] = event
+
+    def _lookup(self, event: Event) -> None:
+        call = self._calls.pop(event["thread"], None)
+        if call is None or not event["plain"]:
+            return
+        plain, arrays = set(event["plain"]), self._ledger.arrays
+        evicted = [
+            (array.address, array.address + array.nbytes)
+            for array in map(arrays.get, event["missing"])
+            if array is not None and array.address is not None
+        ]
+        # A kernel's only non-const pointer is surely its output.
+        may_be_const = sum(span[5] >= WRITE for span in call["spans"]) > 1
+        parameters = self._parameters[call.get("site", 0), call["name"]]
+        for position, (key, low, high, nbytes, dense, access, _) in zip(call["positions"], call["spans"], strict=False):
+            if key or low not in plain or position < 0 or any(start < high and low < end for start, end in evicted):
+                continue
+            parameter = parameters[position]
+            if access & READ:
+                if (low, nbytes) in parameter.seen:
+                    parameter.repeats.add(nbytes)
+                    parameter.dense &= bool(dense)
+                else:
+                    if len(parameter.seen) >= _ARRAYS_REMEMBERED:
+                        del parameter.seen[next(iter(parameter.seen))]
+                    parameter.seen[low, nbytes] = None
+            if access == READ | WRITE and may_be_const:
+                parameter.downloads.add(nbytes)
+
+    def _evict(self, event: Event) -> None:
+        if (array := self._ledger.arrays.get(event["key"])) is not None:
+            self._reasons[array.site][event["reason"]] += 1
+
+    def _insert(self, event: Event) -> None:
+        array = self._ledger.arrays.get(event["key"])
+        if array is not None and array.spilled and array.evictions > 1:  # one trip is spilling, not thrashing
+            self._reloads[array.site].add(array.nbytes)
+
+    def _drop(self, event: Event) -> None:
+        array = self._ledger.arrays.get(event["key"])
+        self._dying_hold = event if event["cyclic"] and array is None else None
+        if event["cyclic"] and array is not None:
+            self._cyclic[array.site].add(array.nbytes)
+
+    def _release(self, _event: Event) -> None:
+        self._dying_hold = None
+
+    def _range_end(self, event: Event) -> None:
+        if self._dying_hold is not None and (array := self._ledger.arrays.get(event["key"])) is not None:
+            self._cyclic[array.site].add(array.nbytes)
+        self._dying_hold = None
+
+    def advice(self) -> list[Advice]:
+        """The costliest first."""
+        found = [*self._repeated_uploads(), *self._maybe_const(), *self._thrashing(), *self._cyclic_garbage()]
+        return sorted(found, key=lambda advice: -advice.nbytes)
+
+    def _repeated_uploads(self) -> Iterator[Advice]:
+        for (site, name), parameters in self._parameters.items():
+            if guilty := {position: each for position, each in parameters.items() if each.repeats.times >= _OFTEN}:
+                times = sum(each.repeats.times for each in guilty.values())
+                nbytes = sum(each.repeats.nbytes for each in guilty.values())
+                text = (
+                    f"The same host memory was uploaded again {times} times ({show_bytes(nbytes)}) for "
+                    f"{_listed(list(guilty))} of {name}. Unless the host changes it between calls, put the loop "
+                    "inside `with cudrv.run(...)` and name it there."
+                )
+                if not all(each.dense for each in guilty.values()):
+                    text += " Make it contiguous first."
+                yield Advice("repeated-upload", site, times, nbytes, text)
+
+    def _maybe_const(self) -> Iterator[Advice]:
+        for (site, name), parameters in self._parameters.items():
+            if guilty := {position: each for position, each in parameters.items() if each.downloads.times >= _OFTEN}:
+                times = sum(each.downloads.times for each in guilty.values())
+                nbytes = sum(each.downloads.nbytes for each in guilty.values())
+                text = (
+                    f"{name} has several pointers that are not const, so {_listed(list(guilty))} came back after "
+                    f"every call: {times} downloads ({show_bytes(nbytes)}). Declare any that it only reads `const`, "
+                    "or pass cudrv.readonly(a)."
+                )
+                yield Advice("maybe-const", site, times, nbytes, text)
+
+    def _thrashing(self) -> Iterator[Advice]:
+        for site, tally in self._reloads.items():
+            if tally.times >= _OFTEN:
+                reasons = self._reasons[site]
+                fix = (
+                    "Pass only contiguous, aligned views of them: any other view evicts the array."
+                    if reasons["overlap"] * 2 > reasons.total()
+                    else "Finish with some arrays before starting on others, or raise the limit: "
+                    "`cudrv trace replay` finds the smallest that never spills."
+                )
+                text = (
+                    f"Thrashing: arrays from this line were evicted {reasons.total()} times, and {tally.times} times "
+                    f"({show_bytes(tally.nbytes)}) one came back that had been out and back before. {fix}"
+                )
+                yield Advice("thrashing", site, tally.times, tally.nbytes, text)
+
+    def _cyclic_garbage(self) -> Iterator[Advice]:
+        for site, tally in self._cyclic.items():
+            text = (
+                f"{tally.times} array(s) from this line ({show_bytes(tally.nbytes)}) were freed only by Python's cycle "
+                "collector, which may run much later. Break the reference cycle, or call cudrv.free."
+            )
+            yield Advice("cyclic-garbage", site, tally.times, tally.nbytes, text)

@@ -1,0 +1,237 @@
+"""The page's three linked Bokeh charts, and the box that filters them.
+
+Bokeh draws labels on a canvas and escapes the values in tooltips. Users' text goes nowhere else.
+"""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from bokeh import models as _models
+from bokeh.layouts import column
+from bokeh.plotting import figure
+
+from cudrv._report.activity import LANES
+from cudrv._report.reader import Place, Trace
+from cudrv._report.timeline import OTHER_SITES, Bar, Timeline
+from cudrv._trace import printable
+
+models: Any = _models  # Bokeh's own stubs are incomplete
+
+_LIVE, _NURSERY, _SPILLED, _CALL, _LIMIT = "#2f6fb3", "#b5d2ee", "#e8963a", "#4aa587", "#c0392b"
+_PLACE_COLOURS = {"on device": _LIVE, "spilled": _SPILLED, "one call": _CALL}
+_LANE_COLOURS = dict(zip(LANES, ("#44546a", _LIVE, _CALL, _SPILLED, "#8e6bb8", _LIMIT, "#8a8f98"), strict=True))
+_MOST_BANDS = 20  # source lines with a band of their own
+_LONGEST_LABEL, _LONGEST_TEXT = 26, 120
+_MARGIN = 190  # pixels, for the labels
+
+_FILTER = """
+const words = box.value_input.toLowerCase().split(/\\s+/).filter(Boolean)
+const {what, line, code} = labels.data
+const texts = what.map((_, i) => `${what[i]} ${line[i]} ${code[i]}`.toLowerCase())
+const matches = texts.map((text) => words.every((word) => text.includes(word)))
+return Array.from(source.data.label, (label) => matches[label])
+"""
+_BYTES = """
+const units = ["B", "KiB", "MiB", "GiB", "TiB"]
+const power = Math.min(Math.floor(Math.log2(Math.max(value, 1)) / 10), 4)
+return `${+(value / 1024 ** power).toFixed(2)} ${units[power]}`
+"""
+
+
+def _cut(text: str, length: int) -> str:
+    """Keeping the end, where a path has its file and line."""
+    return text if len(text) <= length else "…" + text[1 - length :]
+
+
+class _Labels:
+    """Text that many bars share, so each bar has only a number."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._numbers: dict[tuple[str, int], int] = {}
+        self.source = models.ColumnDataSource({"what": [], "line": [], "code": []}, name="labels")
+
+    def place(self, site: int) -> Place:
+        return Place("other lines", 0, "") if site == OTHER_SITES else self._trace.place(site)
+
+    def number(self, what: str, site: int) -> int:
+        return self._numbers.setdefault((what, site), len(self._numbers))
+
+    def finish(self) -> None:
+        whats = [printable(what)[:_LONGEST_TEXT] for what, _ in self._numbers]
+        lines = [_cut(str(self.place(site)), _LONGEST_TEXT) for _, site in self._numbers]
+        codes = [printable(self.place(site).source)[:_LONGEST_TEXT] for _, site in self._numbers]
+        self.source.data = {"what": whats, "line": lines, "code": codes}
+
+
+class _Charts:
+    def __init__(self, trace: Trace, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._labels = _Labels(trace)
+        ledger = timeline.ledger
+        start = min([ledger.start, *(bar.start for _, bar in timeline.deeds.all())])
+        pad = max(ledger.end - start, 1e-3) / 100
+        # Start-up and compiling often take longer than the work, so the view opens where memory is first used.
+        first = next((sample.time for sample in timeline.samples.all() if sample.live), start)
+        lead = max(ledger.end - first, 1e-3) / 100
+        self._time = models.Range1d(
+            first - lead, ledger.end + lead, bounds=(start - pad, ledger.end + pad), name="time"
+        )
+        self._box = models.TextInput(
+            placeholder="Filter arrays and activity by file, line, source text or kernel",
+            sizing_mode="stretch_width",
+            margin=(4, 30, 4, _MARGIN),
+            name="filter",
+        )
+
+    def layout(self) -> Any:
+        charts = [self._memory(), self._arrays(), self._activity()]
+        charts[-1].xaxis.axis_label = "seconds since cudrv was imported"
+        self._labels.finish()
+        return column(self._box, *charts, sizing_mode="stretch_width")
+
+    def _figure(self, name: str, title: str, height: int, y_range: tuple[float, float]) -> Any:
+        zoom = models.WheelZoomTool(dimensions="width", maintain_focus=False, modifiers="ctrl")
+        select = models.BoxZoomTool(dimensions="width")
+        chart: Any = figure(
+            name=name,
+            title=title,
+            frame_height=height,
+            sizing_mode="stretch_width",
+            min_border_left=_MARGIN,
+            x_range=self._time,
+            y_range=models.Range1d(*y_range),
+            tools=[select, models.PanTool(dimensions="width"), zoom, models.ResetTool()],
+            active_drag=select,
+            active_scroll=zoom,
+        )
+        chart.toolbar.logo = None
+        chart.yaxis.minor_tick_line_color = chart.axis.axis_line_color = None
+        chart.axis.axis_label_text_font_style = "normal"
+        chart.grid.grid_line_color = "#eceef1"
+        return chart
+
+    @staticmethod
+    def _legend(chart: Any, items: list[tuple[str, Any]]) -> None:
+        legend = models.Legend(items=[(label, [glyph]) for label, glyph in items], orientation="horizontal")
+        legend.update(location="top_right", border_line_color=None, padding=0, margin=2, spacing=14)
+        chart.add_layout(legend, "above")
+
+    def _memory(self) -> Any:
+        samples = self._timeline.samples.all()
+        table = np.array([[np.nan if value is None else value for value in sample] for sample in samples], float)
+        # Each sample holds until the next: its time comes twice, with the old values and then the new.
+        time = np.repeat(table[:, 0], 2)[1:]
+        live, nursery, spilled, limit = np.repeat(table[:, 1:], 2, axis=0)[:-1].T
+        used = max((live + nursery + spilled).max(), 1)
+        in_view = [value for value in np.unique(limit) if value <= 4 * used]  # a far limit would flatten the rest
+        top = max([used, *in_view]) * 1.06
+        columns = {"time": time, "live": live, "nursery": nursery, "spilled": spilled, "limit": limit}
+        source = models.ColumnDataSource({name: values.copy() for name, values in columns.items()}, name="samples")
+        chart = self._figure("memory", "Memory", 220, (0, top))
+        names = ["live", "nursery", "spilled"]
+        areas = chart.varea_stack(names, x="time", color=[_LIVE, _NURSERY, _SPILLED], source=source)
+        items = list(zip(("live", "nursery", "spilled to the host"), areas, strict=True))
+        if in_view:
+            items.append(("limit", chart.line("time", "limit", source=source, color=_LIMIT, width=2, dash="dashed")))
+        self._legend(chart, items)
+        step = 1 << max(int(top / 6).bit_length(), 0)
+        ticks = range(0, int(top) + 1, step)
+        chart.yaxis.ticker = [float(tick) for tick in ticks]
+        chart.yaxis.formatter = models.CustomJSTickFormatter(code=_BYTES.replace("value", "tick"))
+        probe = chart.line("time", "live", source=source, alpha=0)
+        hover = models.HoverTool(renderers=[probe], mode="vline", line_policy="prev", visible=False, limit=1)
+        hover.tooltips = [("time", "@time{0.000000} s"), *((name, f"@{name}{{custom}}") for name in names)]
+        hover.formatters = {f"@{name}": models.CustomJSHover(code=_BYTES) for name in names}
+        chart.add_tools(hover)
+        return chart
+
+    def _draw(self, chart: Any, name: str, colour: str, rows: list[tuple[Bar, int, float, float]]) -> Any:
+        """Each row is a bar, its label's number, and its top and bottom."""
+        fields = [(bar.start, bar.end, bar.nbytes, bar.count, top, bottom) for bar, _, top, bottom in rows]
+        columns = zip(("start", "end", "bytes", "count", "top", "bottom"), np.array(fields, float).T, strict=True)
+        data = {key: values.copy() for key, values in columns}
+        source = models.ColumnDataSource(data | {"label": np.array([row[1] for row in rows], np.int32)})
+        keep = models.CustomJSFilter(args={"box": self._box, "labels": self._labels.source}, code=_FILTER)
+        self._box.js_on_change("value_input", models.CustomJS(args={"source": source}, code="source.change.emit()"))
+        view = models.CDSView(filter=keep)
+        # The outline keeps a bar visible however short it is, and the unseen marker gives the pointer a target.
+        bars = chart.quad("start", "end", "top", "bottom", source=source, view=view, color=colour, name=name)
+        source.data["middle"] = (data["top"] + data["bottom"]) / 2
+        targets = chart.scatter("start", "middle", source=source, view=view, marker="square", size=9, alpha=0)
+        chart.select_one(models.HoverTool).renderers += [bars, targets]
+        return bars
+
+    def _lanes(self, name: str, title: str, labels: list[str], height: int) -> Any:
+        count = max(len(labels), 1)
+        chart = self._figure(name, title, count * height, (count - 0.5, -0.5))
+        chart.yaxis.ticker = list(range(len(labels)))
+        chart.yaxis.formatter = models.CustomJSTickFormatter(args={"labels": labels}, code="return labels[tick]")
+        chart.yaxis.major_tick_line_color = None
+        chart.ygrid.ticker = [lane + 0.5 for lane in range(count)]
+        hover = models.HoverTool(renderers=[], visible=False, limit=1, point_policy="follow_mouse")
+        hover.tooltips = [
+            ("what", "@label{what}"),
+            ("count", "@count{0,0}"),
+            ("bytes", "@bytes{custom}"),
+            ("time", "@start{0.000000} to @end{0.000000} s"),
+            ("line", "@label{line}"),
+            ("source", "@label{code}"),
+        ]
+        text = models.CustomJSHover(args={"labels": self._labels.source}, code="return labels.data[format][value]")
+        hover.formatters = {"@label": text, "@bytes": models.CustomJSHover(code=_BYTES)}
+        chart.add_tools(hover)
+        return chart
+
+    def _arrays(self) -> Any:
+        stays = self._timeline.stays.all()
+        weights: Counter[int] = Counter()
+        depths: Counter[int] = Counter()
+        for stay, bar in stays:
+            weights[stay.site] += int(bar.nbytes / bar.count * (bar.end - bar.start) * 1e6)
+        sites = [site for site, _ in weights.most_common(_MOST_BANDS) if site != OTHER_SITES]
+        sites = sorted(sites, key=self._labels.place) + [OTHER_SITES] * (len(sites) < len(weights))
+        bands = {site: band for band, site in enumerate(sites)}
+        for stay, _ in stays:
+            band = bands.get(stay.site, len(sites) - 1)
+            depths[band] = max(depths[band], stay.row + 1)
+        names = [_cut(self._labels.place(site).brief, _LONGEST_LABEL) for site in sites]
+        chart = self._lanes("arrays", "Arrays, by the line that made them", names, 44 if len(sites) < 8 else 26)
+        items = []
+        for place, colour in _PLACE_COLOURS.items():
+            rows = []
+            for stay, bar in stays:
+                if stay.place == place:
+                    band = bands.get(stay.site, len(sites) - 1)
+                    height = 0.84 / max(depths[band], 2)
+                    middle = band + (stay.row - (depths[band] - 1) / 2) * height
+                    label = self._labels.number(place, stay.site)
+                    rows.append((bar, label, middle - 0.3 * height, middle + 0.3 * height))
+            if rows:
+                items.append(
+                    (
+                        "plain arrays, for one call" if place == "one call" else place,
+                        self._draw(chart, place, colour, rows),
+                    )
+                )
+        if items:
+            self._legend(chart, items)
+        return chart
+
+    def _activity(self) -> Any:
+        chart = self._lanes("activity", "Activity", list(LANES), 22)
+        deeds = self._timeline.deeds.all()
+        for index, (lane, colour) in enumerate(_LANE_COLOURS.items()):
+            rows = [
+                (bar, self._labels.number(deed.name, deed.site), index - 0.3, index + 0.3)
+                for deed, bar in deeds
+                if deed.lane == lane
+            ]
+            if rows:
+                self._draw(chart, lane, colour, rows)
+        return chart
+
+
+def charts_of(trace: Trace, timeline: Timeline) -> Any:
+    return _Charts(trace, timeline).layout()

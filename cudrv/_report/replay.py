@@ -1,0 +1,152 @@
+"""`cudrv trace replay`: what the recorded calls would do under another memory limit."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cudrv._config import Limit, show_bytes
+from cudrv._errors import Error, OutOfMemoryError
+from cudrv._report.player import Player
+from cudrv._report.reader import Trace
+from cudrv._report.schema import COUNTERS
+from cudrv._report.script import Script, Step, read_script
+from cudrv._report.summary import place_of, show_counter, show_limit
+from cudrv._trace import printable, sinks
+from cudrv._trace.tables import text_table
+
+Prediction = dict[str, Any]  # what --json prints
+
+_POINTS = 8  # at most, between the smallest limit that runs and the smallest that never spills
+_TRAFFIC = ("evictions", "bytes_uploaded", "bytes_downloaded")
+_BAR = 30  # columns
+# What the runtime makes of operations that contradict each other.
+_NONSENSE = (Error, ValueError, LookupError, ArithmeticError, TypeError, AttributeError)
+
+
+class Outcome(NamedTuple):
+    counters: dict[str, int]
+    failed_at: Step | None = None  # where memory ran out, or the run was stopped
+
+
+def _play(script: Script, limit: Limit, most_evictions: int = sys.maxsize) -> Outcome:
+    players: dict[int, Player] = {}
+    failed_at = None
+    with sinks.suspended():
+        try:
+            for step, line in zip(script.steps, script.lines, strict=True):
+                try:
+                    if step.kind == "op/state" and step.state not in players:
+                        total = step.fields["total"]
+                        players[step.state] = Player(total, step.fields["chunk"], limit.bytes_of(total))
+                    elif (player := players.get(step.state)) is not None and step.kind != "op/state":
+                        player.play(step)
+                        if player.evictions > most_evictions:
+                            failed_at = step
+                            break
+                except OutOfMemoryError:
+                    failed_at = step
+                    break
+                except _NONSENSE as error:
+                    raise script.trace.damage(
+                        f"this operation cannot follow the earlier ones ({error})", line
+                    ) from None
+            each = [player.counters() for player in players.values()]
+        finally:
+            for player in players.values():
+                player.close()
+    return Outcome({name: sum(counters[name] for counters in each) for name in COUNTERS}, failed_at)
+
+
+def _read(trace: Trace) -> Script:
+    script = read_script(trace)
+    if not trace.states:
+        raise trace.error("has no calls to replay: the program never used a device while it was traced.")
+    if script.recorded.failures:
+        trace.notes.append(
+            f"{script.recorded.failures} call(s) raised an error in the recording. The replay tries them, and goes on "
+            "as the program did after the error."
+        )
+    if script.recorded.before:
+        trace.notes.append(
+            "The trace began in mid-program. The limit applies from there; the counters include the past."
+        )
+    return script
+
+
+def _prediction(script: Script, limit: Limit) -> Prediction:
+    counters, failed_at = _play(script, limit)
+    total = next(step.fields["total"] for step in script.steps if step.kind == "op/state")
+    builds = {name: script.recorded.counters[name] for name in ("compiles", "cache_hits")}
+    where = None if failed_at is None else script.trace.place(failed_at.site)._asdict()
+    return {"limit": limit.bytes_of(total), "runs": failed_at is None, "out_of_memory_at": where, **counters, **builds}
+
+
+def predict(trace: Trace, limit: Limit) -> Prediction:
+    """If memory runs out, the counters are those up to that call."""
+    script = _read(trace)
+    recorded = {"limit": script.recorded.limit, **script.recorded.totals()}
+    return {**_prediction(script, limit), "recorded": recorded, "notes": trace.notes}
+
+
+def _smallest(enough: int, suffices: Callable[[int], bool]) -> int:
+    """A number that suffices, and the one below which does not."""
+    too_few = 0
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if suffices(middle) else (middle, enough)
+    return enough
+
+
+def sweep(trace: Trace) -> Prediction:
+    """Traffic against limit."""
+    script = _read(trace)
+    chunk = next(step.fields["chunk"] for step in script.steps if step.kind == "op/state")
+    ample, failed_at = _play(script, Limit(1 << 62))
+    if failed_at is not None:
+        raise trace.error("asks for more memory than any device has.")
+    # Overlapping views evict whatever the limit, so "never spills" means no more than with ample memory.
+    unavoidable = ample["evictions"] - script.recorded.before.get("evictions", 0)
+
+    def never_spills(chunks: int) -> bool:
+        counters, failed_at = _play(script, Limit(chunks * chunk), unavoidable)
+        return failed_at is None and all(counters[name] <= ample[name] for name in _TRAFFIC)
+
+    roomy = _smallest(max(-(-ample["peak_bytes"] // chunk), 1), never_spills)
+    tight = _smallest(roomy, lambda chunks: _play(script, Limit(chunks * chunk)).failed_at is None)
+    stride = 1 << ((roomy - tight) // _POINTS).bit_length()  # a power of two, for round figures
+    limits = sorted({tight, *range(tight - tight % stride + stride, roomy, stride), roomy})
+    return {
+        "smallest_that_runs": tight * chunk,
+        "smallest_without_spilling": roomy * chunk,
+        "limits": [_prediction(script, Limit(chunks * chunk)) for chunks in limits],
+        "notes": trace.notes,
+    }
+
+
+def prediction_as_text(prediction: Prediction) -> str:
+    recorded, verdict = prediction["recorded"], "the program runs."
+    if (where := prediction["out_of_memory_at"]) is not None:
+        verdict = f"the program runs out of memory at {place_of(where)}\n    {printable(where['source'])}"
+    rows = [(show_counter(name, prediction[name]), show_counter(name, recorded[name]), name) for name in COUNTERS]
+    table = text_table(("predicted" if where is None else "until then", "recorded", "counter"), rows, numeric=2)
+    return (
+        f"Recorded with {show_limit(recorded['limit'])}. With {show_limit(prediction['limit'])}, {verdict}\n\n{table}"
+    )
+
+
+def sweep_as_text(result: Prediction) -> str:
+    traffic = [row["bytes_uploaded"] + row["bytes_downloaded"] for row in result["limits"]]
+    rows = [
+        (
+            show_bytes(row["limit"]),
+            *(show_counter(name, row[name]) for name in _TRAFFIC),
+            "#" * -(-_BAR * moved // max(*traffic, 1)) if row["runs"] else "runs out of memory",
+        )
+        for row, moved in zip(result["limits"], traffic, strict=True)
+    ]
+    tight, roomy = result["smallest_that_runs"], result["smallest_without_spilling"]
+    return (
+        f"{text_table(('limit', 'evictions', 'uploaded', 'downloaded', 'traffic'), rows, numeric=4)}\n\n"
+        f"The smallest limit that runs:         {show_bytes(tight)} ({tight} bytes)\n"
+        f"The smallest limit that never spills: {show_bytes(roomy)} ({roomy} bytes)"
+    )

@@ -1,0 +1,77 @@
+"""A trace's operations, in a compact form that replay can run many times."""
+
+from array import array
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from cudrv._report.ledger import Ledger
+from cudrv._report.reader import Trace
+from cudrv._report.schema import Event
+
+_CALLS_REMEMBERED = 1 << 16
+_NOT_REPLAYED = ("event", "time", "thread", "site", "state", "name", "positions", "stream", "cyclic")
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """One `op/` or `had/` event. A call that is made again is the same object again."""
+
+    kind: str
+    state: int
+    site: int
+    fields: dict[str, Any]
+    garbage: tuple[int, ...] = ()  # the keys of what a collection freed in the middle of it
+    error: str | None = None  # what it raised in the recording
+
+
+@dataclass
+class Script:
+    trace: Trace
+    recorded: Ledger = field(default_factory=Ledger)
+    steps: list[Step] = field(default_factory=list)
+    lines: "array[int]" = field(default_factory=lambda: array("Q"))  # of each step, in the file
+
+
+def _step_of(event: Event) -> Step:
+    fields = {name: value for name, value in event.items() if name not in _NOT_REPLAYED}
+    return Step(event["event"], event["state"], event.get("site", 0), fields)
+
+
+def read_script(trace: Trace) -> Script:
+    script = Script(trace)
+    steps = script.steps
+    calls: dict[tuple[object, ...], Step] = {}
+    latest: dict[int, int] = {}  # by thread, the index of its last step that is not a drop
+    collecting: dict[int, list[int]] = {}  # what each thread has dropped since a collection, until its `clean` ends
+
+    def own_latest(thread: int) -> Step:
+        """Safe to change, since no other call shares it."""
+        step = steps[latest[thread]] = replace(steps[latest[thread]])
+        return step
+
+    for event in trace:
+        script.recorded.feed(event)
+        kind, thread = event["event"], event["thread"]
+        if kind == "collect" and thread in latest:
+            collecting.setdefault(thread, [])
+        elif kind == "op/drop" and thread in collecting and event["state"] == steps[latest[thread]].state:
+            collecting[thread].append(event["key"])
+        elif kind == "clean":
+            if garbage := collecting.pop(thread, None):
+                own_latest(thread).garbage += tuple(garbage)
+        elif kind == "op/failed":
+            if thread in latest:
+                own_latest(thread).error = event["error"]
+        elif kind.startswith(("op/", "had/")) and "state" in event:
+            if kind == "op/call":
+                identity = (event["state"], event.get("site"), event["launches"], *map(tuple, event["spans"]))
+                if len(calls) >= _CALLS_REMEMBERED:
+                    calls.clear()
+                step = calls.get(identity) or calls.setdefault(identity, _step_of(event))
+            else:
+                step = _step_of(event)
+            if kind != "op/drop":
+                latest[thread] = len(steps)
+            steps.append(step)
+            script.lines.append(trace.line)
+    return script

@@ -1,0 +1,167 @@
+"""What the page draws, reduced as it is read so that its size does not follow the trace's.
+
+Time is cut into cells, and whatever is alike and starts in one cell is merged. Each time a collection grows
+too large its cells double. A short trace is therefore drawn exactly, and a long one keeps its peaks and totals.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from cudrv._report.activity import activity_of
+from cudrv._report.ledger import Key, Ledger, Tracked
+from cudrv._report.schema import Event
+
+G = TypeVar("G", bound=Hashable)
+
+_FINEST_CELL = 1e-6  # seconds, as in the file
+_MOST_SAMPLES = 4_000  # cells, of three samples each
+_MOST_BARS = 10_000
+_MOST_GROUPS = 2_000  # of bars that can never merge; later ones lose their name and line
+_MOST_ROWS = 24  # for one line's arrays; more share them
+
+OTHER_SITES = -1
+
+
+class Sample(NamedTuple):
+    time: float
+    live: int
+    nursery: int
+    spilled: int
+    limit: int | None
+
+
+class Samples:
+    """Of each cell: the sample with most live, the one with most in all, and the last."""
+
+    def __init__(self) -> None:
+        self._width = _FINEST_CELL
+        self._cells: dict[int, list[Sample]] = {}
+
+    def add(self, sample: Sample) -> None:
+        self._merge(sample)
+        while len(self._cells) > _MOST_SAMPLES:
+            samples, self._cells = self.all(), {}
+            self._width *= 2
+            for earlier in samples:
+                self._merge(earlier)
+
+    def _merge(self, sample: Sample) -> None:
+        cell = self._cells.setdefault(int(sample.time / self._width), [sample] * 3)
+        if sample.live > cell[0].live:
+            cell[0] = sample
+        if sum(sample[1:4]) > sum(cell[1][1:4]):
+            cell[1] = sample
+        cell[2] = sample
+
+    def all(self) -> list[Sample]:
+        distinct = (sample for cell in self._cells.values() for sample in reversed(dict.fromkeys(reversed(cell))))
+        return sorted(distinct, key=lambda sample: sample.time)
+
+
+@dataclass(slots=True)
+class Bar:
+    start: float
+    end: float
+    nbytes: int
+    count: int = 1
+
+
+class Bars(Generic[G]):
+    def __init__(self) -> None:
+        self._width = _FINEST_CELL
+        self._cells: dict[tuple[G, int], Bar] = {}
+        self._groups: set[G] = set()
+
+    @property
+    def merged(self) -> bool:
+        return self._width > _FINEST_CELL
+
+    def admits(self, group: G) -> bool:
+        return group in self._groups or len(self._groups) < _MOST_GROUPS
+
+    def add(self, group: G, bar: Bar) -> None:
+        self._groups.add(group)
+        self._merge(group, bar)
+        while len(self._cells) > _MOST_BARS:
+            bars, self._cells = self.all(), {}
+            self._width *= 2
+            for earlier in bars:
+                self._merge(*earlier)
+
+    def _merge(self, group: G, bar: Bar) -> None:
+        known = self._cells.setdefault((group, int(bar.start / self._width)), bar)
+        if known is not bar:
+            known.start, known.end = min(known.start, bar.start), max(known.end, bar.end)
+            known.nbytes += bar.nbytes
+            known.count += bar.count
+
+    def all(self) -> list[tuple[G, Bar]]:
+        return [(group, bar) for (group, _), bar in self._cells.items()]
+
+
+class Stay(NamedTuple):
+    """Where an array is, for some of its life."""
+
+    site: int
+    row: int
+    place: str
+
+
+class Deed(NamedTuple):
+    lane: str
+    name: str
+    site: int
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.ledger = Ledger(self._moved)
+        self.samples = Samples()
+        self.stays: Bars[Stay] = Bars()
+        self.deeds: Bars[Deed] = Bars()
+        self._gauges: tuple[int, int, int, int | None] | None = None
+        self._open: dict[Key, tuple[Stay, float, int]] = {}
+        self._rows: dict[Key, int] = {}  # an array keeps its row for life
+        self._row_count: defaultdict[int, int] = defaultdict(int)
+        self._free_rows: defaultdict[int, list[int]] = defaultdict(list)
+
+    def watch(self, event: Event) -> None:
+        ledger = self.ledger
+        gauges = (ledger.live, ledger.held - ledger.live, ledger.spilled, ledger.limit)
+        if gauges != self._gauges:
+            self._gauges = gauges
+            self.samples.add(Sample(ledger.end, *gauges))
+        if (activity := activity_of(event)) is not None:
+            deed = Deed(activity.lane, activity.name, event.get("site", 0))
+            if not self.deeds.admits(deed):
+                deed = Deed(activity.lane, "others", OTHER_SITES)
+            self.deeds.add(deed, Bar(activity.start, activity.end, activity.nbytes))
+
+    def finish(self) -> None:
+        for key in list(self._open):
+            self._end_stay(key, self.ledger.end)
+        self.samples.add(Sample(self.ledger.end, *(self._gauges or (0, 0, 0, None))))
+
+    def _moved(self, key: Key, array: Tracked, event: Event) -> None:
+        site = array.site
+        self._end_stay(key, event["time"])
+        if array.size or array.spilled:
+            if key not in self._rows:
+                if not self._free_rows[site]:
+                    self._free_rows[site].append(self._row_count[site])
+                    self._row_count[site] += 1
+                self._rows[key] = heapq.heappop(self._free_rows[site])
+            place = "spilled" if not array.size else "one call" if array.transient else "on device"
+            self._open[key] = Stay(site, self._rows[key] % _MOST_ROWS, place), event["time"], array.nbytes
+        elif key in self._rows:
+            heapq.heappush(self._free_rows[site], self._rows.pop(key))
+
+    def _end_stay(self, key: Key, time: float) -> None:
+        if key in self._open:
+            stay, start, nbytes = self._open.pop(key)
+            if not self.stays.admits(stay):
+                stay = Stay(OTHER_SITES, 0, stay.place)
+            self.stays.add(stay, Bar(start, time, nbytes))
