@@ -134,3 +134,19 @@ def test_a_used_temporary_is_not_overwritten_by_numpys_elision():
         return a
 
     assert (seen(used() + np.float32(1)) == 1).all()
+
+
+def test_a_used_array_cannot_be_resized_from_under_its_block():
+    a = ramp()
+    cudrv.use(a)
+    with pytest.raises(ValueError, match="resize"):
+        a.resize(1000, refcheck=False)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_result_of_use_keeps_its_shape_when_the_host_arrays_is_assigned():
+    a = ramp()
+    d = cudrv.use(a)
+    a.shape = (4, 4)
+    inc(d[4:])
+    assert np.asarray(d)[3:5].tolist() == [3, 5]

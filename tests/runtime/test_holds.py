@@ -285,6 +285,24 @@ def test_launches_and_host_writes_interleave_inside_modify(place):
     assert np.asarray(d).tolist() == [212] * 4
 
 
+@pytest.mark.parametrize("place", [cudrv.use, cudrv.asarray])
+def test_an_array_and_its_view_from_modify_share_memory_in_one_call(place):
+    d = place(np.zeros(4, np.float32))
+    with cudrv.modify(d) as view:
+        kernels["inc_both"][SHAPE](d, view, 4)
+    assert np.asarray(d).tolist() == [11] * 4
+
+
+@pytest.mark.parametrize("place", [np.asarray, cudrv.use, cudrv.asarray])
+def test_the_view_from_modify_is_writeable_after_a_helper_has_held_it(place):
+    a = place(np.zeros(4, np.float32))
+    with cudrv.modify(a) as view:
+        with cudrv.run(view):
+            inc(view)
+        view *= 10
+    assert seen(a).tolist() == [10] * 4
+
+
 @pytest.mark.parametrize("call", [cudrv.use, cudrv.peek, cudrv.free, cudrv.run, cudrv.modify])
 @pytest.mark.parametrize("bad", [[1.0], np.zeros(2, object), np.ma.zeros(2)], ids=["list", "object", "masked"])
 def test_what_is_not_a_plain_data_array_is_refused(call, bad):

@@ -74,21 +74,22 @@ def test_a_module_is_unloaded_after_its_last_holder_and_its_last_launch(simulato
 @pytest.mark.parametrize(("launched", "count"), [(False, 10_000), (True, 300)])
 def test_redefining_a_kernel_stays_flat(state, launched, count):
     def redefine(times):
-        for _ in range(times):
-            kernel = cudrv.kernel(SOURCE, "tick")
-            if launched:
-                kernel.over(1, block=1)(out)
-        return len(state.kernel_table), len(gc.get_objects())
+        gc.disable()  # a module must go as soon as it is dropped
+        try:
+            for _ in range(times):
+                kernel = cudrv.kernel(SOURCE, "tick")
+                if launched:
+                    kernel.over(1, block=1)(out)
+            entries = len(state.kernel_table)
+        finally:
+            gc.enable()
+        gc.collect()
+        return entries, len(gc.get_objects())
 
-    first, out = cudrv.kernel(SOURCE, "tick").compile(), np.zeros(1, np.int32)
-    gc.collect()
-    gc.disable()  # so that a reference cycle would show
-    try:
-        entries, objects = redefine(20)
-        with counting() as change:
-            later_entries, later_objects = redefine(count)
-    finally:
-        gc.enable()
+    _shares_the_build, out = cudrv.kernel(SOURCE, "tick").compile(), np.zeros(1, np.int32)
+    entries, objects = redefine(20)
+    with counting() as change:
+        later_entries, later_objects = redefine(count)
     assert later_entries == entries
-    assert later_objects - objects < count
-    assert (change.compiles, out[0], first.name) == (0, launched * (count + 20), "tick")
+    assert later_objects - objects < 200
+    assert (change.compiles, out[0]) == (0, launched * (count + 20))
