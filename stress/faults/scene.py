@@ -91,6 +91,13 @@ def plain_call(scene):
     scene.launch("device", "plain")
 
 
+@_operation("used", "plain")
+def repeated_plain_call(scene):
+    """The second finds a block in the nursery, and takes the quick path."""
+    for target in (scene.before["plain"].copy(), scene.arrays["plain"]):
+        kernels.launch("update", scene.before["used"], target, SALT)
+
+
 @_operation("away", "spilled")
 def call_on_spilled_arrays(scene):
     scene.launch("away", "spilled")

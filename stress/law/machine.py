@@ -152,7 +152,8 @@ class LawMachine(Machine):
             general = world.general_calls
             kernels.launch(effect, *arguments, salt, self.stream(stream), linger=salt % 4 == 0)
             assert not read_only, "a read-only array was taken for a written parameter"
-            reached["quick launch"] += world.general_calls == general
+            if world.general_calls == general:
+                reached["quick launch" if x.range() and y.range() else "quick launch on plain arrays"] += 1
             kernels.launch_on_host(effect, x.truth, y.truth, salt)
             for part in written:
                 world.wrote(part)
@@ -171,6 +172,13 @@ class LawMachine(Machine):
         x, y = self.part(self.resident(x)), self.part(self.resident(y))
         for backwards, stream in [(False, "home"), (False, "home"), *route]:
             self._call("update", *((y, x) if backwards else (x, y)), stream, indirect)
+
+    @step(effect=effects, x=dense_views, y=dense_views, then=st.lists(st.tuples(dense_views, dense_views), max_size=2))
+    def call_again(self, effect, x, y, then):
+        """Plain arrays have a quick path too. It must notice what is new about others of the same types."""
+        others = [(a._replace(dtype=x.dtype), b._replace(dtype=y.dtype)) for a, b in then]
+        for pair in [(x, y), (x, y), *others]:
+            self._call(effect, *map(self.part, pair))
 
     @step(stream=streams, window=st.sampled_from(_WINDOWS))
     def sweep(self, stream, window):

@@ -1,0 +1,213 @@
+"""What only a whole process can show: threads under a watchdog, fork, exit, Ctrl-C and a sticky error."""
+
+import re
+import textwrap
+
+import numpy as np
+import pytest
+
+PRELUDE = '''
+import os, signal, sys, threading, time, warnings
+import numpy as np
+import cudrv
+
+module = cudrv.module("""
+__global__ void bump(int* y) { y[threadIdx.x] += 1; }
+__global__ void spin(int* y, long long cycles) { for (long long t = clock64(); clock64() - t < cycles;) {} *y += 1; }
+__global__ void wild(int* y, unsigned long long address) { *y = *(volatile int*)address; }
+""", ["bump", "spin", "wild"])
+FOREVER = 10**11  # about a minute
+warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+
+def bump(y):
+    module["bump"][1, len(y)](y)
+    return y
+
+def in_child(action):
+    if not (child := os.fork()):
+        action()
+        sys.exit()  # through the exit hooks and finalizers
+    assert os.waitpid(child, 0)[1] == 0
+'''
+
+
+@pytest.fixture
+def output(python):
+    """What a script prints. It must end with status 0 and an empty stderr."""
+
+    def run(source, **options):
+        result = python(PRELUDE + textwrap.dedent(source), **options)
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout
+
+    return run
+
+
+@pytest.mark.parametrize("route", ["small", "ring and locked"])
+def test_eight_threads_with_constant_collection(output, route):
+    printed = output(f"from stress import threads; threads.main({route!r}, rounds=8)")
+    assert int(re.fullmatch(r"Passed: \d+ launches, (\d+) evictions\n", printed)[1]) > 0
+
+
+def test_free_from_a_finalizer_in_a_copying_thread(output):
+    """The collector runs in whichever thread allocates, and the thread that waits for this one has the lock."""
+    printed = output("""
+        import faulthandler, gc
+        from cudrv._transfer import ring
+        from stress.threads import FreesWhenCollected
+
+        def gather(*arguments, real=ring.gather):
+            if threading.current_thread() is threading.main_thread():
+                helper_started.wait()
+            else:
+                helper_started.set()
+                gc.collect()
+            real(*arguments)
+
+        faulthandler.dump_traceback_later(20, exit=True)
+        os.sched_getaffinity = lambda _: {0, 1}
+        ring.gather, helper_started, held = gather, threading.Event(), np.zeros(2, np.int32)
+        gc.disable()
+        FreesWhenCollected(bump(cudrv.use(held)))
+        cudrv.asarray(np.zeros(1 << 20, np.int32))
+        cudrv.stats()
+        print(held, held.flags.writeable)
+    """)
+    assert printed == "[1 1] True\n"
+
+
+def test_fork_before_first_use(output):
+    printed = output("""
+        in_child(lambda: print(bump(np.zeros(2, np.int32))))
+        print(bump(np.ones(2, np.int32)))
+    """)
+    assert printed == "[1 1]\n[2 2]\n"
+
+
+def test_fork_after_first_use(output):
+    printed = output("""
+        mapped = np.memmap("results", np.int32, "w+", shape=2)
+        cudrv.use(mapped)
+        device = bump(cudrv.zeros(2, np.int32))
+        bump(mapped)
+
+        def child():
+            for action in (lambda: bump(device), lambda: bump(np.zeros(2, np.int32)), lambda: cudrv.zeros(1)):
+                try:
+                    action()
+                except cudrv.CudaError as error:
+                    print("spawn" in str(error))
+
+        in_child(child)
+        print(np.asarray(bump(device)), cudrv.peek(bump(mapped)))
+    """)
+    assert printed == "True\nTrue\nTrue\n[2 2] [2 2]\n"
+
+
+UNFINISHED_AT_EXIT = {
+    "live arrays": """
+        host, device = np.zeros(2, np.int32), bump(cudrv.zeros(2, np.int32))
+        export, stream, block = device.__dlpack__(), cudrv.Stream(), cudrv.run(host)
+        block.__enter__()
+        with cudrv.capture() as graph:
+            bump(host)
+        graph.launch(stream)
+    """,
+    "queued work": """
+        device = cudrv.zeros(2, np.int32)
+        module["spin"][1, 1](device, FOREVER)
+        bump(device)
+    """,
+    "daemon threads": """
+        started = threading.Semaphore(0)
+
+        def loop(length):
+            while True:
+                np.asarray(bump(cudrv.asarray(np.zeros(length, np.int32))[:2]))
+                started.release()
+
+        for length in (2, 2, 1 << 20):
+            threading.Thread(target=loop, args=[length], daemon=True).start()
+        for _ in range(30):
+            started.acquire()
+    """,
+    "a running build": """
+        cudrv.device()
+        unique = f"__global__ void k(long long* y) {{ *y = {time.time_ns()}; }}"
+        kernel = cudrv.kernel("#include <cuda/std/complex>\\n" + unique, "k")
+        time.sleep(0.1)
+    """,
+}
+
+
+@pytest.mark.parametrize("unfinished", UNFINISHED_AT_EXIT)
+def test_exit_is_clean(output, unfinished):
+    assert output(textwrap.dedent(UNFINISHED_AT_EXIT[unfinished]) + "print('done')", timeout=45) == "done\n"
+
+
+def test_exit_delivers_results_to_a_file(output, tmp_path):
+    output("""
+        mapped = np.memmap("results", np.int32, "w+", shape=2)
+        cudrv.use(mapped)
+        bump(mapped)
+        del mapped
+    """)
+    assert np.fromfile(tmp_path / "results", np.int32).tolist() == [1, 1]
+
+
+def test_ctrl_c_answers_within_half_a_second(output):
+    """The best of up to five tries counts: a busy machine may delay any one, but a blocking wait delays them all."""
+    printed = output("""
+        def delay(wait):
+            sent = []
+            timer = threading.Timer(0.05, lambda: (sent.append(time.monotonic()), os.kill(os.getpid(), signal.SIGINT)))
+            try:
+                timer.start()
+                wait()
+            except KeyboardInterrupt:
+                return time.monotonic() - sent[0]
+            raise SystemExit("the wait outlasted the kernel")
+
+        def run_block():
+            with cudrv.run(held):
+                bump(held)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        device, held = cudrv.zeros(1 << 20, np.int32), np.zeros(2, np.int32)
+        waits = {
+            "synchronize": cudrv.synchronize,
+            "small read": lambda: device[0].item(),
+            "large read": lambda: np.asarray(device),
+            "plain call": lambda: bump(np.zeros(2, np.int32)),
+            "run": run_block,
+        }
+        module["spin"][1, 1](device, 0)
+        for wait in waits.values():
+            wait()
+        module["spin"][1, 1](device, FOREVER)
+        print([name for name, wait in waits.items() if not any(delay(wait) < 0.5 for _ in range(5))])
+    """)
+    assert printed == "[]\n"
+
+
+def test_an_illegal_address_is_sticky_and_names_what_was_lost(output):
+    first, later, flags = output("""
+        lost, safe = np.zeros(3, np.int32), np.zeros(5, np.int32)
+        device = bump(cudrv.zeros(7, np.int32))
+        cudrv.use(safe)
+        try:
+            with cudrv.run(lost):
+                bump(lost)
+                module["wild"][1, 1](lost, 16)
+        except cudrv.CudaError as error:
+            print(error.sticky, error, end="|")
+        try:
+            bump(np.zeros(2, np.int32))
+        except cudrv.CudaError as error:
+            print(error.sticky, error, end="|")
+        print(lost.flags.writeable, safe.flags.writeable)
+    """).split("|")
+    assert re.match(r"True .*ILLEGAL_ADDRESS.*wild.*must restart", first)
+    assert "int32[3], held by run" in first and "a DeviceArray of 28 B" in first and "int32[5]" not in first
+    assert later == first
+    assert flags == "True True\n"
