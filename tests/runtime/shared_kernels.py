@@ -95,4 +95,5 @@ def counting():
 def nothing_happens():
     with counting() as change:
         yield
-    assert (change.uploads, change.downloads, change.launches, change.live_bytes) == (0, 0, 0, 0)
+    assert (change.uploads, change.downloads, change.launches) == (0, 0, 0)
+    assert change.live_bytes <= 0  # a collection may free earlier garbage

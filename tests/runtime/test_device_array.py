@@ -56,11 +56,9 @@ def test_a_bad_shape_or_dtype_is_refused(make, shape, dtype, error):
         make(shape, dtype)
 
 
-@pytest.mark.parametrize(("good", "bad"), [(4, 4.0), ((2, 4), (2, 4.0))])
-def test_a_float_shape_is_refused_even_after_the_equal_int(good, bad):
-    cudrv.empty(good, np.float32)
-    with pytest.raises(TypeError, match="int"):
-        cudrv.empty(bad, np.float32)
+@pytest.mark.parametrize(("given", "ints"), [(41.0, (41,)), ((2, 43.0), (2, 43))])
+def test_a_whole_float_is_the_same_shape_before_and_after_the_equal_int(given, ints):
+    assert [repr(cudrv.empty(shape, np.float32).shape) for shape in (given, ints, given)] == [repr(ints)] * 3
 
 
 @pytest.mark.parametrize(

@@ -91,10 +91,11 @@ def test_a_shape_that_the_device_cannot_run_is_refused(grid, block, error, messa
     [lambda n: shape[n, 32], lambda n: shape.configure(n, 32), shape.over],
     ids=["index", "configure", "over"],
 )
-def test_a_float_extent_is_refused_even_after_the_equal_int(launcher):
-    observed(launcher(4))
-    with pytest.raises(TypeError, match="//"):
-        launcher(8 / 2)
+def test_a_float_extent_works_only_if_whole_whatever_ran_before(launcher):
+    assert observed(launcher(14 / 2)) == observed(launcher(7)) == observed(launcher(7.0))
+    for bad in (15 / 2, math.inf, math.nan):
+        with pytest.raises(TypeError, match="//"):
+            launcher(bad)
 
 
 def test_a_launch_with_no_shape_or_too_many_parts_shows_how():
@@ -168,6 +169,18 @@ def test_shared_memory_past_48_kib_is_opted_into_counting_static_use():
 def test_shared_must_be_a_number_of_bytes(shared, error):
     with pytest.raises(error, match="shared"):
         shape.configure(1, 1, shared=shared)
+
+
+def test_a_whole_float_for_shared_gets_the_same_answer_before_and_after_the_equal_int():
+    def outcome():
+        try:
+            return observed(shape.configure(1, 1, shared=72.0))
+        except TypeError as error:
+            return str(error)
+
+    before = outcome()
+    observed(shape.configure(1, 1, shared=72))
+    assert outcome() == before
 
 
 def test_a_cooperative_grid_synchronises_and_must_fit():

@@ -210,6 +210,13 @@ def test_stats_is_a_snapshot_taken_after_finalizers():
     assert (after.live_bytes, after.nursery_bytes, after.peak_bytes) == (0, 2 * CHUNK, 2 * CHUNK)
 
 
+def test_device_gives_the_properties():
+    device = cudrv.device()
+    assert (device.warp_size, device.max_threads_per_block, device.max_block) == (32, 1024, (1024, 1024, 64))
+    assert device.total_memory == get_state().remote.total_memory()
+    assert device.name in repr(get_state())
+
+
 def test_the_errors_form_one_family():
     for kind in (cudrv.CudaError, cudrv.NoDeviceError, cudrv.OutOfMemoryError, cudrv.CompileError):
         assert issubclass(kind, cudrv.Error)

@@ -86,7 +86,6 @@ def test_operations_besides_launches_wait_too(disturb):
     else:
         cudrv.free(x)
         cudrv.reclaim()
-    copy(None, None, 0)
     cudrv.synchronize()
     assert (np.asarray(y) == 1).all()
 
