@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from cudrv._cli import cache, demo, embed, info
+from cudrv._cli import cache, demo, embed, info, trace
 from cudrv._errors import Error
 from cudrv._version import __version__
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="cudrv", description="Call CUDA C++ kernels with plain NumPy arrays.")
     parser.add_argument("--version", action="version", version=f"cudrv {__version__}")
     subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (info, demo, embed, cache):
+    for command in (info, demo, embed, cache, trace):
         command.add_parser(subparsers)
     args = parser.parse_args(argv)
     try:
