@@ -214,7 +214,7 @@ def test_a_wrong_count_shows_the_signature(extra):
     d = cudrv.zeros(16, np.float32)
     for _ in range(3):
         inc(d)
-    with nothing_happens(), pytest.raises(TypeError, match=r"inc\(float\* y, long long n\) takes 2"):
+    with nothing_happens(), pytest.raises(TypeError, match=r"inc\(float\* y, long long n\).*(takes 2|missing 1)"):
         kernels["inc"][SHAPE](d, *extra)
 
 

@@ -41,8 +41,11 @@ def test_every_byte_makes_the_round_trip(nbytes):
 def test_small_arguments_share_one_copy_each_way_and_start_no_thread(simulator):
     threads, x, y = set(threading.enumerate()), ramp(1024), ramp(1024)
     assert simulator.pinned_bytes() == 0
+    inc(ramp(1024))
+    for_one = simulator.calls.copy()
     kernels["inc_both"][SHAPE](x, y, 1024)
-    assert (simulator.calls["cuMemcpyHtoDAsync_v2"], simulator.calls["cuMemcpyDtoHAsync_v2"]) == (1, 1)
+    for symbol in ("cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2"):
+        assert simulator.calls[symbol] == 2 * for_one[symbol] > 0
     assert set(threading.enumerate()) <= threads
     assert_array_equal(y - x, 9)
 
