@@ -86,10 +86,11 @@ class Adviser:
             for array in map(arrays.get, event["missing"])
             if array is not None and array.address is not None
         ]
+        spans = dict(zip(call["positions"], call["spans"], strict=False))
         # A kernel's only non-const pointer is surely its output.
-        may_be_const = sum(span[5] >= WRITE for span in call["spans"]) > 1
+        may_be_const = sum(span[5] >= WRITE for span in spans.values()) > 1
         parameters = self._parameters[call.get("site", 0), call["name"]]
-        for position, (key, low, high, nbytes, dense, access, _) in zip(call["positions"], call["spans"], strict=False):
+        for position, (key, low, high, nbytes, dense, access, _) in spans.items():
             if key or low not in plain or position < 0 or any(start < high and low < end for start, end in evicted):
                 continue
             parameter = parameters[position]

@@ -143,7 +143,10 @@ class Player:
         return storage.uploads + storage.downloads + self._lru.evictions + table._driver_allocs + table._nursery_hits
 
     def _call(self, step: Step) -> None:
-        spans, before = [self._span(record) for record in step.fields["spans"]], self._activity()
+        first: dict[int, Span] = {}  # a position that comes twice is one span, which two arguments share
+        pairs = zip(step.fields["positions"], map(self._span, step.fields["spans"]), strict=True)
+        spans = [span if position < 0 else first.setdefault(position, span) for position, span in pairs]
+        before = self._activity()
         submit = _submit if step.error in (None, OutOfMemoryError.__name__) else _refuse
         self._memory.call(Work("call", spans, submit, None, step.fields["launches"]))
         if self._activity() != before:

@@ -9,7 +9,7 @@ from cudrv._report.reader import Trace
 from cudrv._report.schema import Event
 
 _CALLS_REMEMBERED = 1 << 16
-_NOT_REPLAYED = ("event", "time", "thread", "site", "state", "name", "positions", "stream", "cyclic")
+_NOT_REPLAYED = ("event", "time", "thread", "site", "state", "name", "stream", "cyclic")
 
 
 @dataclass(slots=True, eq=False)
@@ -64,7 +64,8 @@ def read_script(trace: Trace) -> Script:
                 own_latest(thread).error = event["error"]
         elif kind.startswith(("op/", "had/")) and "state" in event:
             if kind == "op/call":
-                identity = (event["state"], event.get("site"), event["launches"], *map(tuple, event["spans"]))
+                arguments = (*event["positions"], *map(tuple, event["spans"]))
+                identity = (event["state"], event.get("site"), event["launches"], arguments)
                 if len(calls) >= _CALLS_REMEMBERED:
                     calls.clear()
                 step = calls.get(identity) or calls.setdefault(identity, _step_of(event))

@@ -77,5 +77,5 @@ class Nvtx:
         self._open[key, category] = self._nvtx.start_range(printable(message), domain="cudrv", category=category)
 
     def _end(self, key: Hashable, category: str) -> None:
-        if (identity := self._open.pop((key, category), None)) is not None:
-            self._nvtx.end_range(identity)
+        if (key, category) in self._open:
+            self._nvtx.end_range(self._open.pop((key, category)))
