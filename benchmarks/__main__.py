@@ -35,6 +35,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"some of: {', '.join(keys)} (default: all)")
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="default: %(default)s")
+    parser.add_argument("--peer", action="append", help="run this peer, such as CuPy (default: all that are installed)")
     args = parser.parse_args()
     if unknown := set(args.rows).difference(keys):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
@@ -47,6 +48,12 @@ def main() -> None:
     for key in args.rows or keys:
         began = time.perf_counter()
         if key in ROWS:
+            if args.peer:
+                ROWS[key].contenders[:] = [
+                    each
+                    for each in ROWS[key].contenders
+                    if each.role != "peer" or each.name.startswith(tuple(args.peer))
+                ]
             results["rows"][key] = harness.measure(ROWS[key])
             print(report.text(results["rows"][key]))
         else:

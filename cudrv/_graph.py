@@ -57,7 +57,7 @@ def _replay(memory: Residency, recording: Recording, executable: int) -> Work:
     driver = memory.driver
 
     def submit(_pointers: list[int], stream: int) -> None:
-        driver.recent_kernels.append(name)
+        driver.note_kernel(name)
         driver.launch_graph(executable, stream)
 
     spans = [_whole(buffer, access) for buffer, access in accesses.items()]
@@ -79,15 +79,21 @@ class Graph:
         memory.refuse_if_capturing("cudrv.capture")
         if self._recording is not None:
             raise Error("This graph has been captured already. Call cudrv.capture() for a new one.")
-        self._recording, self._status = Recording(), "is still being captured: launch it after the block"
         self._thread = threading.get_ident()
-        memory.set_recording(self._thread, self._recording)
+        # Should an interrupt keep `__exit__` from running, the thread must not go on recording for ever.
+        self._stop = weakref.finalize(self, memory.recordings.pop, self._thread, None)
+        self._recording, self._status = Recording(), "is still being captured: launch it after the block"
+        try:
+            memory.set_recording(self._thread, self._recording)
+        except BaseException:
+            self.close()
+            raise
         return self
 
     def __exit__(self, kind: object, failure: BaseException | None, traceback: TracebackType | None) -> None:
         memory, recording = self._state._memory, self._recording
-        memory.set_recording(self._thread, None)
         try:
+            self._stop_recording()
             if failure is None and recording is not None:
                 if recording.steps:
                     executable = memory.exclusively(lambda: memory.making_room(lambda: _instantiate(memory, recording)))
@@ -97,8 +103,14 @@ class Graph:
                     self._destroy.atexit = False
                 self._status = ""
         finally:
-            if self._status and memory.driver.fault is None:
+            if self._status:
                 self.close()
+
+    def _stop_recording(self) -> None:
+        memory = self._state._memory
+        if memory.recordings.get(self._thread) is self._recording:
+            memory.set_recording(self._thread, None)
+        self._stop.detach()
 
     def launch(self, stream: object = None) -> None:
         """Run the recorded calls, with the scalars that they had then and the arrays' present contents."""
@@ -116,7 +128,9 @@ class Graph:
             self._work = None
             self._destroy()
         if self._recording is not None:
-            self._state._memory.unpin(list(self._recording.pins))
+            self._stop_recording()
+            if self._state._memory.driver.fault is None:
+                self._state._memory.unpin(list(self._recording.pins))
             self._recording = None
 
 

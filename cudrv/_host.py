@@ -5,6 +5,7 @@ import; each has a slower route through NumPy's public interface.
 """
 
 import ctypes
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ Array = np.ndarray[Any, np.dtype[Any]]
 
 _DATA, _FLAGS = 16, 64  # offsets in PyArrayObject
 _WRITEABLE = 0x400
+_WORTH_THE_GIL = 64 << 10
 _ORIGIN = 4096  # NumPy refuses a buffer at address 0
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(_ORIGIN)).cast("B")
 _WORDS = _MEMORY.cast("Q")
@@ -52,6 +54,16 @@ def header_of(array: Array) -> "ctypes.Array[ctypes.c_char]":
     return _Header.from_address(id(array) + _DATA)
 
 
+def is_native(dtype: np.dtype[Any]) -> bool:
+    """`dtype.isnative` does not look inside subarrays."""
+    return dtype.isnative and (dtype.kind != "V" or dtype == dtype.newbyteorder("="))
+
+
+def whole_number(value: Any) -> int:
+    """For lengths. 4.0 passes, as it would anyway wherever a cache has 4 for a key."""
+    return int(value) if isinstance(value, float | np.floating) and value.is_integer() else operator.index(value)
+
+
 def bounds_of(array: Array) -> tuple[int, int]:
     """The addresses of a non-empty array's lowest byte, and of the one past its highest."""
     low = high = address_of(array)
@@ -78,6 +90,16 @@ def chain_of(array: Array) -> list[Array]:
 def bytes_at(address: int, nbytes: int) -> Array:
     """Writeable bytes at an address. The caller keeps that memory alive."""
     return np.frombuffer(_MEMORY, np.uint8, nbytes, address - _ORIGIN)
+
+
+def copy_bytes(destination: int, source: int, nbytes: int) -> None:
+    """A small copy keeps the GIL, which is quicker. The caller keeps both memories alive."""
+    if nbytes > _WORTH_THE_GIL:
+        ctypes.memmove(destination, source, nbytes)
+    else:
+        destination -= _ORIGIN
+        source -= _ORIGIN
+        _MEMORY[destination : destination + nbytes] = _MEMORY[source : source + nbytes]
 
 
 def alias_of(array: Array) -> Array:

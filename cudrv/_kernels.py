@@ -63,6 +63,10 @@ class Loaded:
         self.ptr = self.written_at = self.read_at = 0  # its variables are found by absolute address
         self.away: Away | None = None
 
+    def uses(self) -> "tuple[tuple[Loaded, bool], ...]":
+        """What a launch does to the variables, if there are any: it reads them, and may write them."""
+        return ((self, self.binary.stateful),) if self.binary.variables or self.binary.stateful else ()
+
 
 class KernelEntry:
     def __init__(self, name: str, build: Build) -> None:

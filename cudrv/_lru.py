@@ -113,19 +113,53 @@ class LRU(Generic[E]):
 
     def place(self, entry: E, exact: bool = False, evict: bool = True) -> bool:
         """Give `entry` a block, evicting as needed. False if that cannot be done."""
-        while not self.table._malloc(entry, exact):
-            if not (evict and self._worth_evicting(entry.nbytes) and self._evict_oldest("pressure")):
-                return False
-        if self._freed_at > entry.written_at:
-            entry.written_at = self._freed_at
-        if self._tasks and entry.ptr in self._tasks:
-            away = entry.away.copy() if entry.away else {}
-            for clock, (_, used) in self._tasks[entry.ptr].items():
-                away[clock] = (max(used, away[clock][1]),) * 2 if clock in away else (used, used)
-            entry.away = away
-            del self._tasks[entry.ptr]
-        self.order[entry] = None
-        return True
+        try:
+            while not self.table._malloc(entry, exact):
+                if not (evict and self._worth_evicting(entry.nbytes) and self._evict_oldest("pressure")):
+                    return False
+            if self._freed_at > entry.written_at:
+                entry.written_at = self._freed_at
+            self.order[entry] = None
+            if self._tasks and entry.ptr in self._tasks:
+                self._inherit(entry)
+            return True
+        except BaseException:
+            if entry.ptr:
+                self.order.pop(entry, None)
+                self.table._free(entry)
+            raise
+
+    def hand_over(self, old: E, new: E) -> None:
+        """`vacate(old)` and `place(new)`, for entries of one size with work on the home clock alone.
+
+        It calls nothing, so no interrupt can divide it.
+        """
+        table = self.table
+        new.ptr, new.size, new.gate = old.ptr, old.size, old.gate
+        new.written_at = old.written_at if old.written_at > old.read_at else old.read_at
+        old.ptr = old.size = old.gate = 0
+        del table._entries[old.key], self.order[old]
+        table._entries[new.key] = new
+        self.order[new] = None
+        table._nursery_hits += 1
+
+    def _inherit(self, entry: E) -> None:
+        """Whatever still uses the block counts as writing the new entry."""
+        away = entry.away.copy() if entry.away else {}
+        for clock, (_, used) in self._tasks[entry.ptr].items():
+            last = max(used, away[clock][1]) if clock in away else used
+            away[clock] = (last, last)
+        entry.away = away
+        del self._tasks[entry.ptr]
+
+    def spare_block(self, nbytes: int) -> int | None:
+        """A block for work on the home clock that is submitted before the lock is released. It stays in the nursery."""
+        ptr = self.table._nursery._peek(self.table._class_of(nbytes))
+        return None if ptr in self._tasks else ptr
+
+    def used_spare_block(self, tick: int) -> None:
+        self._freed_at = tick
+        self.table._nursery_hits += 1
 
     def vacate(self, entry: E) -> None:
         """Take `entry`'s block, if it has one, without saving it."""

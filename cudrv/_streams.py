@@ -4,7 +4,7 @@ Each stream is a Timeline that counts the operations submitted to it, so a task 
 Events are recorded only where another stream may need one: work on the home stream alone records none.
 Memory remembers the ticks of its last write and read (`Used`), and all ordering follows from those.
 
-A user of these classes holds the state's lock, and goes: `order`, `advance`, `stamp`, submit, `mark`.
+A user of these classes holds the state's lock, and goes: `begin`, submit, `finish`.
 Stamping first means that an interrupt can only make work seem pending that was never submitted.
 """
 
@@ -74,18 +74,25 @@ class Timeline:
         mark = self._mark_covering(tick) if self._marks else None
         if not (self._driver.event_done(mark[1]) if mark else self._driver.stream_done(self.handle)):
             return False
-        self.completed = mark[0] if mark else self.tick
+        self._reached(mark[0] if mark else self.tick)
+        return True
+
+    def _reached(self, tick: int) -> None:
+        self.completed = tick
         while self._marks and self._marks[0][0] <= self.completed:
             self._streams.spare_events.append(self._marks.popleft()[1])
         if self._driver.prints and self.completed == self.tick and not self.foreign:
             self._driver.flush_printf(self.handle)
-        return True
 
     def wait(self, tick: int) -> None:
         if tick > self.completed:
             if _trace.on:
                 _trace.emit("stream/wait", stream=self.number)
-            poll(self.done, tick)
+            if not self._marks and tick == self.tick:  # the usual wait, with less between the polls
+                poll(self._driver.stream_done, self.handle)
+                self._reached(tick)
+            else:
+                poll(self.done, tick)
 
     def follow(self, other: "Timeline", tick: int) -> None:
         """Make work submitted here from now on wait for `other` to reach `tick`."""
@@ -191,18 +198,18 @@ class Streams:
             tasks += [(timeline, ticks[writes]) for timeline, ticks in used.away.items()]
         return tasks
 
-    def order(self, timeline: Timeline, used: Used, writes: bool) -> None:
+    def _order(self, timeline: Timeline, used: Used, writes: bool) -> None:
         """Make `timeline` wait for the work that a read or write of `used` conflicts with."""
-        if used.away or timeline is not self.home:
-            for other, tick in self._conflicts(used, writes):
+        for other, tick in self._conflicts(used, writes):
+            if other is not timeline and tick > other.completed:
                 timeline.follow(other, tick)
 
     def wait_for(self, used: Used, writes: bool) -> None:
-        """`order`, for the host."""
+        """`_order`, for the host."""
         for timeline, tick in self._conflicts(used, writes):
             timeline.wait(tick)
 
-    def stamp(self, timeline: Timeline, used: Used, writes: bool) -> None:
+    def _stamp(self, timeline: Timeline, used: Used, writes: bool) -> None:
         """Note that `timeline`'s latest tick uses `used`. A write was ordered after all else, so it replaces it."""
         tick = timeline.tick
         if timeline is self.home:
@@ -217,15 +224,24 @@ class Streams:
             away = used.away or {}
             used.away = away | {timeline: (away[timeline][0] if timeline in away else 0, tick)}
 
-    def begin(self, timeline: Timeline, used: Used, writes: bool) -> None:
-        """Prepare for an operation on `used` alone."""
-        self.order(timeline, used, writes)
+    def begin_all(self, timeline: Timeline, uses: list[tuple[Used, bool]]) -> bool:
+        """Order and stamp an operation that is about to be submitted. True if other streams have used its memory."""
+        contested = False
+        for used, writes in uses:
+            if used.away or timeline is not self.home:
+                self._order(timeline, used, writes)
+                contested = True
         timeline.tick += 1
-        self.stamp(timeline, used, writes)
+        for used, writes in uses:
+            self._stamp(timeline, used, writes)
+        return contested
 
-    def finish(self, timeline: Timeline) -> None:
-        """Mark the operation just submitted, unless no other stream could come to wait for it."""
-        if self.lent or timeline is not self.home:
+    def begin(self, timeline: Timeline, used: Used, writes: bool) -> None:
+        self.begin_all(timeline, [(used, writes)])
+
+    def finish(self, timeline: Timeline, contested: bool = False) -> None:
+        """Mark the operation just submitted, if another stream may come to wait for it and no more."""
+        if contested or self.lent or timeline is not self.home:
             timeline.mark()
 
     # Memory that another library shares may be used on any of its streams, so these take in the whole context.

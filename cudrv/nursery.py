@@ -41,6 +41,11 @@ class Nursery:
         """The bytes kept."""
         return sum(nbytes * len(blocks) for nbytes, blocks in self._blocks.copy().items())
 
+    def _peek(self, nbytes: int) -> int | None:
+        """What `lookup` would take."""
+        blocks = self._blocks.get(nbytes)
+        return blocks[0] if blocks else None
+
     def _contents(self) -> list[tuple[int, int]]:
         """The size and pointer of every block."""
         return [(nbytes, ptr) for nbytes, blocks in self._blocks.copy().items() for ptr in blocks.copy()]

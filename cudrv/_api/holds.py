@@ -9,9 +9,11 @@ import numpy as np
 
 from cudrv import _foreign
 from cudrv._array import DeviceArray, HeldArray, current, empty
-from cudrv._host import Array
+from cudrv._host import Array, is_native
 from cudrv._lru import Lease
+from cudrv._marshal.promises import Promise
 from cudrv._residency import freeze
+from cudrv._residency.core import everyone
 from cudrv._residency.model import Buffer, Hold, HoldKind, Span, host_span
 from cudrv._residency.residency import Residency, holding
 from cudrv.state import State, get_state
@@ -28,14 +30,19 @@ def _host(value: object, call: str) -> Array | None:
     except (TypeError, ValueError) as error:
         raise type(error)(f"cudrv.{call} cannot take this array: {error}.") from None
     if array is None:
-        raise TypeError(f"cudrv.{call} takes arrays, not {type(value).__name__}.")
+        advice = ""
+        if isinstance(value, Promise):
+            advice = " readonly, writeonly and packed go around a kernel's arguments."
+        elif call == "run" and isinstance(value, list | tuple):
+            advice = " For a list of them, write cudrv.run(*arrays)."
+        raise TypeError(f"cudrv.{call} takes arrays, not {type(value).__name__}.{advice}")
     return array
 
 
 def _holdable(array: Array, state: State, call: str) -> Span:
     span = host_span(array, name="This array")
     if not span.dense:
-        if not array.dtype.isnative:
+        if not is_native(array.dtype):
             problem, fix = "byte-swapped", "a.astype(a.dtype.newbyteorder('='), order='C')"
         elif array.flags.f_contiguous:
             problem, fix = "in Fortran order", "a.T, or np.ascontiguousarray(a)"
@@ -89,7 +96,7 @@ class _Run:
         finally:
             for hold in holds:  # any that could not be ended stay resident, until `free`
                 hold.kind = HoldKind.USE
-        if memory.lru.leases and not memory.busy():
+        if memory.lru.leases and not memory.nested():
             _finish(lambda: memory.exclusively(lambda: memory.lru.check_leases(leases)), failure)
 
 
@@ -159,7 +166,8 @@ class _Modify:
     def __enter__(self) -> Array:
         value = self._value
         if isinstance(value, DeviceArray):
-            self._span, memories = value._target(), [value._state._memory]
+            self._span = value._target()
+            holders = memories = [value._state._memory]
             array = value._elements() if isinstance(value, HeldArray) else None
         else:
             array = _host(value, "modify")
@@ -168,13 +176,17 @@ class _Modify:
             if not freeze.writeable(array):
                 raise ValueError("cudrv.modify cannot take an array that is read-only in itself. Modify a copy.")
             self._span = host_span(array)
-            memories = holding(self._span)
+            # Plain memory too is edited in every state, since the block may go on to hold it.
+            holders = holding(self._span)
+            memories = [memory for memory in everyone if memory in holders or memory.driver.fault is None]
         try:
-            for memory in memories if self._span.nbytes else ():
+            for memory in holders:
                 memory.refuse_if_capturing("cudrv.modify")
+            for memory in memories if self._span.nbytes else ():
                 self._edits.append((memory, []))
                 memory.begin_edit(self._span, self._edits[-1][1])
             self._view = self._storage_view() if array is None else freeze.writeable_view(array)
+            freeze.editing[id(self._view)] = self._view
         except BaseException as error:
             _finish(self._end, error)
             raise
@@ -188,8 +200,10 @@ class _Modify:
         return np.ndarray(like.shape, like.dtype, host.storage, span.low)
 
     def _end(self) -> None:
-        if self._view is not None and self._edits:
-            self._view.flags.writeable = False  # later writes would not reach the device
+        if self._view is not None:
+            freeze.editing.pop(id(self._view), None)
+            if self._span.buffer is not None or holding(self._span):
+                self._view.flags.writeable = False  # later writes would not reach the device
         for memory, opened in self._edits:
             memory.end_edit(self._span, opened)
         self._edits.clear()

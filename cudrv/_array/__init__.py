@@ -16,7 +16,7 @@ from cudrv import _foreign, _trace
 from cudrv._array import export
 from cudrv._array.layout import Layout, check_index, layout_of, parse, parsed
 from cudrv._foreign import dlpack
-from cudrv._host import Array, address_of, geometry
+from cudrv._host import Array, address_of, geometry, is_native
 from cudrv._marshal import Resident, misaligned
 from cudrv._marshal.pointers import read_only
 from cudrv._residency.forms import form_of
@@ -110,7 +110,7 @@ class DeviceArray(Resident):
         offset, shape, dtype, contiguous = geometry(self.shape, self.dtype, view_of)
         if not contiguous:
             raise ValueError("A view of a DeviceArray must be contiguous. Index np.asarray(d), or use a kernel.")
-        if dtype.hasobject or not dtype.isnative:
+        if dtype.hasobject or not is_native(dtype):
             raise TypeError(f"A DeviceArray cannot be viewed as {dtype}.")
         view = _new(type(self))
         view._layout = layout_of(shape, dtype, self._layout.writeable)
@@ -208,13 +208,17 @@ class DeviceArray(Resident):
                 target._copy_from(value)
                 return
             value = np.asarray(value)
-        if (array := _foreign.host_array(value, shared=False)) is not None:
-            value = current(array)
-        source = np.asarray(value, self.dtype)
-        if source.ndim:
-            target._write(np.broadcast_to(source, target.shape))
-        else:
+        source = np.asarray(_up_to_date(value), self.dtype)
+        while source.ndim > target.ndim and len(source) == 1:
+            source = source[0, ...]
+        if not source.ndim:
             target._fill(source.tobytes())
+            return
+        try:
+            source = np.broadcast_to(source, target.shape)
+        except ValueError:
+            raise ValueError(f"An array of shape {source.shape} cannot be broadcast to {target.shape}.") from None
+        target._write(source)
 
     def _write(self, source: Array) -> None:
         span, memory = self._target(), self._state._memory
@@ -336,6 +340,17 @@ def current(array: Array) -> Array:
     return array
 
 
+def _up_to_date(value: object) -> object:
+    """Ready for NumPy to read: an array, or nested lists that may hold some."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            if not isinstance(item, int | float):
+                _up_to_date(item)
+        return value
+    array = None if isinstance(value, DeviceArray | bytes) else _foreign.host_array(value, shared=False)
+    return value if array is None else current(array)
+
+
 def _blank(state: State, layout: Layout) -> DeviceArray:
     array = _new(DeviceArray)
     array._layout, array._state, array._root, array._offset = layout, state, None, 0
@@ -390,7 +405,7 @@ def asarray(a: object) -> DeviceArray:
         array = _blank(state, layout_of(tuple(foreign.shape), foreign.dtype, foreign.writeable))
         array._buffer = state._memory.adopt(array, foreign.ptr, array.nbytes, foreign.keep)
         return array
-    host = np.asarray(a) if host is None else current(host)
+    host = np.asarray(_up_to_date(a if host is None else host))
     state._memory.refuse_if_capturing("cudrv.asarray of a host array")
     array = _allocate(state, parse(host.shape, host.dtype.newbyteorder("="))[0])
     array._write(host)

@@ -1,11 +1,11 @@
 """A DeviceArray's shape and dtype."""
 
 import math
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cudrv._host import is_native, whole_number
 from cudrv._residency.forms import form_of
 
 _REMEMBERED = 1024
@@ -28,13 +28,13 @@ parsed: dict[tuple[Any, Any], tuple[Layout, int, int]] = {}
 
 def parse(shape: Any, dtype: Any) -> tuple[Layout, int, int]:
     try:
-        lengths = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        lengths = tuple(map(whole_number, shape if np.iterable(shape) else (shape,)))
     except TypeError:
         raise TypeError(f"A shape is an int or a tuple of ints, not {shape!r}.") from None
     if any(length < 0 for length in lengths):
         raise ValueError(f"The shape {lengths} has a negative length.")
     element = np.dtype(dtype)
-    if element.hasobject or not element.itemsize or not element.isnative:
+    if element.hasobject or not element.itemsize or not is_native(element):
         raise TypeError(f"A DeviceArray holds plain data in native byte order, which the dtype {element} is not.")
     layout = layout_of(lengths + element.shape, element.base)
     result = layout, layout.nbytes, form_of(layout.dtype, 0, True)

@@ -224,7 +224,7 @@ OPTIONAL = frozenset({"cuCtxRecordEvent", "cuCtxWaitEvent"})  # drivers before 1
 class Library(Protocol):
     """libcuda, or something that behaves like it."""
 
-    def function(self, symbol: str) -> Callable[..., int] | None:
+    def function(self, symbol: str, keep_gil: bool = False) -> Callable[..., int] | None:
         """The function for a key of PROTOTYPES, or None if this library lacks it."""
 
     def target(self, capability: tuple[int, int], driver_version: int) -> Target:

@@ -10,6 +10,8 @@ FORKED = (
     "CUDA was started before this process was forked, and cannot be used in the child. Start workers with "
     'the spawn method: multiprocessing.get_context("spawn").'
 )
+KEEPING_GIL = " (keeping the GIL)"  # after a symbol, the key of that variant in `Api.functions`
+_BRISK = ("cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuEventRecord", "cuEventQuery")
 _OLDEST_DRIVER = 12000
 
 
@@ -30,6 +32,8 @@ class Api:
                 self.functions[symbol] = function
             elif symbol not in OPTIONAL:
                 raise no_device(f"the driver lacks {symbol}", "Install a driver for CUDA 12 or later")
+        for symbol in _BRISK:
+            self.functions[symbol + KEEPING_GIL] = library.function(symbol, keep_gil=True) or self.functions[symbol]
         status = self.functions["cuInit"](0)
         if status == Status.NOT_INITIALIZED:
             raise CudaError(f"cuInit failed with {self.explain(status)}. The usual cause: {FORKED}", status)
@@ -48,7 +52,7 @@ class Api:
 
     def error(self, symbol: str, status: int) -> Error:
         """The one place where a status becomes an exception."""
-        message = f"{symbol} failed with {self.explain(status)}."
+        message = f"{symbol.removesuffix(KEEPING_GIL)} failed with {self.explain(status)}."
         if status == Status.OUT_OF_MEMORY:
             return OutOfMemoryError(f"{message} Free some device memory, in this process or another.")
         return CudaError(message, status, status in STICKY)

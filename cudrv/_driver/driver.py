@@ -11,18 +11,20 @@ from ctypes import c_float, c_int, c_size_t, c_uint64, c_void_p
 
 from cudrv._driver import abi
 from cudrv._driver.abi import Status
-from cudrv._driver.api import FORKED, Api
+from cudrv._driver.api import FORKED, KEEPING_GIL, Api
 from cudrv._errors import CudaError, Error
 
 _WRONG_CONTEXT = (Status.INVALID_CONTEXT, Status.INVALID_HANDLE, Status.CONTEXT_IS_DESTROYED)
+_NOT_READY = int(Status.NOT_READY)
 _CONTEXT_GONE = (Status.DEINITIALIZED, Status.CONTEXT_IS_DESTROYED)
+_BRISK_COPIES = ("cuMemcpyDtoHAsync_v2" + KEEPING_GIL, "cuMemcpyHtoDAsync_v2" + KEEPING_GIL)
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
 
 
 class Driver:
     def __init__(self, api: Api, ordinal: int) -> None:
         self.api = api
-        self.recent_kernels: deque[str] = deque(maxlen=5)
+        self.recent_kernels: deque[str] = deque([""], maxlen=5)  # never empty, and without repeats in a row
         # The text and code rather than the exception, whose frames would keep the user's arrays alive.
         self.fault: tuple[str, int] | None = None
         self.prints = False  # some loaded kernel calls printf
@@ -57,7 +59,7 @@ class Driver:
         if status not in abi.STICKY:
             return error
         if self.fault is None:
-            kernels = ", ".join(self.recent_kernels.copy()) or "none by cudrv"
+            kernels = ", ".join(filter(None, self.recent_kernels.copy())) or "none by cudrv"
             self.fault = (
                 f"The GPU reported {self.api.explain(status)}. The last kernels launched, newest last: "
                 f"{kernels}. CUDA cannot recover from this: the process must restart. "
@@ -77,16 +79,19 @@ class Driver:
             if not refused:
                 self._pop(self._popped)
 
-    def _unbound(self, symbol: str, stream: int, *args: object) -> int:
-        if stream > abi.CU_STREAM_PER_THREAD and self.fault is None:
-            status = self._functions[symbol](*args)
-            if status not in _WRONG_CONTEXT:
-                return status
-        return self._bound(symbol, *args)
-
     def _call(self, symbol: str, *args: object) -> None:
         if status := self._bound(symbol, *args):
             raise self._error(symbol, status)
+
+    def _queue(self, symbol: str, stream: int, *args: object) -> None:
+        """For a call on a stream. Only the default streams, and a driver that asks for it, get a context."""
+        if stream > abi.CU_STREAM_PER_THREAD and self.fault is None:
+            status = self._functions[symbol](*args)
+            if not status:
+                return
+            if status not in _WRONG_CONTEXT:
+                raise self._error(symbol, status)
+        self._call(symbol, *args)
 
     def _attempt(self, symbol: str, *args: object) -> bool:
         """For calls whose refusal has a fallback."""
@@ -96,8 +101,13 @@ class Driver:
         return not status
 
     def _ready(self, symbol: str, handle: int) -> bool:
-        status = self._unbound(symbol, handle, handle)
-        if status and status != Status.NOT_READY:
+        unbound = handle > abi.CU_STREAM_PER_THREAD and self.fault is None
+        status = self._functions[symbol](handle) if unbound else Status.INVALID_CONTEXT
+        if status == _NOT_READY:
+            return False
+        if status and status in _WRONG_CONTEXT:
+            status = self._bound(symbol, handle)
+        if status and status != _NOT_READY:
             raise self._error(symbol, status)
         return not status
 
@@ -163,13 +173,13 @@ class Driver:
         return ordinal.value if known else None
 
     def upload(self, ptr: int, address: int, nbytes: int, stream: int) -> None:
-        self._call("cuMemcpyHtoDAsync_v2", ptr, address, nbytes, stream)
+        self._queue("cuMemcpyHtoDAsync_v2", stream, ptr, address, nbytes, stream)
 
     def download(self, address: int, ptr: int, nbytes: int, stream: int) -> None:
-        self._call("cuMemcpyDtoHAsync_v2", address, ptr, nbytes, stream)
+        self._queue("cuMemcpyDtoHAsync_v2", stream, address, ptr, nbytes, stream)
 
     def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
-        self._call("cuMemcpyDtoDAsync_v2", destination, source, nbytes, stream)
+        self._queue("cuMemcpyDtoDAsync_v2", stream, destination, source, nbytes, stream)
 
     def fill(self, ptr: int, pattern: bytes, nbytes: int, stream: int) -> None:
         """Repeat `pattern` over `nbytes`, a multiple of its length."""
@@ -186,6 +196,19 @@ class Driver:
             self.copy(ptr + filled, ptr, min(filled, nbytes - filled), stream)
             filled *= 2
 
+    def start_staged(self, destination: int, source: int, nbytes: int, stream: int, event: int, upload: bool) -> None:
+        """A copy from or to pinned memory on an uncrowded stream, then its event. Neither can block.
+
+        So the GIL is kept: among a dozen threads, handing it over costs several times what these calls do.
+        """
+        self._queue(_BRISK_COPIES[upload], stream, destination, source, nbytes, stream)
+        self._queue("cuEventRecord" + KEEPING_GIL, stream, event, stream)
+
+    def finish_staged(self, event: int) -> None:
+        """Blocks Ctrl-C, for as long as a chunk takes."""
+        if not self._ready("cuEventQuery" + KEEPING_GIL, event):
+            self._queue("cuEventSynchronize", event, event)
+
     # Streams and events
 
     def create_stream(self) -> int:
@@ -199,7 +222,7 @@ class Driver:
 
     def synchronize_stream(self, stream: int) -> None:
         """Blocks Ctrl-C, so only for waits that are known to be short."""
-        self._call("cuStreamSynchronize", stream)
+        self._queue("cuStreamSynchronize", stream, stream)
 
     def flush_printf(self, idle_stream: int) -> None:
         """Polling does not empty the device's printf buffer; a synchronisation does."""
@@ -212,7 +235,7 @@ class Driver:
         return bool(status.value)
 
     def stream_wait(self, stream: int, event: int) -> None:
-        self._call("cuStreamWaitEvent", stream, event, 0)
+        self._queue("cuStreamWaitEvent", stream, stream, event, 0)
 
     def create_event(self, timed: bool = False) -> int:
         return self._handle("cuEventCreate", abi.CU_EVENT_DEFAULT if timed else abi.CU_EVENT_DISABLE_TIMING)
@@ -221,15 +244,10 @@ class Driver:
         self._release("cuEventDestroy_v2", event)
 
     def record(self, event: int, stream: int) -> None:
-        if status := self._unbound("cuEventRecord", stream, event, stream):
-            raise self._error("cuEventRecord", status)
+        self._queue("cuEventRecord", stream, event, stream)
 
     def event_done(self, event: int) -> bool:
         return self._ready("cuEventQuery", event)
-
-    def synchronize_event(self, event: int) -> None:
-        """Blocks Ctrl-C, so only for waits that are known to be short."""
-        self._call("cuEventSynchronize", event)
 
     def seconds_between(self, start: int, end: int) -> float:
         milliseconds = c_float()
@@ -276,9 +294,13 @@ class Driver:
     def blocks_per_multiprocessor(self, function: int, threads: int, shared: int) -> int:
         return self._integer("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, shared)
 
+    def note_kernel(self, name: str) -> None:
+        """For the message of a sticky error."""
+        if self.recent_kernels[-1] is not name:
+            self.recent_kernels.append(name)
+
     def launch(self, config: object, function: c_void_p, parameters: object, stream: int) -> None:
-        if status := self._unbound("cuLaunchKernelEx", stream, config, function, parameters, None):
-            raise self._error("cuLaunchKernelEx", status)
+        self._queue("cuLaunchKernelEx", stream, config, function, parameters, None)
 
     def check_unbound_launch(self, status: int) -> None:
         """Raise for a failed `launch_unbound`, unless a context or more free memory could cure it."""

@@ -16,12 +16,13 @@ class LibCuda:
     def __init__(self) -> None:
         try:
             self._library = ctypes.CDLL(SONAME)
+            self._keeping_gil = ctypes.PyDLL(SONAME)
         except OSError as error:
             raise no_device(f"the NVIDIA driver could not be loaded ({error})", "Install the driver") from None
 
-    def function(self, symbol: str) -> Callable[..., int] | None:
+    def function(self, symbol: str, keep_gil: bool = False) -> Callable[..., int] | None:
         try:
-            function = self._library[symbol]
+            function = (self._keeping_gil if keep_gil else self._library)[symbol]
         except AttributeError:
             return None
         if (argtypes := PROTOTYPES[symbol]) is not None:

@@ -15,7 +15,7 @@ import numpy as np
 from cudrv._compile.model import bfloat16
 from cudrv._driver.abi import CU_STREAM_LEGACY
 from cudrv._foreign import dlpack
-from cudrv._host import Array, address_of
+from cudrv._host import Array, address_of, is_native
 from cudrv._streams import Streams
 
 
@@ -87,7 +87,7 @@ def _from_interface(value: object, interface: dict[str, Any], streams: Streams, 
     dtype = getattr(value, "dtype", None)
     if not isinstance(dtype, np.dtype):  # the typestr of bfloat16 or of a struct says too little
         dtype = np.dtype(interface["typestr"])
-    if not dtype.isnative:
+    if not is_native(dtype):
         raise TypeError("it is byte-swapped. Convert it to native byte order")
     _check_strides(shape, interface.get("strides"), dtype.itemsize)
     if math.prod(shape):

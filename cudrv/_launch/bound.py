@@ -9,12 +9,14 @@ from cudrv._api.streams import timeline_of
 from cudrv._array import DeviceArray
 from cudrv._compile.program import Program
 from cudrv._launch import quick
+from cudrv._launch.direct import Direct
 from cudrv._launch.shape import Shape, Shaper
 from cudrv._marshal import Arguments, Marshaller
 from cudrv._marshal.pointers import PointerSlot
 from cudrv._residency import core
 from cudrv._residency.model import READ, WRITE
 from cudrv._residency.work import Work
+from cudrv._streams import Timeline
 from cudrv.state import State, get_state
 
 Launcher = Callable[..., None]
@@ -33,30 +35,11 @@ class Bound:
         self._holder = holder
         loaded = table.load(table.entry(holder, program))
         self.function = table.function(loaded, name)
-        self.extras = ((loaded, loaded.binary.stateful),) if loaded.binary.variables or loaded.binary.stateful else ()
+        self.extras = loaded.uses()
         self.shaper = Shaper(name, self.function, state.device, memory.driver)
         self.marshaller = marshaller = Marshaller(name, self.function.signature, memory, state.device.ordinal)
-        self.stand_in = quick.stand_in_for(memory.holds.by_array)
-        self.make_quick = quick.specialiser(quick.pattern_of(marshaller.slots), loaded.binary.stateful)(
-            state=state,
-            memory=memory,
-            lock=memory.lock,
-            busy=memory.busy,
-            home=memory.streams.home,
-            lent=memory.streams.lent,
-            touch=memory.lru.order.move_to_end,
-            stand_in=self.stand_in,
-            name=name,
-            note=memory.driver.recent_kernels.append,
-            variables=loaded,
-            pack=marshaller.pack_into,
-            buffer=marshaller.buffer,
-            submit=memory.driver.launch_unbound,
-            function=self.function.reference,
-            parameters=marshaller.parameters,
-            checks=quick.checks_of(marshaller.slots),
-        )
-
+        self.direct = Direct(memory, name, self.function.reference, marshaller, loaded)
+        self.make_quick = quick.maker(state, name, loaded, self.function, marshaller, self.direct)
         self._traced: dict[Hashable, dict[str, Any]] = {}
 
     def traced_fields(self, args: tuple[object, ...], places: Hashable) -> dict[str, Any]:
@@ -94,7 +77,7 @@ class Launch:
         return self._bound.make_quick(ctypes.byref(config), self)
 
     def on(self, stream: object, uses: Iterable[object]) -> Launcher:
-        if isinstance(uses, DeviceArray) or not isinstance(uses, Iterable):
+        if isinstance(uses, DeviceArray) or not hasattr(uses, "__iter__"):
             raise TypeError("uses must be a list of DeviceArrays: uses=[d].")
         arrays = []
         for array in uses:
@@ -110,13 +93,15 @@ class Launch:
             (launch.on(stream, uses) if stream is not None or uses else launch.launcher())(*args)
             return
         memory, marshaller, driver = bound.memory, bound.marshaller, bound.memory.driver
+        timeline = None if stream is None else timeline_of(stream, bound.state)
+        if timeline is not None and not uses and memory.exclusively(lambda: self._directly(args, timeline)):
+            return
         checked = marshaller.check(args)
         spans = checked.spans
         for array in uses:
             span = array._argument(memory, READ | WRITE if array._layout.writeable else READ, 1, "An array in uses")
             if span.nbytes:
                 spans.append(span)
-        timeline = None if stream is None else timeline_of(stream, bound.state)
         if self._empty:
             return
         if len(core.everyone) > 1:
@@ -130,11 +115,17 @@ class Launch:
                 values[position] = pointer
             marshaller.pack_into(marshaller.buffer, 0, *values)
             self._config.hStream = handle
-            driver.recent_kernels.append(bound.name)
+            driver.note_kernel(bound.name)
             driver.launch(self._config_reference, bound.function.reference, marshaller.parameters, handle)
 
         memory.call(Work(bound.name, spans, submit, timeline, 1, bound.extras, checked.guests))
         self._learn(args, checked)
+
+    def _directly(self, args: tuple[object, ...], timeline: Timeline) -> bool:
+        if timeline.foreign or self._empty or len(args) != len(self._bound.marshaller.slots):
+            return False
+        self._config.hStream = timeline.handle
+        return self._bound.direct.attempt(args, self._config_reference, timeline)
 
     def _learn(self, args: tuple[object, ...], checked: Arguments) -> None:
         """Let the quick path know the forms that have just passed."""
@@ -144,30 +135,16 @@ class Launch:
             if span.buffer is None and not bound.memory.holds.by_array:
                 continue
             with bound.memory.lock:
-                view = arg if type(arg) is DeviceArray else bound.stand_in(arg)
-                if view._buffer.gate and view._offset % span.alignment == 0 and isinstance(slot, PointerSlot):
+                view = arg if type(arg) is DeviceArray else bound.direct.stand_in(arg)
+                if view._buffer.ptr and view._offset % span.alignment == 0 and isinstance(slot, PointerSlot):
                     slot.forms.add(view._form)
 
-    # For the quick path, which holds the lock.
-
-    def refused(self, status: int) -> None:
-        memory = self._bound.memory
-        try:
-            memory.driver.check_unbound_launch(status)
-        except BaseException as error:
-            memory.recover(error)
-            raise
-
     def afterwards(self, args: tuple[object, ...], places: Hashable) -> None:
-        bound = self._bound
-        memory = bound.memory
-        try:
-            memory.streams.finish(memory.streams.home)
-            if _trace.on:
-                fields = bound.traced_fields(args, places)
-                if memory.dead:  # as the general path would have, so that a replay may take either
-                    memory.catch_up()
-                _trace.repeat("op/call", fields)
-        except BaseException as error:
-            memory.recover(error)
-            raise
+        """What the quick path must add while there are other streams, or a trace. It holds the lock."""
+        memory = self._bound.memory
+        memory.streams.finish(memory.streams.home)
+        if _trace.on:
+            fields = self._bound.traced_fields(args, places)
+            if memory.dead:  # as the general path would have, so that a replay may take either
+                memory.catch_up()
+            _trace.repeat("op/call", fields)

@@ -23,6 +23,8 @@ from cudrv._launch.shape import Extent, Shape, SharedBytes, byte_count, dims
 from cudrv._trace import sinks
 from cudrv.state import State, get_state
 
+_NOTHING = ()
+
 
 class _Code:
     """One program with one set of variables in each state. It is the holder of its kernel table entries."""
@@ -50,8 +52,15 @@ class _Cache:
 
     def __init__(self, bound: Bound) -> None:
         self.bound = bound
-        self.launches: dict[Hashable, Launch] = {}  # by shape
+        self.launches: dict[Hashable, Launch] = {}  # by shape, and by what the user wrote
         self.launchers: dict[Hashable, Launcher] = {}  # by what the user wrote
+
+
+def _recall(launches: dict[Hashable, Launch], key: Hashable) -> Launch | None:
+    try:
+        return launches.get(key)
+    except TypeError:
+        return None
 
 
 class Kernel:
@@ -62,7 +71,7 @@ class Kernel:
     def __init__(self, _code: _Code, _name: str) -> None:
         self._code = _code
         self._name = _name
-        self._caches: dict[State, _Cache] = {}
+        self._caches: dict[tuple[int, bool], _Cache] = {}  # by device, and whether the state is the global one
         self._launchers: dict[Hashable, Launcher] = {}  # those of the state that was last asked for
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,16 +107,16 @@ class Kernel:
 
     def _cache(self) -> _Cache:
         current = get_state()
-        if current not in self._caches:
+        # A cache keeps its state alive, so a newer state on the same device takes its place.
+        key = (current.device.ordinal, current is state._global)
+        cache = self._caches.get(key)
+        if cache is None or cache.bound.state is not current:
             code, name, this = self._code, self._name, weakref.ref(self)
 
             def relaunch(shape: Shape) -> Launch:
                 return (this() or Kernel(code, name))._launch(shape)
 
-            bound = Bound(current, code, code.program, name, relaunch)
-            usable = {other: cache for other, cache in self._caches.items() if other._memory.driver.fault is None}
-            self._caches = usable | {current: _Cache(bound)}
-        cache = self._caches[current]
+            cache = self._caches[key] = _Cache(Bound(current, code, code.program, name, relaunch))
         self._launchers = cache.launchers
         return cache
 
@@ -118,10 +127,15 @@ class Kernel:
             remember(cache.launches, shape, launch := Launch(cache.bound, shape))
         return launch
 
-    def _launcher(self, key: Hashable, shape: Shape, stream: object = None, uses: Iterable[object] = ()) -> Launcher:
+    def _launcher(
+        self, key: Hashable, shape: Shape, stream: object = None, uses: Iterable[object] = _NOTHING
+    ) -> Launcher:
         """`key` is what the user wrote, under which the result is found next time."""
-        if stream is not None or not isinstance(uses, tuple) or uses:
-            return self._launch(shape).on(stream, uses)
+        if stream is not None or uses is not _NOTHING:
+            launch = self._launch(shape)
+            with contextlib.suppress(TypeError):
+                remember(self._cache().launches, key, launch)
+            return launch.on(stream, uses)
         launchers = self._cache().launchers
         launcher = launchers.get(shape) or self._launch(shape).launcher()
         remember(launchers, shape, launcher)
@@ -149,17 +163,19 @@ class Kernel:
         *,
         shared: int = 0,
         stream: object = None,
-        uses: Iterable[object] = (),
+        uses: Iterable[object] = _NOTHING,
         cooperative: bool = False,
         cluster: Extent | None = None,
     ) -> Launcher:
         """`k[grid, block]` with options. `shared` is the dynamic shared memory of a block, in bytes."""
         key = ("configure", grid, block, shared, cooperative, cluster)
-        if stream is None and uses == ():
+        if stream is None and uses is _NOTHING:
             try:
                 return self._launchers[key]
             except (KeyError, TypeError):
                 pass
+        elif (launch := _recall(self._cache().launches, key)) is not None:
+            return launch.on(stream, uses)
         clustered = None if cluster is None else dims(cluster, "cluster")
         shape = Shape(dims(grid, "grid"), dims(block, "block"), byte_count(shared), bool(cooperative), clustered)
         return self._launcher(key, shape, stream, uses)
@@ -172,7 +188,7 @@ class Kernel:
         shared: SharedBytes = 0,
         grid_stride: bool = False,
         stream: object = None,
-        uses: Iterable[object] = (),
+        uses: Iterable[object] = _NOTHING,
     ) -> Launcher:
         """Cover `n` (x first) with threads. The block size is chosen by occupancy, unless it is given.
 
@@ -180,11 +196,13 @@ class Kernel:
         of threads in a block.
         """
         key = None if callable(shared) else ("over", n, block, shared, grid_stride)
-        if stream is None and uses == ():
+        if stream is None and uses is _NOTHING:
             try:
                 return self._launchers[key]
             except (KeyError, TypeError):
                 pass
+        elif (launch := _recall(self._cache().launches, key)) is not None:
+            return launch.on(stream, uses)
         extent, bound = dims(n, "n"), self._cache().bound
         shaper, exclusively = bound.shaper, bound.memory.exclusively
 

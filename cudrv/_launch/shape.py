@@ -1,13 +1,13 @@
 """Launch shapes: checking one, and choosing one by occupancy (Accelerate's launchConfig)."""
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cudrv._device import Device
 from cudrv._driver import abi
 from cudrv._driver.driver import Driver
+from cudrv._host import whole_number
 from cudrv._kernels import Function
 
 Dims = tuple[int, int, int]
@@ -35,7 +35,7 @@ class Shape(NamedTuple):
 
 def dims(value: Any, what: str) -> Dims:
     try:
-        lengths = tuple(map(operator.index, value if isinstance(value, tuple | list) else (value,)))
+        lengths = tuple(map(whole_number, value if isinstance(value, tuple | list) else (value,)))
     except TypeError:
         raise TypeError(f"{what} must be an int or a tuple of ints, not {value!r}. Divide with //.") from None
     if not 1 <= len(lengths) <= 3 or min(lengths) < 0:
@@ -46,7 +46,7 @@ def dims(value: Any, what: str) -> Dims:
 
 def byte_count(shared: Any) -> int:
     try:
-        nbytes = operator.index(shared)
+        nbytes = whole_number(shared)
     except TypeError:
         raise TypeError(f"shared must be a whole number of bytes, not {shared!r}.") from None
     if nbytes < 0:

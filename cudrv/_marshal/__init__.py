@@ -92,6 +92,8 @@ class Marshaller:
             layout += "x" * (-struct.calcsize(layout) % slot.alignment)
             offsets.append(struct.calcsize(layout))
             layout += slot.code
+        if not {"e", "f"}.intersection(layout):  # native packing is quicker, but lets floats overflow silently
+            layout = "@" + layout[1:].replace("Q", "L").replace("q", "l")
         self.pack_into = struct.Struct(layout).pack_into
         self._storage = (ctypes.c_uint64 * (struct.calcsize(layout) // 8 + 1))()
         self.buffer = memoryview(self._storage).cast("B")

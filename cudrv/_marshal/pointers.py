@@ -9,7 +9,7 @@ import numpy as np
 from cudrv import _trace
 from cudrv._compile.model import CType, Parameter
 from cudrv._errors import LayoutWarning
-from cudrv._host import Array
+from cudrv._host import Array, is_native
 from cudrv._residency import freeze
 from cudrv._residency.model import READ, WRITE
 
@@ -58,6 +58,7 @@ class PointerSlot:
         self.position = parameter.position
         self.access = READ if parameter.const else READ | WRITE
         self.alignments: dict[np.dtype[Any], int] = {}  # of the dtypes that have passed `alignment_for`
+        self.native: set[np.dtype[Any]] = set()  # those of them that need no byte swap
         self.forms: set[int] = set()  # of the resident arrays that have passed every check
         self._kernel = kernel
         self._warned = False
@@ -80,6 +81,8 @@ class PointerSlot:
                     "or change the parameter's type"
                 )
             self.alignments[dtype] = dtype.alignment if element.kind == "void" else element.alignment
+            if is_native(dtype):
+                self.native.add(dtype)
         return self.alignments[dtype]
 
     def check_host(self, array: Array, access: int, packed: bool) -> None:

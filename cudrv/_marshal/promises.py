@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from cudrv._residency.model import READ, WRITE
 
+_new = tuple.__new__  # a third of the cost of calling the class
+
 
 class Promise(NamedTuple):
     array: Any
@@ -13,7 +15,7 @@ class Promise(NamedTuple):
 
 def _promised(array: object, access: int) -> Promise:
     if not isinstance(array, Promise):
-        return Promise(array, access)
+        return _new(Promise, (array, access, False))
     if array.access not in (None, access):
         raise ValueError("An argument cannot be both readonly and writeonly. Pass it as it is.")
     return array._replace(access=access)

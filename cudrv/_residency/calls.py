@@ -10,9 +10,9 @@ import numpy as np
 from cudrv import _trace
 from cudrv._errors import OutOfMemoryError
 from cudrv._host import Array, address_of
-from cudrv._lru import CLOSED, READABLE, WRITEABLE, Lease
+from cudrv._lru import CLOSED, Lease
 from cudrv._residency import checks
-from cudrv._residency.model import CLEAN, DIRTY, ON_HOST, READ, WRITE, Buffer, Span
+from cudrv._residency.model import CLEAN, ON_HOST, READ, WRITE, Buffer, Span
 from cudrv._residency.plan import Leg, Plan
 from cudrv._residency.ranges import Ranges
 from cudrv._residency.storage import Storage
@@ -21,6 +21,17 @@ from cudrv._transfer.staging import Piece
 
 Submit = Callable[[list[int], int], None]  # takes each span's pointer, and a stream
 Extras = Sequence[tuple[Used, bool]]  # other memory that the work uses, and whether it writes it
+
+
+def _claim_edit_views(spans: list[Span]) -> None:
+    """The view that `modify` gives of a DeviceArray is that array's memory, should one call take them both."""
+    for buffer in {span.buffer for span in spans if span.buffer is not None}:
+        for span in spans:
+            if span.buffer is None and buffer.host and 0 <= span.low - buffer.host.address < buffer.nbytes:
+                offset = buffer.offset_of(span.low, span.nbytes, span.alignment) if span.dense else None
+                if offset is None:
+                    raise ValueError(f"{span.name} is a view of another argument that cannot share it. Pass a copy.")
+                span.buffer, span.low, span.high = buffer, offset, offset + span.nbytes
 
 
 class Calls:
@@ -32,6 +43,8 @@ class Calls:
 
     def call(self, spans: list[Span], submit: Submit, timeline: Timeline, extras: Extras = ()) -> None:
         storage = self._storage
+        if storage.edits:
+            _claim_edit_views(spans)
         plan = Plan(spans, self._ranges)
         if _trace.on:
             self._trace_lookups(spans, plan)
@@ -48,6 +61,7 @@ class Calls:
                 self._submit(spans, plan, lease.scratch, submit, timeline, extras)
             except OutOfMemoryError:  # a kernel's local memory is allocated at its launch
                 self._lru.retry(lambda: self._submit(spans, plan, lease.scratch, submit, timeline, extras))
+            self._submitted(plan, timeline)
             if watched:
                 self._check_promises(watched, timeline)
             if plan.downloads and lease.scratch is not None:
@@ -80,9 +94,7 @@ class Calls:
             self._lru.evict(buffer, "rounding")
             return
         home = self._streams.home
-        self._streams.order(home, buffer, True)
-        self._streams.begin(home, tight, True)
-        self._streams.stamp(home, buffer, True)
+        self._streams.begin_all(home, [(buffer, True), (tight, True)])
         self._streams.driver.copy(tight.ptr, buffer.ptr, buffer.nbytes, home.handle)
         if _trace.on:
             _trace.emit("swap", key=buffer.key, other=tight.key)
@@ -165,44 +177,37 @@ class Calls:
     ) -> None:
         storage, streams = self._storage, self._streams
         uses: list[tuple[Used, bool]] = [*extras]
-        shared = elsewhere = False
         for buffer, access in plan.shared.items():
             buffer.gate = CLOSED
             self._lru.touch(buffer)
             if buffer.shared:
                 streams.absorb(buffer)
-                shared = True
+                plan.visible = True
             if access & WRITE and buffer.current is CLEAN:
                 storage.mark_dirty(buffer)
-            elsewhere = elsewhere or bool(buffer.away)
             uses.append((buffer, access >= WRITE))
         if scratch is not None:
             uses.append((scratch, True))
-        for used, writes in uses:
-            streams.order(timeline, used, writes)
-        timeline.tick += 1
-        for used, writes in uses:
-            streams.stamp(timeline, used, writes)
+        plan.contested = streams.begin_all(timeline, uses)
         base = 0 if scratch is None else scratch.ptr
         pointers = []
         for span in spans:
             holder, offset = plan.places[span]
             pointers.append((base if holder is None else holder.ptr) + offset)
-
         submit(pointers, timeline.handle)
 
+    def _submitted(self, plan: Plan, timeline: Timeline) -> None:
+        storage, streams = self._storage, self._streams
         for buffer in plan.shared:
             if buffer.current is ON_HOST:  # it was not uploaded, because the work writes all of it
                 storage.host_of(buffer).evicted = False
                 storage.mark_dirty(buffer)
-            if timeline is streams.home and not (shared and buffer.shared):
-                buffer.gate = WRITEABLE if buffer.current is DIRTY and not buffer.away else READABLE
-        if shared:
+            if timeline is streams.home and not (plan.visible and buffer.shared):
+                buffer.open_gate()
+        if plan.visible:
             streams.publish(timeline)
-        elif elsewhere:  # the stream that had it may want it back, and should wait for this work alone
-            timeline.mark()
         else:
-            streams.finish(timeline)
+            streams.finish(timeline, plan.contested)
 
     def _bring_back(self, plan: Plan, scratch: Buffer, timeline: Timeline) -> None:
         try:

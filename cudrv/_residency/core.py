@@ -22,7 +22,7 @@ from cudrv._residency.holds import Holds, holds_of
 from cudrv._residency.model import DIRTY, Buffer, Hold, Pin
 from cudrv._residency.storage import Storage, next_key
 from cudrv._streams import Streams, Timeline
-from cudrv._transfer import Transfer
+from cudrv._transfer import Transfer, ring
 from cudrv.remote import RemoteMemory
 
 P = ParamSpec("P")
@@ -42,7 +42,7 @@ def reentered() -> Error:
 def operation(method: Callable[Concatenate[C, P], T]) -> Callable[Concatenate[C, P], T]:
     @functools.wraps(method)
     def guarded(self: C, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if self.busy():
+        if self.nested():
             raise reentered()
         with self.lock:
             try:
@@ -79,6 +79,12 @@ class Core:
     def _adopt_lock(self) -> None:
         self.lock = self.lru.table._lock
         self.busy: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
+        # Half the cost of `with`. Use them as `try: acquire(); ...; release_lock()`, `except: abort(error); raise`.
+        self.acquire, self.release_lock = self.lock.acquire, self.lock.release
+
+    def nested(self) -> bool:
+        """Is this thread in the middle of an operation, its own or one that it copies for?"""
+        return self.busy() or threading.get_ident() in ring.helpers
 
     def update_quick(self) -> None:
         self.quick = not (self.storage.checking or self.storage.edits or self.recordings or self.driver.fault)
@@ -160,6 +166,14 @@ class Core:
                 self._give_up(*self.driver.fault)
             error.args = (self.driver.fault[0],)
 
+    def abort(self, error: BaseException) -> None:
+        """Recover and release the lock, if the exception came while it was held."""
+        if self.busy():
+            try:
+                self.recover(error)
+            finally:
+                self.lock.release()
+
     def _give_up(self, message: str, code: int) -> None:
         """The device's memory is gone: thaw everything, and say whose results went with it."""
         buffers = {**self.lru.order, **dict.fromkeys(self.lru.pinned), **self.storage.with_host}
@@ -203,6 +217,7 @@ everyone: "list[Any]" = []  # each open Residency; replaced in place, read witho
 
 
 def _abandon_all() -> None:
+    ring.helpers.clear()
     for residency in everyone:
         residency.abandon()
 

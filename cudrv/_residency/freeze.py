@@ -28,6 +28,7 @@ class _Frozen:
 _lock = threading.RLock()
 _by_owner: dict[int, _Frozen] = {}
 _by_claim: dict[object, tuple[int, _Frozen]] = {}
+editing: dict[int, Array] = {}  # by id: the views that `modify` has open, which no hold freezes
 
 
 def _renew_lock() -> None:
@@ -62,6 +63,8 @@ def freeze(claim: object, array: Array) -> None:
         _by_claim[claim] = (id(chain[-1]), frozen)
         frozen.claims.add(claim)
         for link in reversed(chain):
+            if id(link) in editing:
+                continue
             # A view that was born read-only under the freeze has no earlier flag, and stays as it is.
             if frozen.flag_of(link) is None and (owner_was_thawed or link.flags.writeable):
                 if not link.flags.writeable and link is not chain[-1] and link.size:

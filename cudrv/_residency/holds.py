@@ -62,7 +62,7 @@ class Holds:
         hold.strong = None if kind is HoldKind.USE else span.array
         hold.block = None if block is None else weakref.ref(block)
         hold.thread, hold.site = threading.get_ident(), _trace.user_site()
-        hold.array, hold.header, hold.snapshot = weakref.ref(span.array), None, b""
+        hold.array, hold.header, hold.snapshot = weakref.ref(span.array), None, bytearray()
         hold.array_id, hold.owner_id = id(span.array), id(owner)
         hold._buffer, hold._offset, hold._form = None, 0, 0
         return hold
@@ -106,7 +106,7 @@ class Holds:
         freeze.freeze(hold, array)
         if _host.LAYOUT_KNOWN and hold.array() is array:
             hold.header = _host.header_of(array)
-            hold.snapshot = hold.header.raw
+            hold.snapshot = bytearray(hold.header)
             hold._form = form_of(array.dtype, hold._offset, freeze.writeable(array), type(array))
             self.by_array[id(array)] = hold
 
@@ -131,7 +131,7 @@ class Holds:
             for hold in members:
                 host.holds[hold] = None
                 hold._buffer, hold._offset = buffer, hold.low - host.address
-                if hold.snapshot and (array := hold.array()) is not None and hold.header.raw == hold.snapshot:
+                if hold.snapshot and (array := hold.array()) is not None and hold.snapshot == hold.header:
                     self.name(hold, array)  # its alignment in the block may have changed
 
     def release(self, hold: Hold) -> None:
@@ -229,5 +229,9 @@ class Holds:
                     self._storage.lru.unpin(buffer)
 
             _complete(commit)
-        for hold in pin.holds:
-            self.release(hold)
+        try:
+            for hold in pin.holds:
+                self.release(hold)
+        except BaseException:
+            self._storage.enqueue(pin)  # nothing else may be left that knows of its holds
+            raise

@@ -5,8 +5,8 @@ from enum import Enum
 from typing import Any
 
 from cudrv import _trace
-from cudrv._host import Array, address_of, bounds_of
-from cudrv._lru import Entry
+from cudrv._host import Array, address_of, bounds_of, is_native
+from cudrv._lru import READABLE, WRITEABLE, Entry
 
 READ, WRITE = 1, 2
 BLOCK_ALIGNMENT = 256
@@ -52,6 +52,15 @@ class Buffer(Entry):
     host: HostCopy | None
     pins: tuple["Pin", ...]
 
+    def open_gate(self) -> None:
+        """Just after work on the home stream, if it is not shared."""
+        self.gate = WRITEABLE if self.current is DIRTY and not self.away else READABLE
+
+    def offset_of(self, address: int, nbytes: int, alignment: int) -> int | None:
+        """Where contiguous host bytes lie in the block; None if they cannot share it."""
+        offset = -1 if self.host is None else address - self.host.address
+        return offset if 0 <= offset <= self.nbytes - nbytes and offset % alignment == 0 else None
+
     @property
     def shared(self) -> bool:
         """Can another library reach it?"""
@@ -92,7 +101,7 @@ class Hold(weakref.ref[Array]):
     array: "weakref.ref[Array]"
     array_id: int
     header: Any
-    snapshot: bytes
+    snapshot: bytearray  # which, unlike bytes, compares with any buffer
 
     def allows_locking(self, buffer: Buffer) -> bool:
         """Pages may be locked only under a `run` that keeps the whole range alive."""
@@ -158,7 +167,7 @@ class Span:
 
 def host_span(array: Array, access: int = READ, alignment: int = 1, name: object = "the array") -> Span:
     nbytes = array.nbytes
-    if not nbytes or (array.flags.c_contiguous and array.dtype.isnative):
+    if not nbytes or (array.flags.c_contiguous and is_native(array.dtype)):
         low = address_of(array)
         return Span(None, low, low + nbytes, nbytes, True, array, access, alignment, name)
     return Span(None, *bounds_of(array), nbytes, False, array, access, alignment, name)

@@ -25,13 +25,25 @@ def _start(span: Span) -> tuple[int, int]:
 class Plan:
     """A `frugal` plan takes the least memory: it shares no block that is larger than the arguments in it."""
 
-    __slots__ = ("downloads", "loose", "places", "scratch_bytes", "shared", "uploads", "wanting")
+    __slots__ = (
+        "contested",
+        "downloads",
+        "loose",
+        "places",
+        "scratch_bytes",
+        "shared",
+        "uploads",
+        "visible",
+        "wanting",
+    )
 
     def __init__(self, spans: list[Span], ranges: Ranges, frugal: bool = False) -> None:
         self.places: dict[Span, Place] = {}
         self.shared: dict[Buffer, int] = {}  # with the access; without READ, the old contents are not needed
         self.loose: dict[Buffer, None] = {}
         self.wanting = False  # for blocks or contents
+        self.visible = False  # found on submitting: another library can reach some buffer
+        self.contested = False  # likewise: another stream has been using one
         self.scratch_bytes = 0
         self.uploads: list[Leg] = []
         self.downloads: list[Leg] = []
@@ -59,9 +71,9 @@ class Plan:
 
     def _meet(self, span: Span, touched: list[Buffer]) -> bool:
         """Share the one range that a host span lies in, or else loosen all that it touches."""
-        if len(touched) == 1 and span.dense and (host := touched[0].host) is not None:
-            offset = span.low - host.address
-            if 0 <= offset <= touched[0].nbytes - span.nbytes and offset % span.alignment == 0:
+        if touched and span.dense:
+            offset = touched[0].offset_of(span.low, span.nbytes, span.alignment)
+            if offset is not None:
                 self._share(span, touched[0], offset)
                 return True
         for buffer in touched:
@@ -86,7 +98,7 @@ class Plan:
         self.wanting = True
         group: list[Span] = []
         end = 0
-        for span in sorted(travellers, key=_start):
+        for span in sorted(dict.fromkeys(travellers), key=_start):
             if not span.dense:
                 self._add([span], span.nbytes)
             elif group and span.low < end and span.buffer is group[0].buffer:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from cudrv import _trace
 from cudrv._driver.abi import CU_STREAM_LEGACY
-from cudrv._errors import Error
+from cudrv._errors import Error, OutOfMemoryError
 from cudrv._host import Array, address_of
 from cudrv._lru import CLOSED, WRITEABLE, Lease
 from cudrv._residency.checks import StrayWriteError
@@ -50,6 +50,8 @@ class Residency(Core):
     def concerns(self, span: Span) -> bool:
         if not self.holds.ranges.buffers and not self.lost:
             return False
+        if self.nested():  # the ranges may be half changed
+            return True
         with self.lock:
             lost = any(hold.low < span.high and span.low < hold.high and hold() is not None for hold in self.lost or ())
             return lost or bool(self.holds.ranges.overlapping(span.low, span.high))
@@ -71,28 +73,36 @@ class Residency(Core):
     # Device arrays
 
     def allocate(self, owner: object, nbytes: int, site: _trace.Site) -> Buffer:
-        # `operation`, written out: its extra call would show in the cost of `empty`.
+        # `operation`, written out: its call, and even its `with`, would show in the cost of `empty`.
         if self.busy():
             raise reentered()
-        with self.lock:
-            try:
-                if self.dead or self.lingering or self.driver.fault:
-                    self.catch_up()
-                buffer = self.storage.new_buffer(owner, nbytes, site)
-                if _trace.on:
-                    self._note("allocate", key=buffer.key, nbytes=nbytes)
-                if nbytes and not self.lru.place(buffer):
-                    self._place_exactly(buffer)
-                buffer.current = DIRTY
-                buffer.gate = WRITEABLE if buffer.ptr and not buffer.away else CLOSED
-                return buffer
-            except BaseException as error:
-                self.recover(error)
-                raise
+        try:
+            self.acquire()
+            buffer, dead = self.storage.new_buffer(owner, nbytes, site), self.dead
+            old = dead[0] if dead and self.quick and not _trace.on else None
+            # Loops mostly drop an array just like the one that they make next. Where burying that one would only
+            # put its block in the nursery, it goes straight to the new one.
+            if type(old) is Buffer and old.nbytes == nbytes and old.gate == WRITEABLE and not (old.host or old.pins):
+                self.lru.hand_over(old, buffer)
+                buffer.current, old.current = DIRTY, None
+                dead.popleft()
+            else:
+                self._place_new(buffer)
+            self.release_lock()
+        except BaseException as error:
+            self.abort(error)
+            raise
+        return buffer
 
-    def _place_exactly(self, buffer: Buffer) -> None:
-        place = functools.partial(self.lru.place, buffer, exact=True)
-        self._noting_failure(lambda: self.lru.insist(place, buffer.nbytes))
+    def _place_new(self, buffer: Buffer) -> None:
+        self.catch_up()
+        if _trace.on:
+            self._note("allocate", key=buffer.key, nbytes=buffer.nbytes)
+        if buffer.nbytes and not self.lru.place(buffer):
+            place = functools.partial(self.lru.place, buffer, exact=True)
+            self._noting_failure(lambda: self.lru.insist(place, buffer.nbytes))
+        buffer.current = DIRTY
+        buffer.gate = WRITEABLE if buffer.ptr and not buffer.away else CLOSED
 
     @operation
     def adopt(self, owner: object, ptr: int, nbytes: int, guest: object) -> Buffer:
@@ -112,8 +122,7 @@ class Residency(Core):
                 raise freed_error(span.name)
             return span.buffer, span.low
         for buffer in self.holds.ranges.overlapping(span.low, span.high):
-            offset = span.low - self.storage.host_of(buffer).address
-            if span.dense and 0 <= offset <= buffer.nbytes - span.nbytes and offset % span.alignment == 0:
+            if span.dense and (offset := buffer.offset_of(span.low, span.nbytes, span.alignment)) is not None:
                 return buffer, offset
         raise ValueError(
             f"{span.name} is not resident, or is not a contiguous, aligned part of what is. "
@@ -244,7 +253,7 @@ class Residency(Core):
         except BaseException:
             for pin in new:
                 self.bury(pin)
-                del recording.pins[pin]
+                recording.pins.pop(pin, None)
             raise
         recording.steps.append((work, pointers, [buffer for buffer, _ in places]))
 
@@ -297,13 +306,14 @@ class Residency(Core):
     @operation
     def hold(self, spans: list[Span], block: object, acquired: list[Hold]) -> None:
         """Begin a `run`. Even after a failure, the caller must `release` what is in `acquired`."""
-        for span in spans:
+        # Read-only views go first: after their owner they would look as if the freeze had made them so.
+        for span in sorted(spans, key=lambda span: span.array.flags.writeable):
             acquired.append(self.holds.make(span, HoldKind.RUN, block))
             self._acquire(acquired[-1], span)
 
     def release(self, holds: list[Hold]) -> None:
         """End a `run`."""
-        if self.busy():
+        if self.nested():
             self.storage.enqueue(lambda: self._release(holds))
         else:
             self.exclusively(lambda: self._release(holds))
@@ -342,9 +352,11 @@ class Residency(Core):
         if _trace.on:
             self._note("fetch", span=span.record())
         buffer, _ = self._locate(span)
-        # Part of a range that cannot fit is still usable: it travels with each call.
-        if span.nbytes == buffer.nbytes or self.lru.table._round(buffer.nbytes) <= self.lru.room():
+        try:
             self._noting_failure(lambda: self.calls.fetch(buffer))
+        except OutOfMemoryError:
+            if span.nbytes == buffer.nbytes:  # part of a range that cannot fit is usable: it travels with each call
+                raise
 
     @operation
     def fetch(self, span: Span) -> None:
@@ -369,7 +381,7 @@ class Residency(Core):
             self.storage.write_back(buffer, low, high)
 
     def free(self, span: Span) -> None:
-        if self.busy():
+        if self.nested():
             self.storage.enqueue(lambda: self._free(span))
         else:
             self.exclusively(lambda: self._free(span))
@@ -482,6 +494,8 @@ class Residency(Core):
         self.update_quick()
         for buffer in self.holds.ranges.buffers.values():
             self.storage.host_of(buffer).checksums = {}
+            if buffer.current is DIRTY:
+                self.storage.mark_dirty(buffer)
             self.storage.seal(buffer)
 
     @operation

@@ -125,9 +125,9 @@ class Storage:
             if high - low == buffer.nbytes:
                 host.moves += 1
                 if host.moves > _MOVES_BEFORE_LOCKING and self._lockable(buffer, host):
-                    self.transfer.lock(host.address, buffer.nbytes)
+                    self.transfer.lock(host, host.address, buffer.nbytes)
                     host.moves = 0  # after a refusal, do not ask again at once
-            direct = self.transfer.locked(host.address)
+            direct = self.transfer.locked(host)
             host.in_flight |= direct
             self.copy(buffer, [Piece(low - host.address, high - low, low)], timeline, upload, direct)
         if upload and extents and buffer.shared:
@@ -135,7 +135,7 @@ class Storage:
             self.streams.publish(timeline)
 
     def _lockable(self, buffer: Buffer, host: HostCopy) -> bool:
-        if buffer.nbytes < _LEAST_LOCKED or self.checking or self.transfer.locked(host.address):
+        if buffer.nbytes < _LEAST_LOCKED or self.checking or self.transfer.locked(host):
             return False
         return not host.holds or any(hold.allows_locking(buffer) for hold in host.holds)
 
@@ -146,9 +146,9 @@ class Storage:
             buffer.host.in_flight = False
 
     def unlock(self, buffer: Buffer) -> None:
-        if buffer.host is not None and self.transfer.locked(buffer.host.address):
+        if buffer.host is not None and self.transfer.locked(buffer.host):
             self.settle(buffer)
-            self.transfer.unlock(buffer.host.address)
+            self.transfer.unlock(buffer.host)
 
     def restore(self, buffer: Buffer, timeline: Timeline) -> None:
         """Fill a buffer's new block from the host."""

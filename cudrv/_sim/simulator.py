@@ -62,7 +62,7 @@ class Simulator:
         self._finalizer.atexit = False  # exit hooks may still have results to fetch
         _instances[id(self)] = self
 
-    def function(self, symbol: str) -> Callable[..., int] | None:
+    def function(self, symbol: str, keep_gil: bool = False) -> Callable[..., int] | None:
         if symbol not in FUNCTIONS:
             return None
         implementation, machine, calls = FUNCTIONS[symbol], self._machine, self.calls

@@ -41,7 +41,7 @@ class Transfer:
         self._ring = Ring(self._driver)
         self._slots: list[_SmallSlot] = []
         self._direct: list[Timeline] = []  # up, down
-        self._locked: dict[int, int] = {}
+        self._locked: dict[object, tuple[int, int]] = {}  # by holder: a dead range's address may be in use again
         self._lockable = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _LOCKED_SHARE
 
     def close(self) -> None:
@@ -57,8 +57,8 @@ class Transfer:
         """For a buffer whose host side is current."""
         (scatter if into_piece else gather)(piece, 0, piece.nbytes, address)
 
-    def _slot(self) -> _SmallSlot:
-        """Two take turns, so that a copy seldom waits for the one before."""
+    def small_slot(self) -> _SmallSlot:
+        """Two take turns, so that a copy seldom waits for the one before. Its user sets `task`."""
         if len(self._slots) < 2:
             self._slots.append(_SmallSlot(self._driver, SMALL_BYTES))
         self._slots.reverse()
@@ -73,7 +73,7 @@ class Transfer:
         if extent > SMALL_BYTES:
             self._copy_large(block, pieces, timeline, upload=True)
             return
-        slot = self._slot()
+        slot = self.small_slot()
         for piece in pieces:
             gather(piece, 0, piece.nbytes, slot.address + piece.offset - start)
         self._streams.begin(timeline, block, True)
@@ -86,7 +86,7 @@ class Transfer:
         if extent > SMALL_BYTES:
             self._copy_large(block, pieces, timeline, upload=False)
             return
-        slot = self._slot()
+        slot = self.small_slot()
         self._streams.begin(timeline, block, False)
         slot.task = (timeline, timeline.tick)
         self._driver.download(slot.address, block.ptr + start, extent, timeline.handle)
@@ -120,10 +120,10 @@ class Transfer:
 
     # Page-locked memory
 
-    def locked(self, address: int) -> bool:
-        return address in self._locked
+    def locked(self, holder: object) -> bool:
+        return holder in self._locked
 
-    def lock(self, address: int, nbytes: int) -> None:
+    def lock(self, holder: object, address: int, nbytes: int) -> None:
         """Page-lock memory if the budget and the driver allow it."""
         if nbytes > self._lockable:
             return
@@ -132,18 +132,24 @@ class Transfer:
                 self._direct.append(self._streams.create())
         except OutOfMemoryError:
             return
-        self._locked[address] = nbytes  # first, so that an interrupt cannot leave it locked unnoticed
+        self._locked[holder] = (address, nbytes)  # first, so that an interrupt cannot leave it locked unnoticed
         self._lockable -= nbytes
-        if not self._driver.host_register(address, nbytes):
-            del self._locked[address]
+        try:
+            locked = self._driver.host_register(address, nbytes)
+        except BaseException:
+            self.unlock(holder)
+            raise
+        if not locked:
+            del self._locked[holder]
             self._lockable += nbytes
 
-    def unlock(self, address: int) -> None:
+    def unlock(self, holder: object) -> None:
         """No direct copy may be pending."""
-        if address in self._locked:
+        if holder in self._locked:
+            address, nbytes = self._locked[holder]
             self._driver.host_unregister(address)
-            self._lockable += self._locked[address]
-            del self._locked[address]
+            self._lockable += nbytes
+            del self._locked[holder]
 
     def copy_locked(self, block: Used, piece: Piece, upload: bool) -> None:
         timeline = self._direct[not upload]

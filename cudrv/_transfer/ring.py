@@ -22,8 +22,13 @@ from cudrv._transfer.staging import Piece, chunks, gather, scatter
 SLOT_BYTES = 4 << 20
 _MAX_LANES = 14
 _LEAST_CHUNK = 512 << 10
+_CHUNKS_A_LANE = 4
 
 Chunks = deque[tuple[Piece, int, int]]
+
+# The lanes' threads. A finalizer that the collector runs in one must not wait for the state's lock, whose holder
+# is waiting for that thread.
+helpers: set[int] = set()
 
 
 class Slot:
@@ -75,24 +80,25 @@ class _Lane:
             piece, start, nbytes = chunk
             slot, event = self._slots[turn % 2], self._events[turn % 2]
             if turn > 1:
-                driver.synchronize_event(event)
+                driver.finish_staged(event)
             gather(piece, start, nbytes, slot)
-            driver.upload(ptr + piece.offset + start, slot, nbytes, self._stream)
-            driver.record(event, self._stream)
+            self._start(ptr + piece.offset + start, slot, nbytes, event, upload=True)
             turn += 1
 
     def download(self, ptr: int, work: Chunks) -> None:
-        driver, turn, arriving = self._driver, 0, None
+        turn, arriving = 0, None
         while (chunk := _take(work)) is not None or arriving is not None:
             if chunk is not None:
                 piece, start, nbytes = chunk
-                driver.download(self._slots[turn], ptr + piece.offset + start, nbytes, self._stream)
-                driver.record(self._events[turn], self._stream)
+                self._start(self._slots[turn], ptr + piece.offset + start, nbytes, self._events[turn], upload=False)
             turn ^= 1
             if arriving is not None:
-                driver.synchronize_event(self._events[turn])
+                self._driver.finish_staged(self._events[turn])
                 scatter(*arriving, self._slots[turn])
             arriving = chunk
+
+    def _start(self, destination: int, source: int, nbytes: int, event: int, upload: bool) -> None:
+        self._driver.start_staged(destination, source, nbytes, self._stream, event, upload)
 
     def settle(self) -> None:
         self._driver.synchronize_stream(self._stream)
@@ -107,8 +113,9 @@ class _Job:
         self.errors: list[BaseException] = []
 
     def perform(self, lane: _Lane) -> None:
-        self._move(lane, self._ptr, self._work)
-        lane.settle()
+        if self._work:
+            self._move(lane, self._ptr, self._work)
+            lane.settle()
 
     def assist(self, lane: _Lane) -> None:
         with (gate := threading.Lock()):
@@ -143,12 +150,14 @@ class Ring:
             self._lanes.pop().close()
 
     def _serve(self, lane: _Lane) -> None:
+        helpers.add(threading.get_ident())
         while (job := self._jobs.get()) is not None:
             try:
                 job.assist(lane)
-            except Exception as error:  # the driver is failing; the caller's lane reports it too
+            except Exception as error:  # the driver is failing
                 job.errors.append(error)
             del job
+        helpers.discard(threading.get_ident())
 
     def _grow(self, wanted: int) -> int:
         """Make lanes on demand. With too little memory or no more threads, fewer will do."""
@@ -171,7 +180,7 @@ class Ring:
         lanes = self._grow(max(min(len(os.sched_getaffinity(0)), _MAX_LANES, total // _LEAST_CHUNK), 1))
         if not lanes:
             return False
-        size = min(max(total // (4 * lanes) & -4096, _LEAST_CHUNK), SLOT_BYTES)
+        size = min(max(total // (_CHUNKS_A_LANE * lanes) & -4096, _LEAST_CHUNK), SLOT_BYTES)
         job = _Job(_Lane.upload if upload else _Lane.download, ptr, deque(chunks(pieces, size)))
         try:
             for _ in range(min(lanes - 1, len(self._threads))):
@@ -183,5 +192,6 @@ class Ring:
             self._lanes[0].settle()
             raise
         if job.errors:
-            raise job.errors[0]
+            del job.errors[1:]
+            raise job.errors.pop()  # left there, it would be in a cycle that keeps the caller's arrays alive
         return True

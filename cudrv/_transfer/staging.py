@@ -1,12 +1,11 @@
 """Moving pieces of host arrays to and from a staging slot. No device is involved."""
 
-import ctypes
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from cudrv._host import Array, alias_of, bytes_at
+from cudrv._host import Array, alias_of, bytes_at, copy_bytes
 
 
 class Piece(NamedTuple):
@@ -44,9 +43,9 @@ def _pairs(array: Array, start: int, nbytes: int, slot: int) -> Iterator[tuple[A
 
 
 def gather(piece: Piece, start: int, nbytes: int, slot: int) -> None:
-    """Copy part of a piece into a slot. Both kinds of copy release the GIL."""
+    """Copy part of a piece into a slot. A large copy of either kind releases the GIL."""
     if piece.array is None:
-        ctypes.memmove(slot, piece.address + start, nbytes)
+        copy_bytes(slot, piece.address + start, nbytes)
     else:
         for slab, packed in _pairs(piece.array, start, nbytes, slot):
             np.copyto(packed, slab)
@@ -54,7 +53,7 @@ def gather(piece: Piece, start: int, nbytes: int, slot: int) -> None:
 
 def scatter(piece: Piece, start: int, nbytes: int, slot: int) -> None:
     if piece.array is None:
-        ctypes.memmove(piece.address + start, slot, nbytes)
+        copy_bytes(piece.address + start, slot, nbytes)
     else:
         for slab, packed in _pairs(piece.array, start, nbytes, slot):
             np.copyto(slab, packed)

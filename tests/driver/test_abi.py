@@ -76,6 +76,7 @@ def test_prototypes_match_the_header():
             assert re.search(rf"#define {name}\s+(\w+\()?{symbol}\b", header), symbol
         elif name != "cuEventElapsedTime":  # its _v2 came with 12.8, and has the same arguments
             assert not re.search(rf"#define {name}\s+(\w+\()?{name}_v\d", header), symbol
+        name = "cuGraphInstantiate" if name == "cuGraphInstantiateWithFlags" else name  # declared through its macro
         declared = re.search(rf"CUresult\s+(?:CUDAAPI\s+)?{name}\s*\((.*?)\);", header, re.DOTALL)[1]
         parameters = [] if declared == "void" else declared.split(",")
         sizes = [

@@ -246,6 +246,23 @@ def test_any_thread_may_call_and_is_left_without_a_context(rig):
     assert thread != threading.get_ident()
 
 
+def test_calls_on_our_own_streams_need_no_context(rig):
+    ptr, pinned, event, stream = rig.zeros(), rig.driver.host_malloc(64), rig.driver.create_event(), rig.stream
+    calls = {
+        "cuMemcpyHtoDAsync_v2": (ptr, pinned, 64, stream),
+        "cuMemcpyDtoDAsync_v2": (ptr + 64, ptr, 64, stream),
+        "cuMemcpyDtoHAsync_v2": (pinned, ptr, 64, stream),
+        "cuEventRecord": (event, stream),
+        "cuStreamWaitEvent": (stream, event, 0),
+        "cuEventSynchronize": (event,),
+        "cuStreamSynchronize": (stream,),
+        "cuStreamQuery": (stream,),
+        "cuMemAlloc_v2": (ctypes.c_uint64(), 64),
+    }
+    statuses = in_new_thread(lambda: {symbol: rig.api.functions[symbol](*args) for symbol, args in calls.items()})
+    assert statuses == dict.fromkeys(calls, 0) | {"cuMemAlloc_v2": abi.Status.INVALID_CONTEXT}
+
+
 def test_another_context_stays_current(rig):
     def work():
         other = ctypes.c_void_p()
@@ -258,6 +275,7 @@ def test_another_context_stays_current(rig):
         rig.add(ptr, 4)
         rig.driver.record(event, rig.stream)
         poll(rig.driver.event_done, event)
+        assert rig.read(ptr).tolist() == [4] * 32
         rig.add(ptr, 1, stream=abi.CU_STREAM_LEGACY)
         return rig.read(ptr, stream=abi.CU_STREAM_LEGACY).tolist(), rig.current_context() == other.value
 

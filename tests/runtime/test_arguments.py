@@ -210,11 +210,11 @@ def test_a_bad_argument_is_refused_before_anything_moves(case, warm):
 
 
 @pytest.mark.parametrize("extra", [(), (16, 16)])
-def test_a_wrong_count_shows_the_signature(extra):
+def test_a_wrong_count_names_the_kernel_and_what_it_takes(extra):
     d = cudrv.zeros(16, np.float32)
     for _ in range(3):
         inc(d)
-    with nothing_happens(), pytest.raises(TypeError, match=r"inc\(float\* y, long long n\).*(takes 2|missing 1)"):
+    with nothing_happens(), pytest.raises(TypeError, match=r"inc\(\) (takes 2|missing .*1 \(long long n\))"):
         kernels["inc"][SHAPE](d, *extra)
 
 

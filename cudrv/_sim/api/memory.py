@@ -75,7 +75,7 @@ def cuPointerGetAttribute(machine: Machine, value: c_int, attribute: int, pointe
 
 
 def cuMemcpyHtoDAsync_v2(machine: Machine, destination: int, source: int, size: int, handle: int) -> Outcome:
-    stream = _transfer_stream(machine, handle)
+    stream = machine.stream(handle)
     if not size:
         return None
     device = _device_region(machine, destination, size, written=True)
@@ -86,7 +86,7 @@ def cuMemcpyHtoDAsync_v2(machine: Machine, destination: int, source: int, size: 
 
 
 def cuMemcpyDtoHAsync_v2(machine: Machine, destination: int, source: int, size: int, handle: int) -> Outcome:
-    stream = _transfer_stream(machine, handle)
+    stream = machine.stream(handle)
     if not size:
         return None
     device = _device_region(machine, source, size)
@@ -103,7 +103,7 @@ def cuMemcpyDtoHAsync_v2(machine: Machine, destination: int, source: int, size: 
 
 
 def cuMemcpyDtoDAsync_v2(machine: Machine, destination: int, source: int, size: int, handle: int) -> Outcome:
-    stream = _transfer_stream(machine, handle)
+    stream = machine.stream(handle)
     if not size:
         return None
     regions = _device_region(machine, destination, size, written=True), _device_region(machine, source, size)
@@ -125,7 +125,7 @@ def cuMemsetD32Async(machine: Machine, destination: int, value: int, count: int,
 
 
 def _fill(machine: Machine, destination: int, value: int, width: int, count: int, handle: int) -> Outcome:
-    stream = _transfer_stream(machine, handle)
+    stream = machine.stream(handle)
     if not count:
         return None
     require(destination % width == 0)
@@ -153,11 +153,6 @@ def _free(machine: Machine, pointer: int, kind: Kind) -> None:
         machine.release(region, "freed")
         return
     raise Refusal(Status.INVALID_VALUE)
-
-
-def _transfer_stream(machine: Machine, handle: int) -> Stream:
-    machine.current()
-    return machine.stream(handle)
 
 
 def _device_region(machine: Machine, address: int, size: int, written: bool = False) -> Region:

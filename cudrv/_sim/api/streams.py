@@ -37,7 +37,6 @@ def cuStreamSynchronize(machine: Machine, handle: int) -> Outcome:
 
 
 def cuStreamWaitEvent(machine: Machine, handle: int, event: int, flags: int) -> Outcome:
-    machine.current()
     stream, point = machine.stream(handle), machine.get(Event, event).point
     require(flags == 0)
     if isinstance(point, CapturedPoint):
