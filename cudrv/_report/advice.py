@@ -170,8 +170,8 @@ class Adviser:
                     "`cudrv trace replay` finds the smallest that never spills."
                 )
                 text = (
-                    f"Thrashing: arrays from this line were evicted {reasons.total()} times, and {tally.times} times "
-                    f"({show_bytes(tally.nbytes)}) one came back that had been out and back before. {fix}"
+                    f"Thrashing: arrays from this line were evicted {reasons.total()} times. Beyond each one's first "
+                    f"return, they were brought back {tally.times} times ({show_bytes(tally.nbytes)}). {fix}"
                 )
                 yield Advice("thrashing", site, tally.times, tally.nbytes, text)
 

@@ -11,6 +11,7 @@ from bokeh import models as _models
 from bokeh.layouts import column
 from bokeh.plotting import figure
 
+from cudrv._host import Array
 from cudrv._report.activity import LANES
 from cudrv._report.reader import Place, Trace
 from cudrv._report.timeline import OTHER_SITES, Bar, Timeline
@@ -127,14 +128,17 @@ class _Charts:
         used = max((live + nursery + spilled).max(), 1)
         in_view = [value for value in np.unique(limit) if value <= 4 * used]  # a far limit would flatten the rest
         top = max([used, *in_view]) * 1.06
-        columns = {"time": time, "live": live, "nursery": nursery, "spilled": spilled, "limit": limit}
+        columns = {"time": time, "live": live, "nursery": nursery, "spilled": spilled}
         source = models.ColumnDataSource({name: values.copy() for name, values in columns.items()}, name="samples")
         chart = self._figure("memory", "Memory", 220, (0, top))
         names = ["live", "nursery", "spilled"]
-        areas = chart.varea_stack(names, x="time", color=[_LIVE, _NURSERY, _SPILLED], source=source)
-        items = list(zip(("live", "nursery", "spilled to the host"), areas, strict=True))
+        floors = np.cumsum([np.zeros(len(table)), *table[:, 1:4].T], axis=0)
+        layers = [("spilled to the host", _SPILLED, 2), ("nursery", _NURSERY, 1), ("live", _LIVE, 0)]
+        items = [(name, self._layer(chart, colour, table[:, 0], *floors[i : i + 2])) for name, colour, i in layers][
+            ::-1
+        ]
         if in_view:
-            items.append(("limit", chart.line("time", "limit", source=source, color=_LIMIT, width=2, dash="dashed")))
+            items.append(("limit", self._limit_line(chart, table[:, 0], table[:, 4])))
         self._legend(chart, items)
         step = 1 << max(int(top / 6).bit_length(), 0)
         ticks = range(0, int(top) + 1, step)
@@ -146,6 +150,21 @@ class _Charts:
         hover.formatters = {f"@{name}": models.CustomJSHover(code=_BYTES) for name in names}
         chart.add_tools(hover)
         return chart
+
+    @staticmethod
+    def _limit_line(chart: Any, time: Array, limit: Array) -> Any:
+        changes = np.flatnonzero(np.diff(np.nan_to_num(limit), prepend=-1))
+        ends, levels = np.append(time[changes[1:]], time[-1]), limit[changes]
+        return chart.segment(time[changes], levels, ends, levels, color=_LIMIT, line_width=2, line_dash="dashed")
+
+    @staticmethod
+    def _layer(chart: Any, colour: str, time: Array, bottom: Array, top: Array) -> Any:
+        """Rectangles, whose outlines keep brief peaks in sight. A browser fills one jagged area far more slowly."""
+        changes = np.flatnonzero((np.diff(bottom, prepend=-1) != 0) | (np.diff(top, prepend=-1) != 0))
+        left, right = time[changes], np.append(time[changes[1:]], time[-1])
+        bottom, top = bottom[changes], top[changes]
+        filled = top > bottom
+        return chart.quad(left[filled], right[filled], top[filled], bottom[filled], color=colour)
 
     def _draw(self, chart: Any, name: str, colour: str, rows: list[tuple[Bar, int, float, float]]) -> Any:
         """Each row is a bar, its label's number, and its top and bottom."""

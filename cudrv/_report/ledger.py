@@ -17,6 +17,7 @@ class Tracked:
     nbytes: int
     size: int = 0  # of its block
     address: int | None = None  # if it is the user's memory
+    evicted: bool = False  # and about to lose its block
     spilled: bool = False
     transient: bool = False
     evictions: int = 0
@@ -134,6 +135,9 @@ class Ledger:
         if (array := self.arrays.get(key)) is not None:
             if array.transient:
                 del self.arrays[key]
+            elif array.evicted:
+                array.evicted = False
+                self._set_spilled(array, True)
             self._resize(key, array, 0, event)
 
     def _end(self, event: Event) -> None:
@@ -155,7 +159,7 @@ class Ledger:
         self.counters["evictions"] += 1
         if (array := self.arrays.get(event["key"])) is not None:
             array.evictions += 1
-            self._set_spilled(array, True)
+            array.evicted = True
 
     # Blocks
 

@@ -30,10 +30,14 @@ def _text(text: str) -> str:
     return html.escape(printable(text))
 
 
+def _prose(text: str) -> str:
+    return re.sub("`([^`]*)`", r"<code>\1</code>", _text(text))
+
+
 def _advice(summary: Summary) -> str:
     items = []
     for advice in summary["advice"][:SHOWN]:
-        text = re.sub("`([^`]*)`", r"<code>\1</code>", _text(advice["text"]))
+        text = _prose(advice["text"])
         items.append(
             f"<li><b>{_text(place_of(advice).brief)}</b> <code>{_text(advice['source'])}</code><br>{text}</li>"
         )
@@ -63,7 +67,7 @@ def write_page(trace: Trace, out: TextIO) -> None:
             f"<div><dt>{label}</dt><dd>{show_counter(name, summary[name])}</dd></div>"
             for name, label in _FIGURES.items()
         ),
-        notes="".join(f'<p class="note">{_text(note)}</p>' for note in notes),
+        notes="".join(f'<p class="note">{_prose(note)}</p>' for note in notes),
         peak_title=f"At the peak: {show_bytes(peak['live_bytes'])} live, at {peak['time']:.3f} s",
         peak=html_table(PEAK_HEADINGS, peak_rows(summary, lambda place: place.brief), numeric=3),
         advice=_advice(summary),

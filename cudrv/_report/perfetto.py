@@ -72,12 +72,12 @@ class _Converter:
             name = f"{category}: {self._trace.place(array.site).brief}"
             details = {"size": show_bytes(array.nbytes), "bytes": array.nbytes, **self._where(array.site)}
             self._open[key] = category, name
-            self._write("b", name, event["time"], cat=category, id=str(key), args=details)
+            self._write("b", name, event["time"], cat=category, id2={"local": str(key)}, args=details)
 
     def _end_slice(self, key: Key, time: float) -> None:
         if key in self._open:
             category, name = self._open.pop(key)
-            self._write("e", name, time, cat=category, id=str(key))
+            self._write("e", name, time, cat=category, id2={"local": str(key)})
 
 
 def write_perfetto(trace: Trace, out: TextIO) -> None:

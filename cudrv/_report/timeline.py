@@ -17,7 +17,7 @@ from cudrv._report.schema import Event
 G = TypeVar("G", bound=Hashable)
 
 _FINEST_CELL = 1e-6  # seconds, as in the file
-_MOST_SAMPLES = 4_000  # cells, of three samples each
+_MOST_SAMPLES = 3_000  # cells, of three samples each
 _MOST_BARS = 10_000
 _MOST_GROUPS = 2_000  # of bars that can never merge; later ones lose their name and line
 _MOST_ROWS = 24  # for one line's arrays; more share them

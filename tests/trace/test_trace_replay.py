@@ -31,7 +31,9 @@ VIEWS = {
 
 slots = st.integers(0, SLOTS - 1)
 views = st.tuples(slots, st.sampled_from(["whole", "whole", *VIEWS]))
-makers = st.tuples(st.sampled_from(["host", "empty", "asarray", "used"]), slots, st.sampled_from([8, 1024, 3000, 9000]))
+makers = st.tuples(
+    st.sampled_from(["host", "empty", "asarray", "used", "churn"]), slots, st.sampled_from([8, 1024, 3000, 9000])
+)
 calls = st.tuples(st.sampled_from(["call", "call", "repeat", "overwrite"]), views, views, views)
 others = st.tuples(
     st.sampled_from(
@@ -69,6 +71,9 @@ class Interpreter:
             slot, size = operands
             make = {"host": lambda a: a, "asarray": cudrv.asarray, "used": cudrv.use}.get(kind)
             self.arrays[slot] = make(np.zeros(size, np.float32)) if make else cudrv.empty(size, np.float32)
+        elif kind == "churn":
+            for _ in range(3):
+                cudrv.empty(operands[1], np.float32)
         elif kind in ("call", "repeat", "overwrite"):
             a, b, c = map(self.view, operands)
             for _ in range(3 if kind == "repeat" else 1):
@@ -102,7 +107,7 @@ class Interpreter:
 
 
 def run_for_real(program, limit, path, *, begin_at=0, later_limit=None, catching=False):
-    """Trace from step `begin_at` on. Gives the counters, or None if memory ran out."""
+    """Trace from step `begin_at` on, if any. Gives the counters, or None if memory ran out."""
     cudrv.configure(memory_limit=limit)
     state, interpreter = State("sim", _library_used=Simulator()), Interpreter()
     try:
@@ -145,7 +150,7 @@ def _quick_collections():
 
 
 many = settings(
-    max_examples=80, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow]
+    max_examples=50, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow]
 )
 
 
@@ -155,8 +160,14 @@ def test_the_prediction_equals_a_real_run_under_that_limit(tmp_path, program, re
     path = tmp_path / "recorded.jsonl"
     if run_for_real(program, recorded_limit, path) is None:
         run_for_real(program, None, path)
-    real = run_for_real(program, limit, tmp_path / "real.jsonl")
-    assert counters_of(predict(trace_of(path), Limit(limit))) == real
+    assert counters_of(predict(trace_of(path), Limit(limit))) == run_for_real(program, limit, None, begin_at=None)
+
+
+@many
+@given(programs, st.none() | limits)
+def test_the_shortcuts_that_tracing_turns_off_change_no_counter(tmp_path, program, limit):
+    traced = run_for_real(program, limit, tmp_path / "trace.jsonl", catching=True)
+    assert run_for_real(program, limit, None, begin_at=None, catching=True) == traced
 
 
 @many

@@ -121,9 +121,9 @@ def test_perfetto_gets_balanced_slices_and_counters(format1, tmp_path, trace_com
     begun = {}
     for event in events:
         if event["ph"] == "b":
-            assert begun.setdefault((event["cat"], event["id"]), event) is event
+            assert begun.setdefault((event["cat"], event["id2"]["local"]), event) is event
         elif event["ph"] == "e":
-            assert begun.pop((event["cat"], event["id"]))["ts"] <= event["ts"]
+            assert begun.pop((event["cat"], event["id2"]["local"]))["ts"] <= event["ts"]
     assert not begun
 
 
