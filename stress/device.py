@@ -1,11 +1,10 @@
 """The device under test, with a meter between the runtime and the driver."""
 
 import functools
-from ctypes import c_uint64
 
 import cudrv
 from cudrv._driver import libcuda
-from cudrv._driver.abi import Status
+from cudrv._driver.abi import OPTIONAL, Status
 from cudrv._sim import Simulator
 from cudrv.state import State
 
@@ -17,18 +16,29 @@ def on_simulator():
     return cudrv.device().name == "cudrv simulator"
 
 
+def dispose_of(state):
+    """Close it even after a failure, which neither a second one may hide, nor later programs meet."""
+    try:
+        state.close()
+    except Exception:
+        state._memory.driver.abandon()
+        state.close()
+
+
 class Meter:
     """A driver library that keeps its own account of the runtime's blocks.
 
     Allocations beyond `capacity` fail, as if another library held the rest. Those beyond `limit` are misuse.
     """
 
-    def __init__(self, simulated):
+    def __init__(self, simulated, old_driver=False):
         self.simulator = Simulator(devices=1) if simulated else None
         self.driver = self.simulator or libcuda.load()
         self.target = self.driver.target
         self.blocks = {}
         self.limit = self.capacity = UNBOUNDED
+        self.overhead = 0  # what must be free for a launch, or for a new stream or event
+        self._missing = OPTIONAL if old_driver else ()
         self._misuse = []
 
     def open_state(self):
@@ -40,12 +50,15 @@ class Meter:
     def misuse(self):
         return self._misuse + (self.simulator.violations if self.simulator else [])
 
-    def function(self, symbol):
-        real = self.driver.function(symbol)
+    def function(self, symbol, **options):
+        if symbol in self._missing:
+            return None
+        real = self.driver.function(symbol, **options)
         metered = {"cuMemAlloc_v2": self._malloc, "cuMemFree_v2": self._free, "cuMemGetInfo_v2": self._info}
+        metered |= dict.fromkeys(["cuLaunchKernelEx", "cuStreamCreate", "cuEventCreate"], self._with_overhead)
         return functools.partial(metered[symbol], real) if symbol in metered else real
 
-    def _malloc(self, real, ptr: c_uint64, nbytes):
+    def _malloc(self, real, ptr, nbytes):
         if self.held() + nbytes > self.capacity:
             return Status.OUT_OF_MEMORY
         status = real(ptr, nbytes)
@@ -54,6 +67,10 @@ class Meter:
             if self.held() > self.limit:
                 self._misuse.append(f"{self.held()} bytes are allocated under a limit of {self.limit}")
         return status
+
+    def _with_overhead(self, real, *arguments):
+        short = self.overhead and self.held() + self.overhead > self.capacity
+        return Status.OUT_OF_MEMORY if short else real(*arguments)
 
     def _free(self, real, ptr):
         if self.blocks.pop(ptr, None) is None:

@@ -2,14 +2,18 @@
 
 import contextlib
 import functools
+import itertools
+import sys
+import traceback
 from collections import Counter, deque
 
 import hypothesis
 from hypothesis import HealthCheck, Phase, stateful
 
-from cudrv import _trace
+from cudrv import _trace, _transfer
 
 _TRACE_LINES = 120
+_WAITS = {"_release_block": "wait/before freeing a block", "settle": "wait/for a page-locked copy"}
 
 reached = Counter()  # steps, trace events and outcomes, in this process
 
@@ -17,8 +21,12 @@ reached = Counter()  # steps, trace events and outcomes, in this process
 def count_event(kind, fields, *_):
     if kind == "evict":
         kind = f"evict/{fields['reason']}"
-    elif fields.get("direct"):
-        kind = f"{kind}/page-locked"
+    elif kind in ("upload", "download"):
+        large = sum(fields["sizes"]) > _transfer.SMALL_BYTES
+        kind += "/page-locked" if fields["direct"] else "/ring" if large else "/small"
+    elif kind == "stream/wait":  # the event does not say what for
+        callers = {frame.f_code.co_name for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 8)}
+        kind = next((name for caller, name in _WAITS.items() if caller in callers), "wait/for results or a slot")
     reached[kind] += 1
 
 

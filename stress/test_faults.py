@@ -1,9 +1,12 @@
 """The quick profile samples the points. `python -m stress.faults` tries them all."""
 
+from unittest import mock
+
 import pytest
 
-from stress.faults.scene import OPERATIONS
+from stress.faults.scene import OPERATIONS, Scene
 from stress.faults.trial import sweep
+from stress.faults.tripwire import Tripwire
 
 pytestmark = pytest.mark.sim
 
@@ -22,3 +25,15 @@ pytestmark = pytest.mark.sim
 )
 def test_a_fault_loses_nothing(name, fault, route, stride):
     assert sweep(name, fault, route, stride=stride) > 0
+
+
+@pytest.mark.parametrize("name", ["quick_call", "quick_plain_call"])
+def test_the_trials_take_the_quick_paths(name):
+    scene = Scene(Tripwire())
+    with scene.state:
+        scene.fill()
+        OPERATIONS[name].prepare(scene)
+        with mock.patch.object(scene.state._memory, "call") as general_path:
+            OPERATIONS[name](scene)
+    scene.state.close()
+    assert not general_path.called

@@ -1,5 +1,7 @@
 """The quick profile: each machine from a fixed seed. `python -m stress` is the long one."""
 
+import itertools
+
 import pytest
 
 from stress.cache_machine import CacheMachine
@@ -13,3 +15,45 @@ def test_random_programs(machine, programs):
     reached.clear()
     search(machine, seed=1, programs=programs)
     assert [key for key in machine.must_reach if not reached[key]] == []
+
+
+class Addresses:
+    """A RemoteMemory as a user might write one. With a short `stride` its blocks overlap."""
+
+    chunk_size = 1024
+
+    def __init__(self, stride):
+        self._addresses = itertools.count(stride, stride)
+
+    def malloc(self, nbytes):
+        return next(self._addresses)
+
+    def free(self, ptr):
+        pass
+
+    def total_memory(self):
+        return 1 << 30
+
+    available_memory = total_memory
+
+
+def machine_over(stride):
+    class OwnMachine(TableMachine):
+        def make_remote(self):
+            return Addresses(stride)
+
+    return OwnMachine
+
+
+def test_a_sound_remote_memory_passes():
+    reached.clear()
+    search(machine_over(stride=1 << 20), seed=1, programs=20)
+    assert reached["malloc/new"]
+
+
+def test_a_failure_gives_its_shrunk_program_seed_and_trace():
+    with pytest.raises(AssertionError, match="null or in use") as failure:
+        search(machine_over(stride=1024), seed=5, programs=50)
+    notes = "\n".join(failure.value.__notes__)
+    assert 2 <= notes.count("state.") - 2 <= 4  # besides start and teardown
+    assert "Seed: 5" in notes and "malloc/new size=" in notes

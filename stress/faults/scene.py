@@ -59,11 +59,11 @@ class Scene:
 OPERATIONS = {}
 
 
-def _operation(*writes, stride=1):
+def _operation(*writes, stride=1, prepare=lambda scene: None):
     """`writes` names the input and the output, if the operation comes to one `update`."""
 
     def register(function):
-        function.writes, function.stride = writes, stride
+        function.writes, function.stride, function.prepare = writes, stride, prepare
         OPERATIONS[function.__name__] = function
         return function
 
@@ -81,6 +81,13 @@ def allocate_after_a_drop(scene):
     cudrv.asarray(scene.before["plain"])
 
 
+@_operation()
+def allocate_in_a_loop(scene):
+    """The second gets the first one's block, handed straight over."""
+    for _ in range(2):
+        cudrv.empty(2048, np.uint32)
+
+
 @_operation("used", "device")
 def quick_call(scene):
     scene.launch("used", "device")
@@ -91,11 +98,14 @@ def plain_call(scene):
     scene.launch("device", "plain")
 
 
-@_operation("used", "plain")
-def repeated_plain_call(scene):
-    """The second finds a block in the nursery, and takes the quick path."""
-    for target in (scene.before["plain"].copy(), scene.arrays["plain"]):
-        kernels.launch("update", scene.before["used"], target, SALT)
+def _open_the_small_path(scene):
+    scene.stream.close()
+    scene.update("used", "plain")
+
+
+@_operation("used", "plain", prepare=_open_the_small_path)
+def quick_plain_call(scene):
+    scene.launch("used", "plain")
 
 
 @_operation("away", "spilled")

@@ -10,6 +10,7 @@ import numpy as np
 import cudrv
 from stress import tuning
 from stress.audit import audit_state
+from stress.device import dispose_of
 from stress.faults.scene import HOST_ARRAYS, LIMIT, OPERATIONS, Scene
 from stress.faults.tripwire import Tripwire
 
@@ -27,9 +28,10 @@ def trial(name, fault, route, point):
     wire = Tripwire()
     with tuning.quiet_collector(), tuning.tuned(route), contextlib.ExitStack() as cleanup:
         scene = Scene(wire)
-        cleanup.callback(_abandon, scene.state)
+        cleanup.callback(dispose_of, scene.state)
         cleanup.enter_context(scene.state)
         scene.fill()
+        OPERATIONS[name].prepare(scene)
         try:
             _spoil(scene, OPERATIONS[name], fault, route, point)
         except Exception as error:
@@ -37,11 +39,6 @@ def trial(name, fault, route, point):
             error.add_note(f"After trial({name!r}, {fault!r}, {route!r}, {point}), which struck at:\n{where}")
             raise
     return wire.stack is not None
-
-
-def _abandon(state):
-    with contextlib.suppress(Exception):  # it is still open only after a failure, which a second must not hide
-        state.close()
 
 
 def _spoil(scene, operation, fault, route, point):
@@ -87,7 +84,7 @@ def _check_still_usable(scene):
     names = list(scene.arrays)
     for x, y in itertools.pairwise(names):
         scene.update(x, y)
-    scene.update("used", "device", scene.stream)
+    scene.update("used", "device", cudrv.Stream())
     for name, array in scene.arrays.items():
         if name in HOST_ARRAYS:
             cudrv.free(array)

@@ -52,8 +52,8 @@ class Tripwire(Meter):
             if ours and self._due():
                 raise KeyboardInterrupt
 
-    def function(self, symbol):
-        real = super().function(symbol)
+    def function(self, symbol, **options):
+        real = super().function(symbol, **options)
         if symbol.startswith("cuGetError"):
             return self._shielded(real)
 

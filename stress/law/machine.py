@@ -10,7 +10,7 @@ from hypothesis.stateful import precondition
 import cudrv
 from stress import kernels, tuning
 from stress.device import UNBOUNDED
-from stress.law.model import CHUNK, Part, View, call_may_be_refused, chunks, own_bytes
+from stress.law.model import CHUNK, Part, View, call_may_be_refused, chunks, own_bytes, size_class
 from stress.law.world import World, same
 from stress.machine import Machine, count_event, first_step, listening, reached, step
 from stress.neighbour import address_in
@@ -34,6 +34,7 @@ streams = st.sampled_from(["home", "home", "first", "second", "home", "first", "
 rooms = st.sampled_from([None, 24, 12, 20, 16, 32, 4])  # in chunks
 picks = st.integers(0, 7)
 flags = st.booleans()
+turns = st.lists(st.sampled_from(["they write", "we read", "we write", "they read"]), max_size=6)
 
 
 class Loan(NamedTuple):
@@ -66,13 +67,21 @@ class LawMachine(Machine):
         "evict/partial",
         "evict/rounding",
         "evict/limit",
-        "stream/wait",
+        "evict/driver",
+        "wait/for results or a slot",
+        "wait/for a page-locked copy",
+        "wait/before freeing a block",
         "stream/follow",
+        "upload/ring",
+        "download/ring",
         "upload/page-locked",
         "download/page-locked",
         "quick launch",
+        "quick launch on plain arrays",
+        "quick launch on a stream",
+        "block handed straight over",
         "graph replay",
-        "use of an export",
+        "consumer's write",
         "out of memory",
         "refused",
     )
@@ -88,28 +97,34 @@ class LawMachine(Machine):
         limit=rooms,
         route=st.sampled_from(list(tuning.ROUTES)),
         mode=st.sampled_from(["silent", "traced", "silent", "traced", "traced", "check-host"]),
-        eager_collector=flags,
+        quirks=st.sets(st.sampled_from(["eager collector", "one stream", "old driver"])),
     )
-    def start(self, arrays, held, limit, route, mode, eager_collector):
+    def start(self, arrays, held, limit, route, mode, quirks):
         kernels.module()
         self.cleanup.enter_context(tuning.quiet_collector())
-        self.cleanup.enter_context(tuning.tuned(route, eager_collector))
+        self.cleanup.enter_context(tuning.tuned(route, "eager collector" in quirks))
         if mode != "silent":
             self.cleanup.enter_context(listening(count_event))
-        self.world = World(self.cleanup, check_host=mode == "check-host")
+        self.world = World(self.cleanup, check_host=mode == "check-host", old_driver="old driver" in quirks)
         self.world.set_limit(UNBOUNDED if limit is None else limit * CHUNK)
         self.slots = [self.world.create(kind, nbytes) for kind, nbytes in arrays]
         self.streams = {"home": None, "neighbour's": self.world.neighbour}
+        self.one_stream = "one stream" in quirks  # with no Stream about, the runtime records no events
         for slot, how in enumerate(held):
             if how is not None and self.slots[slot].on_host:
                 part = self.part(View(slot))
                 self._enter([part]) if how == "run" else self._use(part)
 
+    def kept(self):
+        """The arrays that something keeps alive."""
+        kept = {*self.slots, *(part.array for _, parts in self.runs for part in parts)}
+        return (
+            kept | {loan.part.array for loan in self.loans} | {pin.array for each in self.graphs for pin in each.pins}
+        )
+
     def check(self):
         world = self.world
-        # A DeviceArray's `ptr` pins it for as long as anything keeps it alive.
-        kept = {*self.slots, *(part.array for _, parts in self.runs for part in parts)}
-        kept |= {loan.part.array for loan in self.loans} | {pin.array for each in self.graphs for pin in each.pins}
+        kept = self.kept()  # a DeviceArray's `ptr` pins it for as long as it lives
         world.unpin([pin for pin in world.pins if pin.array not in kept])
         world.check()
 
@@ -137,23 +152,26 @@ class LawMachine(Machine):
         return choices[pick % len(choices)] if choices else View(pick % SLOTS)
 
     def stream(self, name):
+        if self.one_stream:
+            return None
         if name not in self.streams:
             self.streams[name] = cudrv.Stream()
         return self.streams[name]
 
     # Calls
 
-    def _call(self, effect, x, y, stream="home", indirect=False):
+    def _call(self, effect, x, y, stream="home", indirect=False, besides=0):
         world, salt = self.world, next(self.world.salts)
         written = [y, x] if effect == "both" else [y]
         read_only = not all(part.array.writeable for part in written)
         arguments = world.real(x, indirect), world.real(y, indirect)
-        with world.attempt(own_bytes(x, y), read_only or call_may_be_refused(x, y)):
-            general = world.general_calls
+        with world.attempt(max(own_bytes(x, y), besides), read_only or call_may_be_refused(x, y)):
+            general = reached["general path"]
             kernels.launch(effect, *arguments, salt, self.stream(stream), linger=salt % 4 == 0)
             assert not read_only, "a read-only array was taken for a written parameter"
-            if world.general_calls == general:
-                reached["quick launch" if x.range() and y.range() else "quick launch on plain arrays"] += 1
+            if reached["general path"] == general:
+                how = " on a stream" if self.stream(stream) else "" if x.range() and y.range() else " on plain arrays"
+                reached[f"quick launch{how}"] += 1
             kernels.launch_on_host(effect, x.truth, y.truth, salt)
             for part in written:
                 world.wrote(part)
@@ -166,12 +184,14 @@ class LawMachine(Machine):
     def call_on_resident(self, effect, x, y, stream, indirect):
         self._call(effect, self.part(self.resident(x)), self.part(self.resident(y)), stream, indirect)
 
-    @step(x=picks, y=picks, indirect=flags, route=st.lists(st.tuples(flags, streams), max_size=4))
+    @step(x=picks, y=picks, indirect=flags, route=st.lists(st.tuples(flags, streams, flags), max_size=4))
     def call_repeatedly(self, x, y, indirect, route):
         """Twice at home, to open the quick path; then there and back, on any stream."""
         x, y = self.part(self.resident(x)), self.part(self.resident(y))
-        for backwards, stream in [(False, "home"), (False, "home"), *route]:
+        for backwards, stream, read in [(False, "home", False), (False, "home", False), *route]:
             self._call("update", *((y, x) if backwards else (x, y)), stream, indirect)
+            if read:
+                self.world.read(x if backwards else y)
 
     @step(effect=effects, x=dense_views, y=dense_views, then=st.lists(st.tuples(dense_views, dense_views), max_size=2))
     def call_again(self, effect, x, y, then):
@@ -179,6 +199,15 @@ class LawMachine(Machine):
         others = [(a._replace(dtype=x.dtype), b._replace(dtype=y.dtype)) for a, b in then]
         for pair in [(x, y), (x, y), *others]:
             self._call(effect, *map(self.part, pair))
+
+    @step(effect=effects, nbytes=sizes, others=st.lists(st.tuples(picks, flags), min_size=1, max_size=3))
+    def call_on_a_temporary(self, effect, nbytes, others):
+        temporary = Part(self.world.create("plain", nbytes), View(0))
+        for pick, written in others * 2:
+            other = self.part(self.resident(pick))
+            self._call(effect, *((other, temporary) if written else (temporary, other)))
+            self.world.expect_current(temporary, "a plain array")
+        self.world.drop(temporary.array)
 
     @step(stream=streams, window=st.sampled_from(_WINDOWS))
     def sweep(self, stream, window):
@@ -198,6 +227,15 @@ class LawMachine(Machine):
         world.check()
         world.meter.capacity = max(capacity, world.meter.held())
         world.set_limit(limit)
+
+    @step(x=picks, y=picks, stream=streams)
+    def call_while_the_driver_is_short(self, x, y, stream):
+        """Launches, streams and events take device memory of their own, and there is none until a block goes."""
+        x, y, meter = self.part(self.resident(x)), self.part(self.resident(y)), self.world.meter
+        capacity, meter.capacity, meter.overhead = meter.capacity, meter.held(), CHUNK
+        # The driver's needs come after the call has its blocks, whole and in their size classes.
+        self._call("update", x, y, stream, besides=CHUNK + sum(size_class(part.array.extent) for part in (x, y)))
+        meter.capacity, meter.overhead = capacity, 0
 
     # Holds
 
@@ -328,13 +366,14 @@ class LawMachine(Machine):
         self.slots[slot] = None
         self.slots[slot] = self.world.create(kind, nbytes)
 
-    @step(slot=slots, stream=streams)
-    def recycle(self, slot, stream):
+    @step(slot=slots, readers=st.lists(streams, min_size=1, max_size=2))
+    def recycle(self, slot, readers):
         """Drop an array that a stream is still reading, and ask at once for a block of its size."""
-        old = self.slots[slot]
-        self._call("update", self.part(View(slot)), self.part(self.resident(slot + 1)), stream)
-        self.world.drop(old)
-        self.slots[slot] = self.world.create("device", old.extent.nbytes)
+        for stream in readers:
+            old = self.slots[slot]
+            self._call("update", self.part(View(slot)), self.part(self.resident(slot + 1)), stream)
+            self.world.drop(old)
+            self.slots[slot] = self.world.create("device", old.extent.nbytes)
 
     @step(how=st.sampled_from(["stats", "collect", "reclaim", "synchronize", "drop streams", "wait for streams"]))
     def tidy(self, how):
@@ -347,6 +386,9 @@ class LawMachine(Machine):
         elif how == "reclaim":
             cudrv.reclaim()
             assert world.settle().nursery_bytes == 0, "reclaim left blocks in the nursery"
+            alive = self.kept() | {array for array, _ in world.orphans}
+            most = sum(size_class(extent) for array in alive for extent in array.ranges())
+            assert world.meter.held() <= most, "reclaim left a dead array's block"
         elif how == "synchronize":
             cudrv.synchronize()
         else:
@@ -391,8 +433,8 @@ class LawMachine(Machine):
 
     # Exports and pointers
 
-    @step(view=dense_views, how=st.sampled_from(["dlpack", "interface", "ptr"]))
-    def lend(self, view, how):
+    @step(view=dense_views, how=st.sampled_from(["dlpack", "interface", "ptr"]), turns=turns)
+    def lend(self, view, how, turns):
         part, world = self.settled_part(view), self.world
         array = part.array
         lender = self._use(part) if array.on_host else None
@@ -408,26 +450,35 @@ class LawMachine(Machine):
             else:
                 ptr = lender.ptr if how == "ptr" else lender.__cuda_array_interface__["data"][0]
             self.loans.append(Loan(lender, ptr, part, world.pin(array, extent, how)))
+        if self.loans and self.loans[-1].part is part:
+            self._take_turns(self.loans[-1], turns, "home")
 
     @precondition(lambda self: self.loans)
-    @step(pick=picks, write=flags, stream=streams)
-    def use_loan(self, pick, write, stream):
-        (holder, ptr, part, pin), world = self.loans[pick % len(self.loans)], self.world
-        write, salt = write and part.array.writeable, next(world.salts) % 256
+    @step(pick=picks, turns=turns, stream=streams)
+    def use_loan(self, pick, turns, stream):
+        self._take_turns(self.loans[pick % len(self.loans)], turns, stream)
+
+    def _take_turns(self, loan, turns, stream):
+        (holder, ptr, part, pin), world = loan, self.world
         if pin.kind == "ptr":
             assert holder.ptr == ptr, "a pinned block has moved"
-            if not write or (part.array.on_host and (part.range() is None or part.array.stranded)):
-                return
-            kernels.poke(holder, salt, self.stream(stream))
-            kernels.poke_on_host(part.truth, salt)
-        elif write:
-            world.neighbour.fill(ptr, part.nbytes, salt)
-            part.truth.view(np.uint8)[:] = salt
-        else:
-            same(world.neighbour.read(ptr, part.nbytes), part.truth.view(np.uint8), "what the consumer reads")
-        reached["use of an export"] += pin.kind != "ptr"
-        if write:
-            world.wrote(part)
+        for turn in turns:
+            salt = next(world.salts) % 256
+            if turn.startswith("we"):
+                if part.array in world.reals:
+                    world.read(part) if turn == "we read" else self._call("update", part, part, stream)
+            elif pin.kind == "ptr":
+                if part.array.writeable and part.range() and not part.array.stranded:
+                    kernels.poke(holder, salt, self.stream(stream))
+                    kernels.poke_on_host(part.truth, salt)
+                    world.wrote(part)
+            elif turn == "they write" and part.array.writeable:
+                world.neighbour.fill(ptr, part.nbytes, salt)
+                part.truth.view(np.uint8)[:] = salt
+                world.wrote(part)
+                reached["consumer's write"] += 1
+            else:
+                same(world.neighbour.read(ptr, part.nbytes), part.truth.view(np.uint8), "what the consumer reads")
 
     @precondition(lambda self: self.loans)
     @step(pick=picks, in_cycle=flags)

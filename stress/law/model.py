@@ -12,6 +12,11 @@ def chunks(nbytes):
     return -(-nbytes // CHUNK) * CHUNK
 
 
+def size_class(extent):
+    """The largest block that may hold it."""
+    return chunks(extent.nbytes) * 5 // 4
+
+
 def window_of(name, nbytes):
     quarter = nbytes // 32 * 8
     return {

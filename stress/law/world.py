@@ -11,8 +11,8 @@ import numpy as np
 import cudrv
 from stress import kernels
 from stress.audit import audit_state
-from stress.device import UNBOUNDED, Meter, on_simulator
-from stress.law.model import Array, Part, Pin, chunks
+from stress.device import UNBOUNDED, Meter, dispose_of, on_simulator
+from stress.law.model import Array, Part, Pin, chunks, size_class
 from stress.machine import reached
 from stress.neighbour import ForeignArray, Neighbour
 
@@ -22,6 +22,16 @@ def same(found, expected, what):
     if found.tobytes() != expected.tobytes():
         wrong = np.flatnonzero(found != expected)
         raise AssertionError(f"{what}: {wrong.size} of {found.size} elements are wrong, {wrong[0]} to {wrong[-1]}")
+
+
+def _count_calls(owner, name, key):
+    method = getattr(owner, name)
+
+    def counted(*arguments):
+        reached[key] += 1
+        return method(*arguments)
+
+    setattr(owner, name, counted)
 
 
 class Real:
@@ -35,9 +45,9 @@ class Real:
 
 
 class World:
-    def __init__(self, cleanup, check_host):
+    def __init__(self, cleanup, check_host, old_driver):
         kernels.module()
-        self.meter = Meter(on_simulator())
+        self.meter = Meter(on_simulator(), old_driver)
         self.state = self.meter.open_state()
         self.neighbour = Neighbour(self.meter.driver, self.state.device.ordinal)
         cleanup.callback(self._abandon)
@@ -49,19 +59,14 @@ class World:
         self.pins = []
         self.salts = itertools.count(1)
         self._closed = False
-        self.general_calls = 0
-        general_path = self.state._memory.call
-
-        def counted(work):
-            self.general_calls += 1
-            general_path(work)
-
-        self.state._memory.call = counted
+        # The quick paths emit no events.
+        _count_calls(self.state._memory, "call", "general path")
+        _count_calls(self.state._memory.lru, "hand_over", "block handed straight over")
 
     def _abandon(self):
-        if not self._closed:  # after a failure, which a second one must not hide
-            with contextlib.suppress(Exception):
-                self.state.close()
+        if not self._closed:
+            dispose_of(self.state)
+            with contextlib.suppress(AssertionError):  # its context may be dead
                 self.neighbour.close()
 
     def noise(self, nbytes):
@@ -142,7 +147,7 @@ class World:
     def charge(self, array, extent):
         """With no limit, a block is pinned in its size class, which may waste a quarter."""
         earlier = [pin.charge for pin in (*array.pins, *array.fading) if pin.extent == extent]
-        own = chunks(extent.nbytes) if self.meter.limit < UNBOUNDED else chunks(extent.nbytes) * 5 // 4
+        own = chunks(extent.nbytes) if self.meter.limit < UNBOUNDED else size_class(extent)
         return 0 if array.kind == "foreign" else max([own, *earlier])
 
     def pin(self, array, extent, kind):
@@ -187,7 +192,7 @@ class World:
             yield
         except cudrv.OutOfMemoryError as error:
             assert needed > room, f"out of memory, though {needed} bytes were needed and {room} could be had"
-            assert re.search("requested.*live.*pinned down.*cached.*free", str(error))
+            assert self.meter.overhead or re.search("requested.*live.*pinned down.*cached.*free", str(error))
             reached["out of memory"] += 1
         except refusal:
             if not refusable:
