@@ -188,7 +188,7 @@ def _raw_launch():
     values = [*(ctypes.c_uint64(array.ptr) for array in arrays), ctypes.c_int(N)]
     config = abi.LaunchConfig(GRID, 1, 1, BLOCK, 1, 1, 0, memory.streams.home.handle)
     function = ours["add"]._cache().bound.function.reference
-    arguments = (ctypes.byref(config), function, (ctypes.c_void_p * 4)(*map(ctypes.addressof, values)))
+    arguments = (ctypes.byref(config), function, ctypes.byref((ctypes.c_void_p * 4)(*map(ctypes.addressof, values))))
     return memory.driver.launch_unbound, arguments, (arrays, values)
 
 

@@ -23,16 +23,16 @@ def _instantiate(memory: Residency, recording: Recording) -> int:
     driver, timeline = memory.driver, memory.streams.acquire()
     graph = None
     try:
-        try:
-            driver.begin_capture(timeline.handle)
-            for work, pointers, _ in recording.steps:
-                work.submit(pointers, timeline.handle)
-        finally:
-            graph = driver.end_capture(timeline.handle)
+        driver.begin_capture(timeline.handle)
+        for work, pointers, _ in recording.steps:
+            work.submit(pointers, timeline.handle)
+        graph = driver.end_capture(timeline.handle)
         if graph is None:
             raise Error("The driver could not capture these calls. Launch them outside a capture to see why.")
         return driver.instantiate(graph)
     finally:
+        if graph is None:  # the stream may still be capturing, and must not be lent like that
+            graph = driver.end_capture(timeline.handle)
         memory.streams.release(timeline)
         if graph is not None:
             driver.destroy_graph(graph)

@@ -7,14 +7,13 @@ The state's lock guards loading and unloading; a build is waited for without it.
 import weakref
 from collections import deque
 from collections.abc import Callable
-from ctypes import c_void_p
 from typing import NamedTuple, Protocol, TypeVar
 
 from cudrv import _trace
 from cudrv._compile.builds import Build
 from cudrv._compile.model import Binary, Parameter, Target
 from cudrv._compile.program import Program
-from cudrv._driver.abi import FunctionAttribute, Status
+from cudrv._driver.abi import FunctionAttribute, Status, handle_reference
 from cudrv._driver.api import show_version
 from cudrv._driver.driver import Driver
 from cudrv._errors import CompileError, CudaError
@@ -41,7 +40,7 @@ class Attributes(NamedTuple):
 class Function:
     def __init__(self, driver: Driver, handle: int, signature: tuple[Parameter, ...]) -> None:
         self.handle = handle
-        self.reference = c_void_p(handle)
+        self.reference = handle_reference(handle)
         self.signature = signature
         self.attributes = Attributes(
             registers=driver.function_attribute(handle, FunctionAttribute.NUM_REGS),

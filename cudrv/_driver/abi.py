@@ -5,7 +5,8 @@ This is the driver protocol. The real library and the simulator both provide `Li
 Calling convention, which a Python implementation relies on: scalars, handles and addresses are passed as
 Python ints; an output is passed as the ctypes object itself (ctypes takes its address), and so is a
 string buffer. Every function returns a status. `cuLaunchKernelEx` alone has no argtypes, because they
-double its cost: it gets `byref(LaunchConfig)`, a `c_void_p`, a `c_void_p` array and None.
+double its cost. It gets `byref(LaunchConfig)`, `handle_reference(function)`, `byref` of a `c_void_p` array, and
+None: a `byref` is the one kind of argument that ctypes need not convert.
 """
 
 import ctypes
@@ -153,6 +154,10 @@ class LaunchConfig(ctypes.Structure):
         ("attrs", POINTER(LaunchAttribute)),
         ("numAttrs", c_uint),
     )
+
+
+def handle_reference(handle: int) -> object:
+    return ctypes.byref(ctypes.c_char.from_address(handle))
 
 
 _handle, _device_ptr, _host_ptr = c_void_p, c_uint64, c_void_p

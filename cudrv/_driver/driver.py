@@ -299,7 +299,7 @@ class Driver:
         if self.recent_kernels[-1] is not name:
             self.recent_kernels.append(name)
 
-    def launch(self, config: object, function: c_void_p, parameters: object, stream: int) -> None:
+    def launch(self, config: object, function: object, parameters: object, stream: int) -> None:
         self._queue("cuLaunchKernelEx", stream, config, function, parameters, None)
 
     def check_unbound_launch(self, status: int) -> None:

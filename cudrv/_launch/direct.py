@@ -8,7 +8,6 @@ The counters move as they would on the general path.
 
 import struct
 from collections.abc import Callable
-from ctypes import c_void_p
 from typing import Any
 
 import numpy as np
@@ -59,7 +58,7 @@ class Direct:
         self,
         memory: Residency,
         name: str,
-        function: c_void_p,
+        function: object,
         marshaller: Marshaller,
         loaded: Loaded,
     ) -> None:
@@ -149,7 +148,7 @@ class Direct:
         slot = storage.transfer.small_slot() if scratch else None
         for buffer, _ in resident:
             buffer.gate = CLOSED
-            memory.lru.order.move_to_end(buffer)
+            memory.lru.touch(buffer)
         contested = memory.streams.begin_all(timeline, [*self._extras, *resident])
         staged = 0
         if slot is not None:

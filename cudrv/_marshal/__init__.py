@@ -98,7 +98,8 @@ class Marshaller:
         self._storage = (ctypes.c_uint64 * (struct.calcsize(layout) // 8 + 1))()
         self.buffer = memoryview(self._storage).cast("B")
         start = ctypes.addressof(self._storage)
-        self.parameters = (ctypes.c_void_p * max(len(offsets), 1))(*(start + offset for offset in offsets))
+        addresses = (ctypes.c_void_p * max(len(offsets), 1))(*(start + offset for offset in offsets))
+        self.parameters = ctypes.byref(addresses)
 
     def check(self, args: tuple[object, ...]) -> Arguments:
         if len(args) != len(self.slots):

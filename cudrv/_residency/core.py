@@ -69,6 +69,7 @@ class Core:
         self.lingering: deque[tuple[list[tuple[Timeline, int]], Callable[[], object]]] = deque()
         self.guests: dict[Buffer, object] = {}  # what keeps each unmanaged buffer's memory alive
         self.recordings: dict[int, Any] = {}  # captures in progress, by thread
+        self.launches = 0
         self.quick = True  # may launches take the quick path?
         self.lost: list[Hold] | None = None  # after a sticky error
         self._cyclic: set[int] = set()  # while tracing: ids in `dead` that a collection put there

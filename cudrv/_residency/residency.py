@@ -30,8 +30,6 @@ def holding(span: Span) -> "list[Residency]":
 
 
 class Residency(Core):
-    launches = 0
-
     def _note(self, kind: str, **fields: Any) -> None:
         _trace.emit(f"op/{kind}", state=self.key, **fields)
 

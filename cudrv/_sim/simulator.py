@@ -11,7 +11,6 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from ctypes import c_void_p
 from dataclasses import dataclass
 from typing import Any
 
@@ -168,7 +167,8 @@ class Simulator:
     def _poison(self, status: int, arguments: Sequence[object]) -> None:
         """Poison the context of a handle among the arguments, else the current one, else all in use."""
         machine = self._machine
-        values = [argument.value if isinstance(argument, c_void_p) else argument for argument in arguments]
+        configs = [argument._obj for argument in arguments[:1] if hasattr(argument, "_obj")]  # a launch's
+        values = [*(config.hStream for config in configs), *arguments]
         owners = [machine.objects[v].context for v in values if isinstance(v, int) and v in machine.objects]
         in_use = [context for context in machine.contexts if context.retains]
         for context in owners[:1] or machine.thread.stack[-1:] or in_use:

@@ -52,7 +52,9 @@ class Rig:
         stream = stream or self.stream
         config = abi.LaunchConfig(1, 1, 1, threads, 1, 1, shared, stream)
         parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        self.driver.launch(ctypes.byref(config), ctypes.c_void_p(self.function(name)), parameters, stream)
+        self.driver.launch(
+            ctypes.byref(config), abi.handle_reference(self.function(name)), ctypes.byref(parameters), stream
+        )
 
     def add(self, ptr, amount, stream=None, delay=0, threads=32):
         self.launch("add", [ctypes.c_uint64(ptr), ctypes.c_int(amount), ctypes.c_longlong(delay)], stream, 0, threads)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from cudrv._compile import program
-from cudrv._driver.abi import CU_STREAM_NON_BLOCKING, PROTOTYPES, LaunchAttribute, LaunchConfig
+from cudrv._driver.abi import CU_STREAM_NON_BLOCKING, PROTOTYPES, LaunchAttribute, LaunchConfig, handle_reference
 from cudrv._sim import Simulator
 
 BASICS = r"""
@@ -102,7 +102,7 @@ class Raw:
         pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
         extras = (LaunchAttribute * len(attributes))(*((key, 0, words) for key, words in attributes))
         config = LaunchConfig(grid, 1, 1, block, 1, 1, shared, stream, extras, len(extras))
-        return self.cuLaunchKernelEx(ctypes.byref(config), c_void_p(function), pointers, None)
+        return self.cuLaunchKernelEx(ctypes.byref(config), handle_reference(function), ctypes.byref(pointers), None)
 
 
 @pytest.fixture

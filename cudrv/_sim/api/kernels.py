@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from ctypes import c_int, c_size_t, c_uint64, c_void_p
+from ctypes import addressof, c_int, c_size_t, c_uint64, c_void_p
 from math import prod
 from typing import Any
 
@@ -109,12 +109,10 @@ def cuOccupancyMaxPotentialBlockSize(
     grid.value, block.value = blocks * function.context.spec.multiprocessors, best if blocks else 0
 
 
-def cuLaunchKernelEx(
-    machine: Machine, reference: Any, handle: c_void_p, parameters: Sequence[int] | None, extra: None
-) -> Outcome:
+def cuLaunchKernelEx(machine: Machine, reference: Any, handle: Any, parameters: Any, extra: None) -> Outcome:
     config: LaunchConfig = reference._obj
     stream = machine.stream(config.hStream)
-    function = machine.get(Function, handle.value)
+    function = machine.get(Function, addressof(handle._obj))
     require(function.context is stream.context, Status.INVALID_HANDLE)
     require(extra is None, Status.NOT_SUPPORTED)
     grid = config.gridDimX, config.gridDimY, config.gridDimZ
@@ -124,7 +122,7 @@ def cuLaunchKernelEx(
     cooperative = bool(config.numAttrs or function.footprint.cluster) and _check_attributes(
         function, config, grid, prod(block)
     )
-    values, regions = _read_parameters(machine, function, parameters or ())
+    values, regions = _read_parameters(machine, function, parameters._obj)
     return machine.enqueue(stream, Launch(function, (*grid, *block, shared), cooperative, values, regions))
 
 
