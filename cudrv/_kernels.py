@@ -27,6 +27,12 @@ _UNLOADABLE = (Status.INVALID_IMAGE, Status.NO_BINARY_FOR_GPU, Status.UNSUPPORTE
 waiting: "weakref.WeakKeyDictionary[object, Program]" = weakref.WeakKeyDictionary()
 
 
+def start_early(target: Target) -> list[Build]:
+    """Start the waiting builds before there is a table. They go on for as long as the result is kept."""
+    holders = [holder for reference in waiting.keyrefs() if (holder := reference()) is not None]
+    return [program.start(target) for holder in holders if (program := waiting.get(holder)) is not None]
+
+
 class Attributes(NamedTuple):
     """What a kernel needs of the device. Memory sizes are in bytes."""
 

@@ -85,13 +85,14 @@ class State:
             _orphans.pop()()
         api = Api(_library_used or _library(self._simulated))
         self.device = _device.select(api, choice.ordinal)
+        target = api.library.target(self.device.compute_capability, api.version)
+        _builds = _kernels.start_early(target)  # making the context takes most of a second
         driver = Driver(api, self.device.ordinal)
         streams = Streams(driver)
         self.context = driver.context
         self.remote: RemoteMemory = DriverMemory(driver)
         self._memory = Residency(self.remote, streams, Transfer(streams))
         self.memory_table: MemoryTable = self._memory.lru.table
-        target = api.library.target(self.device.compute_capability, api.version)
         self.kernel_table = _kernels.KernelTable(target, self._memory)
         self._unique = itertools.count()
         core.everyone.append(self._memory)

@@ -14,7 +14,7 @@ import weakref
 from collections import deque
 
 from cudrv import _config, _trace
-from cudrv._compile import cache, process
+from cudrv._compile import process
 from cudrv._compile.model import Binary, Request, Target
 from cudrv._errors import CompileError
 
@@ -32,7 +32,7 @@ class Build:
 
     def __init__(self, job: tuple[Request, Target] | None) -> None:
         self._job = job
-        self._cache = cache.Cache(_config.cache_dir()) if job else None
+        self._cache_dir = _config.cache_dir()
         self._outcome: Binary | tuple[str, str] | None = None  # a failure is its message and log
         self._warnings: list[str] = []
         self._finished = threading.Event()
@@ -107,10 +107,12 @@ class Build:
 
     def _obtain(self, request: Request, target: Target) -> tuple[Binary, bool]:
         global _compiles, _cache_hits
-        assert self._cache is not None
+        from cudrv._compile import cache  # here, off the main thread and out of `import cudrv`
+
+        disk = cache.Cache(self._cache_dir)
         if request.certain:
             identity = target.identity(request)
-            if binary := self._cache.load(cache.key(request, identity)):
+            if binary := disk.load(cache.key(request, identity)):
                 with _lock:
                     _cache_hits += 1
                 return binary, True
@@ -123,9 +125,9 @@ class Build:
             try:
                 # A compiler that was replaced during the build leaves it unclear which one ran.
                 if target.identity(request) == identity:
-                    self._cache.store(cache.key(request, identity), binary)
+                    disk.store(cache.key(request, identity), binary)
             except OSError as error:
-                self._warn_once(self._cache.directory, error)
+                self._warn_once(self._cache_dir, error)
         return binary, False
 
     def _warn_once(self, directory: str, error: OSError) -> None:

@@ -1,32 +1,10 @@
-"""Building for a GPU: chooses the architecture, runs NVRTC or nvcc, and reads the result from the PTX."""
+"""A GPU as something to build for.
 
-import re
-from collections.abc import Sequence
-from typing import Protocol
+The pipeline is imported by the first build's own thread, while the main one waits for its CUDA context.
+"""
 
 from cudrv._compile import arch as arches
-from cudrv._compile import declarations, diagnostics, nvcc, nvrtc, probe, ptx
-from cudrv._compile.arch import Arch
-from cudrv._compile.model import Binary, CType, Entry, Output, Request, Variable
-from cudrv._errors import CompileError
-
-
-class Compiler(Protocol):
-    """What the modules `nvrtc` and `nvcc` both provide."""
-
-    NAME: str
-
-    def identity(self) -> str: ...
-
-    def version(self) -> tuple[int, int]: ...
-
-    def architectures(self) -> Sequence[int]: ...
-
-    def translate(self, request: Request, after: str, arch: Arch) -> Output:
-        """Compiles the request, followed by `after`, and lowers its names."""
-
-
-COMPILERS: dict[str, Compiler] = {"nvrtc": nvrtc, "nvcc": nvcc}
+from cudrv._compile.model import Binary, Request
 
 
 class CudaTarget:
@@ -47,153 +25,12 @@ class CudaTarget:
         return hash((self.arch, self.driver_version))
 
     def identity(self, request: Request) -> str:
+        from cudrv._compile import pipeline
+
         # The driver does not change the output, but a hit would skip the check that it can load it.
-        return f"{self!r} {COMPILERS[request.compiler].identity()}"
+        return f"{self!r} {pipeline.COMPILERS[request.compiler].identity()}"
 
     def build(self, request: Request) -> Binary:
-        compiler = COMPILERS[request.compiler]
-        options, asked = split_arch(request.options)
-        if not any(re.match(r"--?std\b", option) for option in options):
-            options += ("-std=c++17",)
-        request = request._replace(options=options)
-        arch = self._choose(compiler, asked)
-        self._check_driver(compiler, arch)
-        output = compiler.translate(request, probe.table(request.names), arch)
-        if not output.image:
-            raise _failure(compiler, request, arch, output.log)
-        found = ptx.variables(output.ptx)
-        entries = ptx.kernels(output.ptx)
-        kernels = {}
-        for index, (name, symbol) in enumerate(zip(request.names, output.symbols, strict=True)):
-            if symbol not in entries:
-                raise probe.not_a_kernel(name)
-            kernels[name] = Entry(symbol, probe.signature(request, name, found[probe.kernel_row(index)].words))
-        variables, stateful = _variables(compiler, request, arch, _users(request, found, output.ptx))
-        return Binary(output.image, kernels, variables, stateful, ptx.prints(output.ptx))
+        from cudrv._compile import pipeline
 
-    def _choose(self, compiler: Compiler, asked: Arch | None) -> Arch:
-        arch = self._device
-        if asked is not None and asked.suffix and asked.runs_on(arch):
-            arch = asked._replace(virtual=arch.virtual)
-        elif asked is not None and (asked.suffix or asked.number > arch.number):
-            raise CompileError(
-                f"The options ask for {asked}, whose code does not run on {arch}. Leave the -arch option out."
-            )
-        supported = compiler.architectures()
-        if arch.number in supported:
-            return arch
-        older = [number for number in supported if number < arch.number]
-        if older and not arch.suffix:
-            return Arch(max(older), virtual=True)
-        remedy = "Install a newer one." if older else "Older GPUs need CUDA 12: pip install 'cudrv[cu12]'."
-        raise CompileError(
-            f"{_title(compiler)} cannot build for {arch}; it knows sm_{min(supported)} to sm_{max(supported)}. {remedy}"
-        )
-
-    def _check_driver(self, compiler: Compiler, arch: Arch) -> None:
-        if self.driver_version is None or arch.loads_on(self.driver_version, compiler.version()):
-            return
-        major, driver = self.driver_version // 1000, arches.show_driver(self.driver_version)
-        remedy = f"install a CUDA {driver} compiler"
-        if compiler is nvrtc and compiler.version()[0] > major >= 12:
-            remedy = f"use the matching NVRTC: pip install 'cudrv[cu{major}]'"
-        raise CompileError(
-            f"{_title(compiler)} makes {'PTX' if arch.virtual else 'code'} that this driver, which supports "
-            f"CUDA {driver}, cannot load. Update the NVIDIA driver, or {remedy}."
-        )
-
-
-def _title(compiler: Compiler) -> str:
-    major, minor = compiler.version()
-    return f"{compiler.NAME} {major}.{minor}"
-
-
-def split_arch(options: tuple[str, ...]) -> tuple[tuple[str, ...], Arch | None]:
-    """The other options, and the architecture that an -arch option asks for."""
-    rest, asked = [], None
-    words = iter(options)
-    for word in words:
-        if match := re.fullmatch(r"(?:-arch|--gpu-architecture)(?:[= ]\s*(.*))?", word):
-            value = match[1] or next(words, "")
-            try:
-                asked = None if value == "native" else arches.parse(value)
-            except ValueError as error:
-                raise CompileError(f"In the option {word}: {error}") from None
-        else:
-            rest.append(word)
-    return tuple(rest), asked
-
-
-def _failure(compiler: Compiler, request: Request, arch: Arch, log: str) -> CompileError:
-    """Where only our own text drew errors, the source alone shows whether it or a name is at fault."""
-    known: set[str] = set()
-    if not diagnostics.blames_user(log):
-        alone = compiler.translate(request._replace(names=()), "", arch._replace(virtual=True))
-        if not alone.image:
-            log = alone.log
-        scoped = (ptx.scopes(symbol) for symbol in ptx.kernels(alone.ptx))
-        known = {"::".join(names) for names, _ in scoped if names}
-    return diagnostics.compile_error(request, log, compiler.NAME, known)
-
-
-def _users(request: Request, found: dict[str, ptx.Global], text: str) -> list[ptx.Global]:
-    """Leaves out our probe, the compiler's literals, and the tables of CUDA's libraries."""
-    candidates = [
-        variable
-        for symbol, variable in found.items()
-        if "$" not in symbol and not symbol.startswith((probe.PREFIX, "__unnamed_", "__cudart_", "__const"))
-    ]
-    if not candidates:
-        return []
-    code = declarations.code(request) + " ".join(request.options)
-    words = set(re.findall(r"\w+", code))
-
-    def written_by_user(symbol: str) -> bool:
-        names, rest = ptx.scopes(symbol)
-        if names[:1] in (["cuda"], ["thrust"], ["cub"], ["cooperative_groups"]):
-            return False
-        # NVRTC also emits plain C++ constants, although their values are folded into the code.
-        unused = not ptx.refers_to(text, symbol)
-        if unused and (not names or rest not in ("", "E") or declarations.plain_constant(code, names[-1])):
-            return False
-        return not names or names[-1] in words or "##" in code or not request.certain
-
-    return [variable for variable in candidates if written_by_user(variable.symbol)]
-
-
-def _variables(
-    compiler: Compiler, request: Request, arch: Arch, found: list[ptx.Global]
-) -> tuple[dict[str, Variable], bool]:
-    """The variables by name, and whether a kernel can write any. Their types take a second compile."""
-    names = {}
-    for variable in found:
-        scopes, rest = ptx.scopes(variable.symbol)
-        if scopes and rest in ("", "E"):
-            names[variable.symbol] = "::".join(scopes)
-    rows = _probe_variables(compiler, request, arch, list(names.values()))
-    variables = {}
-    stateful = False
-    for symbol, size, alignment, constant, _, _ in found:
-        name = names.get(symbol, symbol)
-        row = rows.get(name)
-        stateful |= not constant and not (row and probe.is_const(row))
-        if row:
-            variables[name] = probe.variable(symbol, row, constant)
-        elif not symbol.startswith("_ZZ"):  # a function's static has no name outside it
-            opaque = CType(f"struct of {size} bytes", "struct", size, alignment)
-            variables[name] = Variable(symbol, opaque, (), constant)
-    return variables, stateful
-
-
-def _probe_variables(compiler: Compiler, request: Request, arch: Arch, names: list[str]) -> dict[str, list[int]]:
-    while names:
-        after = probe.table((), names)
-        output = compiler.translate(request._replace(names=()), after, arch._replace(virtual=True))
-        if output.image:
-            found = ptx.variables(output.ptx)
-            return {name: found[probe.variable_row(index)].words for index, name in enumerate(names)}
-        # A name can be ambiguous, private or hidden by a macro; the others still get their types.
-        failed = {diagnostic.file for diagnostic in diagnostics.parse(output.log) if diagnostic.fatal}
-        rest = [name for index, name in enumerate(names) if probe.variable_row(index) not in failed]
-        names = rest if rest != names else []
-    return {}
+        return pipeline.build(request, self._device, self.driver_version)

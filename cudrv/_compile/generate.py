@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from cudrv._compile import arch as arches
-from cudrv._compile import builds, cuda, declarations, embedded
+from cudrv._compile import builds, cuda, declarations, embedded, pipeline
 from cudrv._compile.arch import Arch
 from cudrv._compile.model import Request
 from cudrv._errors import CompileError
@@ -76,7 +76,7 @@ def architectures(given: Iterable[str], request: Request) -> list[Arch]:
     found = sorted(set(map(arches.parse, given)))
     if not found:
         raise ValueError("There is no architecture to build for. Give one, such as 'sm_90'.")
-    if cuda.split_arch(request.options)[1]:
+    if pipeline.split_arch(request.options)[1]:
         raise ValueError("Give architectures with --arch (arch= in Python), not among the compiler's options.")
     return found
 
@@ -119,7 +119,7 @@ def _code(request: Request, archs: list[Arch]) -> dict[str, str]:
             raise
         # A target falls back on older PTX, which is right for a device in hand but not for a typing error.
         if not arch.virtual and not binary.image.startswith(b"\x7fELF"):
-            known = ", ".join(f"sm_{number}" for number in cuda.COMPILERS[request.compiler].architectures())
+            known = ", ".join(f"sm_{number}" for number in pipeline.COMPILERS[request.compiler].architectures())
             raise CompileError(f"{request.compiler} cannot build for {arch}. It knows {known}.")
         code[str(arch)] = embedded.pack_binary(binary)
     return code
@@ -150,7 +150,7 @@ def module_text(request: Request, kernels: dict[str, str], archs: list[Arch], wi
     data = {
         "inputs": _digest(request, archs, with_source),
         "code": _code(portable if request.certain else request, archs),
-        "cuda": list(cuda.COMPILERS[request.compiler].version()),
+        "cuda": list(pipeline.COMPILERS[request.compiler].version()),
         "source": embedded.pack_request(portable) if with_source else None,
     }
     return _render(data, kernels)
