@@ -215,9 +215,10 @@ class LawMachine(Machine):
         for slot in range(SLOTS):
             self._call("update", self.part(View((slot - 1) % SLOTS, window)), self.part(View(slot)), stream)
 
-    @step(effect=effects, x=views, y=views, stream=streams, by_limit=flags)
+    @step(effect=effects, x=picks | views, y=picks | views, stream=streams, by_limit=flags)
     def call_with_no_room_to_spare(self, effect, x, y, stream, by_limit):
-        x, y, world = self.part(x), self.part(y), self.world
+        x, y = (self.part(each if isinstance(each, View) else self.resident(each)) for each in (x, y))
+        world = self.world
         limit, capacity, room = world.meter.limit, world.meter.capacity, own_bytes(x, y) + world.pinned_bytes()
         world.set_limit(max(room, CHUNK))
         if not by_limit:

@@ -19,7 +19,7 @@ SUITE = Path(__file__).parent.parent
 _SEARCH = ["--seed", "1", "--no-shrink", "--steps"]
 JUDGES = {
     "table": ["stress", "table", *_SEARCH, "10000"],
-    "law": ["stress", "law", *_SEARCH, "50000"],
+    "law": ["stress", "law", *_SEARCH, "80000"],
     "cache": ["stress", "cache", *_SEARCH, "2000"],
     "faults": ["stress.faults", "--route=locked", "--operation=allocate_after_a_drop", "--operation=plain_call"],
 }

@@ -36,7 +36,7 @@ MUTANTS = [
         "a block that another stream reads is reused", "law", "_lru.py", "if entry.away and entry.managed:", "if False:"
     ),
     Mutant("a block in use goes back to the driver", "law", "_lru.py", "self._home.wait(self._freed_at)", "pass"),
-    Mutant("a lease survives an exception", "faults", "_residency/core.py", "self.lru.recover()", "pass"),
+    Mutant("a lease survives an exception", "faults", "_lru.py", "for lease in list(self.leases):", "for lease in ():"),
     Mutant(
         "a damaged kernel file is loaded",
         "cache",
