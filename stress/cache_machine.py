@@ -106,8 +106,8 @@ def dismiss_rivals():
 class CacheMachine(Machine):
     must_reach = ("cache/damaged", "cache/prune")
 
-    @first_step()
-    def start(self):
+    @first_step(earlier_builds=st.sampled_from([0, ROOM, ROOM + 1]))
+    def start(self, earlier_builds):
         self.root = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
         self.cleanup.enter_context(listening(count_event))
         self.cleanup.callback(_config.install, _config.settings())
@@ -124,6 +124,9 @@ class CacheMachine(Machine):
         self.edit(path="src/main.cu", word=0, includes=[True, True, False])
         self.edit(path="lib/a.h", word=0, includes=[True, True, False])
         self.define(options=())
+        for version in range(earlier_builds):  # few programs would fill the cache by themselves
+            self.version = version
+            self.build(pick=0)
 
     def entries(self):
         return sorted(set((self.root / "cache/kernels").iterdir()) - {self.bystander})

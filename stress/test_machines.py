@@ -10,11 +10,16 @@ from stress.machine import reached, search
 from stress.table_machine import TableMachine
 
 
-@pytest.mark.parametrize(("machine", "programs"), [(TableMachine, 60), (LawMachine, 150), (CacheMachine, 15)])
-def test_random_programs(machine, programs):
+@pytest.mark.parametrize(("machine", "steps"), [(TableMachine, 3000), (LawMachine, 10_000), (CacheMachine, 600)])
+def test_random_programs(machine, steps):
+    """A seed's programs change with the sources, so it goes on for longer if it has yet to reach something."""
+
+    def missed():
+        return [key for key in machine.must_reach if not reached[key]]
+
     reached.clear()
-    search(machine, seed=1, programs=programs)
-    assert [key for key in machine.must_reach if not reached[key]] == []
+    search(machine, seed=1, programs=600, enough=lambda: reached["steps"] >= steps and not missed())
+    assert missed() == []
 
 
 class Addresses:
