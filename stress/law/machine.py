@@ -131,6 +131,8 @@ class LawMachine(Machine):
     def finish(self):
         while self.runs:
             self._leave(-1, failing=False)
+        self.loans.clear()  # a State does not close under an export
+        gc.collect()
         self.world.close(View(0))
 
     def evidence(self):
