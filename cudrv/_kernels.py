@@ -4,6 +4,7 @@ An entry lasts as long as its holder, and its code is unloaded once the work sub
 The state's lock guards loading and unloading; a build is waited for without it.
 """
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -164,7 +165,7 @@ class KernelTable:
             entry = self._entries.pop(self._dead.popleft(), None)
             if entry is not None and entry.loaded is not None:
                 if tasks := self._host.streams.unfinished():
-                    self._host.after(tasks, lambda entry=entry: self._unload(entry))  # type: ignore[misc]
+                    self._host.after(tasks, functools.partial(self._unload, entry))
                 else:
                     self._unload(entry)
 

@@ -22,6 +22,7 @@ from cudrv._host import Array
 from cudrv.remote import RemoteMemory
 from cudrv.table import MemoryTable, _RemoteArray
 
+_DRIVER_PAGE = 2 << 20  # a block can keep this much more than its size from others
 _COLLECTION_SHARE = 0.03  # of the time, under steady spilling
 
 CLOSED, READABLE, WRITEABLE = range(3)
@@ -102,6 +103,7 @@ class LRU(Generic[E]):
         self.leases: set[Lease[E]] = set()
         self.pinned: set[E] = set()
         self.evictions = 0
+        self.release_others: Callable[[], None] = lambda: None  # device memory that is in no block, such as code
         self._home = home
         self._spill = spill
         self._drain = drain
@@ -242,12 +244,13 @@ class LRU(Generic[E]):
             return False
         if table._held_bytes + table._round(nbytes) > table._limit:
             return True
-        return needed + self._pinned_bytes <= table._held_bytes + table._remote.available_memory()
+        freeable = table._held_bytes + len(table._blocks) * _DRIVER_PAGE  # at the very most
+        return needed + self._pinned_bytes <= freeable + table._remote.available_memory()
 
     def insist(self, attempt: Callable[[], bool], requested: int) -> None:
         """Never fail for want of a collection: try again after one, then raise."""
         if not attempt():
-            self.table._clean(self.collect)
+            self.table._clean(self._last_resort)
             if not attempt():
                 raise self._out_of_memory(requested)
 
@@ -261,7 +264,7 @@ class LRU(Generic[E]):
                 if reclaimed and not self._evict_oldest("driver"):
                     raise
             if not reclaimed:
-                self.table._clean(self.collect)
+                self.table._clean(self._last_resort)
             reclaimed = True
             self.table.purge()
 
@@ -280,6 +283,10 @@ class LRU(Generic[E]):
         if _trace.on:
             _trace.emit("collect", seconds=seconds)
         self._drain()
+
+    def _last_resort(self) -> None:
+        self.collect()
+        self.release_others()
 
     def _collect_if_due(self) -> None:
         if time.perf_counter() >= self._next_collection:

@@ -17,10 +17,11 @@ from typing import Protocol
 from cudrv import _trace
 from cudrv._driver import abi
 from cudrv._driver.driver import Driver
-from cudrv._errors import OutOfMemoryError
+from cudrv._errors import CudaError, OutOfMemoryError
 
 _SPINS = 300
 _LONGEST_SLEEP = 0.002
+_BUSY_STREAMS = 32
 _MARKS_BEFORE_POLLING = 32
 
 
@@ -62,6 +63,16 @@ class Timeline:
         if (event := self._streams.take_event()) is not None:
             self._driver.record(event, self.handle)
             marks.append((self.tick, event))
+
+    def recover(self) -> None:
+        """After a failure, mark a foreign stream while its handle is still good, or else write the ticks off."""
+        try:
+            self.mark()
+        except CudaError:
+            if self._marks:
+                self._marks[-1] = (self.tick, self._marks[-1][1])
+            else:
+                self.completed = self.tick
 
     def _mark_covering(self, tick: int) -> tuple[int, int] | None:
         if self._marks and self._marks[-1][0] >= tick:
@@ -128,7 +139,8 @@ class Streams:
         self.spare_events: list[int] = []
         self._events: list[int] = []
         self._own: list[Timeline] = []
-        self._foreign: dict[tuple[int, int], Timeline] = {}
+        self._foreign: dict[tuple[int, object], Timeline] = {}
+        self._per_thread = threading.local()
         self.home = self.create()
         self._reservoir: deque[Timeline] = deque()
         self.lent: set[Timeline] = set()  # while there are any, home work is marked too, to keep waits exact
@@ -139,6 +151,10 @@ class Streams:
         while self._own:
             self.driver.destroy_stream(self._own.pop().handle)
 
+    def recover(self) -> None:
+        for timeline in list(self._foreign.values()):
+            timeline.recover()
+
     def create(self) -> Timeline:
         timeline = Timeline(self, self.driver.create_stream(), len(self._own) + len(self._foreign))
         self._own.append(timeline)
@@ -147,11 +163,14 @@ class Streams:
         return timeline
 
     def acquire(self) -> Timeline:
-        """The first idle stream in the reservoir, or else a new one."""
-        idle = next((timeline for timeline in self._reservoir if timeline.done(timeline.tick)), None)
-        if idle is not None:
-            self._reservoir.remove(idle)
-        timeline = idle or self.create()
+        """The first idle stream in the reservoir, or else a new one; but the oldest if very many are busy."""
+        timeline = next((timeline for timeline in self._reservoir if timeline.done(timeline.tick)), None)
+        if timeline is None and len(self._reservoir) >= _BUSY_STREAMS:
+            timeline = self._reservoir[0]
+        if timeline is None:
+            timeline = self.create()
+        else:
+            self._reservoir.remove(timeline)
         self.lent.add(timeline)
         return timeline
 
@@ -165,7 +184,9 @@ class Streams:
         if handle == self.home.handle:
             return self.home
         handle = handle or abi.CU_STREAM_LEGACY
-        key = (handle, threading.get_ident() if handle == abi.CU_STREAM_PER_THREAD else 0)
+        # Each thread has its own stream under that handle, and a thread's number is reused after it.
+        own = vars(self._per_thread).setdefault("token", object()) if handle == abi.CU_STREAM_PER_THREAD else None
+        key = (handle, own)
         if key not in self._foreign:
             self._foreign.setdefault(key, Timeline(self, handle, len(self._own) + len(self._foreign), foreign=True))
         return self._foreign[key]

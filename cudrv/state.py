@@ -94,6 +94,7 @@ class State:
         self._memory = Residency(self.remote, streams, Transfer(streams))
         self.memory_table: MemoryTable = self._memory.lru.table
         self.kernel_table = _kernels.KernelTable(target, self._memory)
+        self._memory.sweep_kernels = self.kernel_table.sweep
         self._unique = itertools.count()
         core.everyone.append(self._memory)
         _open.add(self)
@@ -214,17 +215,22 @@ def _at_exit() -> None:
 
     Queued work is waited for only if results or printf output depend on it. The driver frees the rest.
     """
-    for memory in list(core.everyone):
-        if memory.driver.fault is None and memory.lock.acquire(timeout=_EXIT_PATIENCE):
-            memory.lock.release()
-            memory.flush()
-            with contextlib.suppress(CudaError):  # nothing that anybody waits for is lost
-                pending = memory.exclusively(memory.streams.unfinished)
-                if memory.driver.prints:
-                    memory.wait(pending)
-                if not pending:
-                    memory.exclusively(memory.lru.table.purge)
-    sinks.finish([memory.counters() for memory in core.everyone])
+    with contextlib.ExitStack() as steps:  # so that one state's failure costs no other its results
+        steps.callback(lambda: sinks.finish([memory.counters() for memory in core.everyone]))
+        for memory in core.everyone:
+            steps.callback(_deliver, memory)
+
+
+def _deliver(memory: Residency) -> None:
+    if memory.driver.fault is None and memory.lock.acquire(timeout=_EXIT_PATIENCE):
+        memory.lock.release()
+        memory.flush()
+        with contextlib.suppress(CudaError):  # nothing that anybody waits for is lost
+            pending = memory.exclusively(memory.streams.unfinished)
+            if memory.driver.prints:
+                memory.wait(pending)
+            if not pending:
+                memory.exclusively(memory.lru.table.purge)
 
 
 def _after_fork() -> None:

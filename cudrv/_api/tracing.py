@@ -37,7 +37,7 @@ def tracing(file: str | os.PathLike[str]) -> Iterator[str]:
         yield writer.path
         for memory in list(core.everyone):  # so that the arrays which have just died are seen to
             if memory.driver.fault is None:
-                memory.exclusively(lambda: None)
+                memory.refresh()
     finally:
         sinks.stop(writer)
 

@@ -81,7 +81,7 @@ class DeviceArray(Resident):
 
     def _span(self, access: int = READ, alignment: int = 1, name: object = "This array") -> Span:
         if self._buffer.current is None:
-            self._state._memory.exclusively(lambda: None)  # a closed state is the better explanation
+            self._state._memory.refresh()  # a closed state is the better explanation
             raise freed_error(name)
         nbytes = self._layout.nbytes
         return Span(self._buffer, self._offset, self._offset + nbytes, nbytes, True, self, access, alignment, name)
@@ -192,7 +192,7 @@ class DeviceArray(Resident):
 
     def _copy_from(self, source: "DeviceArray") -> None:
         to, start, driver = self._target(), source._span(), self._state._memory.driver
-        if to.buffer is start.buffer and to.low < start.high and start.low < to.high:
+        if _overlap(to, start):
             start = source.copy()._span()
         if to.nbytes:
             work = Work("copy", [to, start], lambda at, stream: driver.copy(at[0], at[1], to.nbytes, stream))
@@ -310,7 +310,7 @@ class HeldArray(DeviceArray):
 
     def _span(self, access: int = READ, alignment: int = 1, name: object = "This array") -> Span:
         if self._hold._buffer is None:
-            self._state._memory.exclusively(lambda: None)  # a sticky error is the better explanation
+            self._state._memory.refresh()  # a sticky error is the better explanation
             raise freed_error(name)
         return host_span(self._elements(), access, alignment, name)
 
@@ -329,6 +329,14 @@ class HeldArray(DeviceArray):
             self._form = form_of(self.dtype, self._offset, self._layout.writeable)
             self._buffer = hold._buffer
         return self if self._buffer is not None else None
+
+
+def _overlap(first: Span, second: Span) -> bool:
+    """Might they? Another library's array can be an alias of any memory that is shared."""
+    if first.buffer is second.buffer:
+        return first.low < second.high and second.low < first.high
+    buffers = [span.buffer for span in (first, second) if span.buffer is not None]
+    return all(buffer.shared for buffer in buffers) and not all(buffer.managed for buffer in buffers)
 
 
 def current(array: Array) -> Array:

@@ -56,13 +56,6 @@ class _Cache:
         self.launchers: dict[Hashable, Launcher] = {}  # by what the user wrote
 
 
-def _recall(launches: dict[Hashable, Launch], key: Hashable) -> Launch | None:
-    try:
-        return launches.get(key)
-    except TypeError:
-        return None
-
-
 class Kernel:
     """A CUDA C++ kernel, from `cudrv.kernel` or a module."""
 
@@ -169,13 +162,8 @@ class Kernel:
     ) -> Launcher:
         """`k[grid, block]` with options. `shared` is the dynamic shared memory of a block, in bytes."""
         key = ("configure", grid, block, shared, cooperative, cluster)
-        if stream is None and uses is _NOTHING:
-            try:
-                return self._launchers[key]
-            except (KeyError, TypeError):
-                pass
-        elif (launch := _recall(self._cache().launches, key)) is not None:
-            return launch.on(stream, uses)
+        if launcher := self._recall(key, stream, uses):
+            return launcher
         clustered = None if cluster is None else dims(cluster, "cluster")
         shape = Shape(dims(grid, "grid"), dims(block, "block"), byte_count(shared), bool(cooperative), clustered)
         return self._launcher(key, shape, stream, uses)
@@ -196,13 +184,8 @@ class Kernel:
         of threads in a block.
         """
         key = None if callable(shared) else ("over", n, block, shared, grid_stride)
-        if stream is None and uses is _NOTHING:
-            try:
-                return self._launchers[key]
-            except (KeyError, TypeError):
-                pass
-        elif (launch := _recall(self._cache().launches, key)) is not None:
-            return launch.on(stream, uses)
+        if launcher := self._recall(key, stream, uses):
+            return launcher
         extent, bound = dims(n, "n"), self._cache().bound
         shaper, exclusively = bound.shaper, bound.memory.exclusively
 

@@ -4,6 +4,7 @@ Nothing here moves data or takes the state's lock, except that the parameter buf
 """
 
 import ctypes
+import math
 import struct
 from typing import Any
 
@@ -161,6 +162,7 @@ class Marshaller:
             raise read_only()
         guests = checked.guests = checked.guests or Guests()
         guests.arrays.append((foreign.ptr, foreign.keep))
+        guests.nbytes += math.prod(foreign.shape) * foreign.dtype.itemsize
         guests.streams[foreign.stream] = None
         guests.must_wait |= not foreign.stream_known
         return foreign.ptr

@@ -17,6 +17,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from cudrv import _trace
 from cudrv._config import show_bytes
 from cudrv._errors import CudaError, Error
+from cudrv._residency import freeze
 from cudrv._residency.calls import Calls
 from cudrv._residency.holds import Holds, holds_of
 from cudrv._residency.model import DIRTY, Buffer, Hold, Pin
@@ -68,6 +69,7 @@ class Core:
         self.dead = self.storage.dead
         self.lingering: deque[tuple[list[tuple[Timeline, int]], Callable[[], object]]] = deque()
         self.guests: dict[Buffer, object] = {}  # what keeps each unmanaged buffer's memory alive
+        self.guest_calls = self.guest_bytes = 0  # of the lingering calls that keep other libraries' arrays alive
         self.recordings: dict[int, Any] = {}  # captures in progress, by thread
         self.launches = 0
         self.quick = True  # may launches take the quick path?
@@ -75,6 +77,8 @@ class Core:
         self._cyclic: set[int] = set()  # while tracing: ids in `dead` that a collection put there
         self._dead_before_collection = 0
         self._adopt_lock()
+        self.sweep_kernels: Callable[[], None] = lambda: None
+        self.lru.release_others = self._release_lingering
         streams.relieve = self.lru.table.purge
 
     def _adopt_lock(self) -> None:
@@ -86,6 +90,10 @@ class Core:
     def nested(self) -> bool:
         """Is this thread in the middle of an operation, its own or one that it copies for?"""
         return self.busy() or threading.get_ident() in ring.helpers
+
+    def must_defer(self) -> bool:
+        """Could waiting for the lock deadlock? A finalizer may run while its thread holds any other."""
+        return self.nested() or freeze.busy() or any(other.busy() for other in everyone)
 
     def update_quick(self) -> None:
         self.quick = not (self.storage.checking or self.storage.edits or self.recordings or self.driver.fault)
@@ -112,6 +120,17 @@ class Core:
                 dead.popleft()()
         while self.lingering and all(timeline.done(tick) for timeline, tick in self.lingering[0][0]):
             self.lingering.popleft()[1]()
+
+    def finish_oldest(self) -> None:
+        """Wait for the first lingering action's tasks, and run it."""
+        for timeline, tick in self.lingering[0][0]:
+            timeline.wait(tick)
+        self.lingering.popleft()[1]()
+
+    def _release_lingering(self) -> None:
+        self.sweep_kernels()
+        while self.lingering:
+            self.finish_oldest()
 
     def _drain_unleased(self) -> None:
         """In the middle of an operation, whose own buffers must keep their shape."""
@@ -161,6 +180,7 @@ class Core:
 
     def recover(self, error: BaseException) -> None:
         if self.driver.fault is None:
+            self.streams.recover()
             self.lru.recover()
         elif isinstance(error, CudaError) and error.sticky:
             if self.lost is None:

@@ -39,6 +39,11 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
+def busy() -> bool:
+    """Does this thread hold the lock?"""
+    return bool(_lock._is_owned())  # type: ignore[attr-defined]
+
+
 def _record_of(owner: Array) -> _Frozen | None:
     frozen = _by_owner.get(id(owner))
     return frozen if frozen is not None and frozen.owner() is owner else None

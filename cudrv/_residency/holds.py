@@ -7,6 +7,7 @@ bookkeeping, and the bookkeeping is finished in spite of an interrupt.
 Callers hold the state's lock.
 """
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -29,6 +30,15 @@ def _complete(step: Callable[[], None]) -> None:
     except BaseException:
         step()
         raise
+
+
+def _export_under(owner: Array) -> object:
+    """A buffer export of the owner's base, which ends when the result is dropped or the owner dies."""
+    try:
+        export = {0: memoryview(owner.base)}  # type: ignore[arg-type]
+    except (TypeError, ValueError, BufferError):
+        return None
+    return weakref.ref(owner, functools.partial(export.pop, 0))
 
 
 def holds_of(buffer: Buffer) -> dict[Hold, None]:
@@ -58,7 +68,8 @@ class Holds:
         owner = chain_of(span.array)[-1]
         hold = Hold(owner, self._storage.enqueue)
         hold.key, hold.kind, hold.low, hold.high = next_key(), kind, span.low, span.high
-        hold.owned = owner.flags.owndata
+        hold.owned, hold.entire = owner.flags.owndata, owner.nbytes == span.nbytes
+        hold.export = None if hold.owned else _export_under(owner)
         hold.strong = None if kind is HoldKind.USE else span.array
         hold.block = None if block is None else weakref.ref(block)
         hold.thread, hold.site = threading.get_ident(), _trace.user_site()
@@ -178,7 +189,7 @@ class Holds:
                         break
         if self._uses.get((hold.owner_id, hold.low, hold.high)) is hold:
             del self._uses[hold.owner_id, hold.low, hold.high]
-        hold._buffer = hold.strong = None
+        hold._buffer = hold.strong = hold.export = None
 
     def uses_within(self, span: Span) -> list[Hold]:
         """What `free` ends. A `run` that vanished without ending counts as a `use`."""

@@ -77,8 +77,8 @@ class Hold(weakref.ref[Array]):
     """A reason for a host range to be resident. It refers weakly to the memory's owner."""
 
     __slots__ = (
-        "__weakref__", "_buffer", "_form", "_offset", "array", "array_id", "block", "header", "high", "key",
-        "kind", "low", "owned", "owner_id", "site", "snapshot", "strong", "thread",
+        "__weakref__", "_buffer", "_form", "_offset", "array", "array_id", "block", "entire", "export", "header",
+        "high", "key", "kind", "low", "owned", "owner_id", "site", "snapshot", "strong", "thread",
     )  # fmt: skip
     __hash__ = object.__hash__
     __eq__ = object.__eq__
@@ -89,7 +89,9 @@ class Hold(weakref.ref[Array]):
     high: int
     owner_id: int
     owned: bool  # by NumPy
+    entire: bool  # it covers all of its owner
     strong: Array | None
+    export: object  # stops a buffer under the owner, such as an mmap, from being closed
     block: "weakref.ref[Any] | None"  # the `run` that it belongs to
     thread: int
     site: _trace.Site
@@ -104,8 +106,11 @@ class Hold(weakref.ref[Array]):
     snapshot: bytearray  # which, unlike bytes, compares with any buffer
 
     def allows_locking(self, buffer: Buffer) -> bool:
-        """Pages may be locked only under a `run` that keeps the whole range alive."""
-        return self.kind is HoldKind.RUN and self.owned and self.high - self.low == buffer.nbytes
+        """Only under a `run` that keeps the whole range alive, and never part of an array.
+
+        The driver refuses anybody's copy that lies partly in locked memory.
+        """
+        return self.kind is HoldKind.RUN and self.owned and self.entire and self.high - self.low == buffer.nbytes
 
 
 class PinKind(Enum):

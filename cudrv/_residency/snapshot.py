@@ -61,7 +61,7 @@ def introduce(sink: _trace.Sink) -> None:
     memories: list[Residency] = [memory for memory in everyone if memory.driver.fault is None]
     with contextlib.ExitStack() as locks:
         for memory in memories:
-            memory.exclusively(lambda: None)  # buries the dead, and refuses a call from a finalizer
+            memory.refresh()  # buries the dead, and refuses a call from a finalizer
             locks.enter_context(memory.lock)
         for memory in memories:
             for kind, fields, site in _events(memory):

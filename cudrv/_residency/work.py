@@ -10,11 +10,12 @@ from cudrv._streams import Timeline, Used
 class Guests:
     """Other libraries' device arrays in one call."""
 
-    __slots__ = ("arrays", "must_wait", "streams")
+    __slots__ = ("arrays", "must_wait", "nbytes", "streams")
 
     def __init__(self) -> None:
         self.arrays: list[tuple[int, object]] = []  # each pointer, with what keeps its memory alive
         self.streams: dict[int, None] = {}  # where their producers work
+        self.nbytes = 0
         self.must_wait = False  # some producer's stream is unknown
 
 

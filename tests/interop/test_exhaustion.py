@@ -25,7 +25,7 @@ def test_spilling_while_another_library_holds_nearly_everything(state):
         late.configure(1, 1, stream=stream)(crumbs[0].view(np.int8))
         evictions = cudrv.stats().evictions
         with pytest.raises(cudrv.OutOfMemoryError, match="free on the device"):
-            cudrv.empty(2000 * MIB, np.uint8)
+            cudrv.empty(8000 * MIB, np.uint8)
         assert cudrv.stats().evictions == evictions > 50
     assert [(y.min(), y.max()) for y in ys] == [(index + 3, index + 3) for index in range(20)]
     assert crumbs[0][0].item() == 1

@@ -3,6 +3,7 @@
 import array
 import ctypes
 import gc
+import threading
 import weakref
 
 import numpy as np
@@ -11,8 +12,10 @@ from interop_kernels import add, apply
 
 import cudrv
 from cudrv._array import export
+from cudrv._driver.abi import Status
 from cudrv._foreign import dlpack
 from cudrv._host import address_of
+from cudrv._residency.operations import work
 
 pytestmark = pytest.mark.usefixtures("state")
 ONES = np.ones(8, np.float32)
@@ -300,3 +303,69 @@ def test_rounding_is_given_back_before_a_block_is_pinned_under_a_limit():
     other = consume(d)
     assert cudrv.empty(59 * 1024, np.float32).nbytes == 59 * 4096
     assert other.read() == list(range(41 * 1024))
+
+
+def test_dropped_guests_do_not_pile_up_behind_the_device(monkeypatch):
+    monkeypatch.setattr(work, "_GUEST_BYTES", 0)
+    y, alive = cudrv.zeros(8, np.float32), weakref.WeakSet()
+    for _ in range(20):
+        other = WithInterface().fill(1)
+        alive.add(other)
+        add(other, y, DELAY)
+        assert len(alive) <= 2
+    assert np.asarray(y).tolist() == [20] * 8
+
+
+@pytest.mark.sim
+def test_a_foreign_stream_may_be_destroyed_after_a_failed_launch(simulator):
+    other, y = Other(), cudrv.zeros(8, np.float32)
+    add(y, y)
+    simulator.fail("cuLaunchKernelEx", Status.LAUNCH_OUT_OF_RESOURCES)
+    with pytest.raises(cudrv.CudaError):
+        add(y, y, stream=other)
+    other.driver.destroy_stream(other.stream)
+    add(ONES, y)
+    assert np.asarray(y).tolist() == [1] * 8
+
+
+def test_a_producer_that_is_capturing_is_refused():
+    y = WithInterface().fill(1)
+    add(ONES, y)
+    cudrv.synchronize()
+    with cudrv.Stream() as stream:
+        y.driver.begin_capture(y.stream)
+        with pytest.raises(cudrv.Error, match="another library's graph capture"):
+            add(ONES, y, stream=stream)
+        y.driver.destroy_graph(y.driver.end_capture(y.stream))
+        add(ONES, y, stream=stream)
+    assert y.read() == [3] * 8
+
+
+def test_each_thread_has_its_own_per_thread_stream(state):
+    class PerThread:
+        def __cuda_stream__(self):
+            return 0, 2
+
+    def launch(source, target, delay):
+        with state:
+            add(source, target, delay, PerThread())
+
+    x, y, z = cudrv.asarray(ONES), cudrv.zeros(8, np.float32), cudrv.zeros(8, np.float32)
+    for args in [(x, y, 50 * DELAY), (y, z, 0)]:
+        thread = threading.Thread(target=launch, args=args)
+        thread.start()
+        thread.join()
+    assert np.asarray(z).tolist() == [1] * 8
+
+
+def test_assignment_from_an_overlapping_foreign_alias():
+    d = cudrv.asarray(np.arange(8, dtype=np.float32))
+    d[1:] = WithInterface(d.__cuda_array_interface__["data"][0], count=7)
+    assert np.asarray(d).tolist() == [0, 0, 1, 2, 3, 4, 5, 6]
+
+
+def test_a_state_does_not_close_under_an_export(state):
+    other = consume(cudrv.zeros(8, np.float32)).fill(2)
+    with pytest.raises(cudrv.Error, match="cannot close while an export"):
+        state.close()
+    assert other.read() == [2] * 8

@@ -1,8 +1,10 @@
 """Who holds the truth: `run`, `use`, `peek`, `modify`, `free`, and the ranges that they make resident."""
 
 import gc
+import mmap
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,6 +13,8 @@ from shared_kernels import CHUNK, SHAPE, addresses, chunks, counting, inc, kerne
 
 import cudrv
 from cudrv._driver.abi import Status
+from cudrv._residency import freeze
+from cudrv.state import State
 
 pytestmark = pytest.mark.usefixtures("state")
 
@@ -428,3 +432,29 @@ def test_a_failure_to_write_back_does_not_hide_the_blocks_exception(simulator):
         simulator.fail("cuMemcpyDtoHAsync_v2", Status.ILLEGAL_ADDRESS)
         raise KeyError
     assert "lost" in caught.value.__notes__[0]
+
+
+def test_a_buffer_cannot_be_closed_while_results_are_due_to_it():
+    memory = mmap.mmap(-1, 64)
+    a = np.ndarray(16, np.float32, memory)
+    cudrv.use(a)
+    inc(a)
+    del a
+    with pytest.raises(BufferError):
+        memory.close()
+    cudrv.free(np.ndarray(16, np.float32, memory))
+    assert memory[:] == np.ones(16, np.float32).tobytes()
+    cudrv.use(np.ndarray(16, np.float32, memory))  # dies at once, with nothing due
+    memory.close()
+
+
+def test_free_is_put_off_while_the_thread_holds_another_lock(state):
+    a = ramp()
+    with closing(State("sim")) as other:
+        for lock in (freeze._lock, other._memory.lock):
+            cudrv.use(a)
+            with lock:  # as when a collection runs a finalizer there
+                cudrv.free(a)
+                assert not a.flags.writeable
+            cudrv.stats()
+            assert a.flags.writeable

@@ -1,6 +1,7 @@
 """Eviction under a limit, and the promise about when a call may run out of memory."""
 
 import gc
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from shared_kernels import CHUNK, SHAPE, addresses, chunks, copy, counting, inc,
 
 import cudrv
 from cudrv._driver.abi import Status
+from cudrv._driver.driver import DriverMemory
 from cudrv._sim import Simulator
 from cudrv.state import State
 
@@ -262,3 +264,22 @@ def test_a_warm_launch_that_runs_out_of_memory_runs_exactly_once(simulator):
     simulator.fail("cuLaunchKernelEx", Status.OUT_OF_MEMORY)
     inc(d)
     assert d[0].item() == cudrv.stats().launches == 3
+
+
+def test_the_drivers_own_rounding_does_not_stop_evictions(monkeypatch):
+    page, malloc = 2 << 20, DriverMemory.malloc
+    monkeypatch.setattr(DriverMemory, "malloc", lambda self, nbytes: malloc(self, -(-nbytes // page) * page))
+    with closing(State("sim", _library_used=Simulator(32 * page, 1))) as small, small:
+        arrays = [cudrv.zeros(page + 1, np.uint8) for _ in range(16)]
+        assert cudrv.empty(24 * page, np.uint8).nbytes == 24 * page
+        assert not any(np.asarray(array).any() for array in arrays)
+
+
+@pytest.mark.sim
+def test_dropped_modules_are_unloaded_before_a_call_fails(simulator):
+    cudrv.configure(memory_limit=CHUNK)
+    cudrv.kernel("__global__ void nothing() {}", "nothing")[1, 1]()
+    assert simulator.resources()["modules"] == 1
+    with pytest.raises(cudrv.OutOfMemoryError):
+        cudrv.empty(2 * CHUNK, np.uint8)
+    assert simulator.resources()["modules"] == 0

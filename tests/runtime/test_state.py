@@ -221,3 +221,20 @@ def test_the_errors_form_one_family():
     for kind in (cudrv.CudaError, cudrv.NoDeviceError, cudrv.OutOfMemoryError, cudrv.CompileError):
         assert issubclass(kind, cudrv.Error)
     assert issubclass(cudrv.OutOfMemoryError, MemoryError)
+
+
+def test_at_exit_one_states_fault_costs_no_other_its_results(python, tmp_path):
+    done = python(
+        """
+        import numpy as np, cudrv
+        m = cudrv.module("__global__ void one(float* y) { *y = 1; } __global__ void bad(float* y) { __trap(); }",
+                         ["one", "bad"])
+        states = [cudrv.state.State(ordinal) for ordinal in range(3)]
+        for ordinal, name in enumerate(["one", "bad", "one"]):
+            with states[ordinal]:
+                m[name][1, 1](cudrv.use(np.memmap(f"{ordinal}.bin", np.float32, "w+", shape=1)))
+        """,
+        CUDRV_DEVICE="sim",
+    )
+    assert [np.fromfile(tmp_path / f"{ordinal}.bin", np.float32).item() for ordinal in range(3)] == [1, 0, 1]
+    assert "were lost" in done.stderr

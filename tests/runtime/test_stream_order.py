@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 from shared_kernels import CHUNK, SHAPE, chunks, copy, inc, kernels, late_copy, ramp
 
 import cudrv
+from cudrv._driver.driver import Driver
 
 pytestmark = pytest.mark.usefixtures("state")
 
@@ -171,3 +172,15 @@ def test_a_timer_waits_for_every_stream_and_keeps_no_event(simulator):
         assert simulator.pending() == 0
         events.append(simulator.resources()["events"])
     assert events[-1] == events[1]
+
+
+@pytest.mark.sim
+def test_short_lived_streams_behind_a_busy_device_are_bounded(simulator, monkeypatch):
+    d = cudrv.zeros(16, np.float32)
+    with monkeypatch.context() as busy:
+        busy.setattr(Driver, "event_done", lambda self, event: False)
+        for _ in range(100):
+            with cudrv.Stream() as stream:
+                inc(d, stream=stream)
+    assert simulator.resources()["streams"] < 40
+    assert np.asarray(d).tolist() == [100] * 16

@@ -190,3 +190,13 @@ def test_an_array_past_four_gibibytes_works():
     assert a[[2**31, 2**32, -1]].tolist() == [1, 3, 4]
     d.fill(9)
     assert d.copy()[-1].item() == 9
+
+
+@pytest.mark.sim
+def test_part_of_an_array_is_never_page_locked(simulator):
+    whole, parent = np.zeros(1 << 21, np.float32), np.zeros(1 << 22, np.float32)
+    with cudrv.run(whole, part := parent[: 1 << 21]):
+        for array in (whole, part) * 4:
+            inc(array, 1)
+            cudrv.peek(array)
+        assert list(simulator.registered()) == [whole.ctypes.data]

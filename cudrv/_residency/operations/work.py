@@ -1,0 +1,151 @@
+"""Submitting work, with other libraries' arrays too; capturing it; and pinning what it points to."""
+
+import threading
+from typing import Any
+
+from cudrv import _trace
+from cudrv._driver.abi import CU_STREAM_LEGACY
+from cudrv._errors import Error
+from cudrv._residency.core import operation
+from cudrv._residency.model import Buffer, Pin, PinKind, Span
+from cudrv._residency.operations.base import Operations
+from cudrv._residency.storage import next_key
+from cudrv._residency.work import Guests, Recording, Work
+from cudrv._streams import Timeline
+from cudrv.table import _RemoteArray
+
+# A call waits for earlier ones only if both are passed: two large kernels in the queue keep the GPU busy.
+_GUEST_CALLS, _GUEST_BYTES = 2, 256 << 20
+
+
+class WorkOperations(Operations):
+    @operation
+    def call(self, work: Work) -> None:
+        if self.recordings and (recording := self.recordings.get(threading.get_ident())) is not None:
+            self._record(recording, work)
+            return
+        name, spans, submit, timeline, launches, extras, guests = work
+        if timeline is None:
+            timeline = self.streams.home if guests is None else self.streams.foreign(next(iter(guests.streams)))
+        if timeline.foreign:
+            self._refuse_foreign_capture(name, timeline)
+        if _trace.on:
+            _trace.emit("op/call", **self.call_fields(name, spans, timeline, launches))
+        try:
+            if guests is None:
+                self.calls.call(spans, submit, timeline, extras)
+            else:
+                self._call_with_guests(work, timeline, guests)
+        except BaseException as error:
+            self._note_failure(error)
+            raise
+        self.launches += launches
+
+    def _refuse_foreign_capture(self, name: str, timeline: Timeline) -> None:
+        if timeline.foreign and timeline.handle != CU_STREAM_LEGACY and self.driver.stream_capturing(timeline.handle):
+            raise Error(f"{name} cannot be part of another library's graph capture. Use cudrv.capture instead.")
+
+    def call_fields(self, name: str, spans: list[Span], timeline: Timeline, launches: int) -> dict[str, Any]:
+        return {
+            "state": self.key,
+            "name": name,
+            "spans": [span.record() for span in spans],
+            "positions": [getattr(span.name, "position", -1) for span in spans],
+            "stream": timeline.number,
+            "launches": launches,
+        }
+
+    def _call_with_guests(self, work: Work, timeline: Timeline, guests: Guests) -> None:
+        producers = [other for other in map(self.streams.foreign, guests.streams) if other is not timeline]
+        for producer in producers:
+            self._refuse_foreign_capture(work.name, producer)
+        # Arrays that their library has dropped must not pile up behind the GPU.
+        while self.guest_calls >= _GUEST_CALLS and self.guest_bytes > _GUEST_BYTES and self.lingering:
+            self.finish_oldest()
+        for producer in producers:
+            timeline.follow(producer, producer.advance())
+        table, entries = self.lru.table, list[_RemoteArray]()
+
+        def let_go() -> None:
+            self.guest_calls -= 1
+            self.guest_bytes -= guests.nbytes
+            for entry in entries:
+                table._free(entry)
+            guests.arrays.clear()
+
+        try:
+            for ptr, _ in guests.arrays:
+                entry = _RemoteArray(self)
+                entry.key = next_key()
+                table._insert_unmanaged(entry, ptr)
+                entries.append(entry)
+            self.calls.call(work.spans, work.submit, timeline, work.extras)
+        finally:
+            self.guest_calls += 1
+            self.guest_bytes += guests.nbytes
+            self.after([(timeline, timeline.tick)], let_go)
+        timeline.mark()
+        for producer in producers:
+            producer.follow(timeline, timeline.tick)
+        if guests.must_wait:
+            timeline.wait(timeline.tick)
+            self.catch_up()
+
+    def _record(self, recording: Recording, work: Work) -> None:
+        if work.guests is not None:
+            raise Error(f"{work.name} cannot be captured with another library's array. Pass cudrv.asarray(array).")
+        try:
+            places = [self._locate(span) for span in work.spans]
+        except ValueError as error:
+            raise Error(f"{work.name} cannot be captured: {error}") from None
+        pointers, new = [], []
+        try:
+            for span, (buffer, offset) in zip(work.spans, places, strict=True):
+                pin = self._pin(span, buffer, recording, PinKind.GRAPH)
+                if pin not in recording.pins:
+                    new.append(pin)
+                    recording.pins[pin] = None
+                pointers.append(buffer.ptr + offset)
+        except BaseException:
+            for pin in new:
+                self.bury(pin)
+                recording.pins.pop(pin, None)
+            raise
+        recording.steps.append((work, pointers, [buffer for buffer, _ in places]))
+
+    def set_recording(self, thread: int, recording: Recording | None) -> None:
+        with self.lock:
+            if recording is None:
+                self.recordings.pop(thread, None)
+            else:
+                self.recordings[thread] = recording
+            self.update_quick()
+
+    # Pins
+
+    def _pin(self, span: Span, buffer: Buffer, holder: object, kind: PinKind) -> Pin:
+        for pin in buffer.pins:
+            if pin() is holder and pin.kind is kind:
+                return pin
+        key = next_key()
+        if _trace.on:
+            self._note("pin", key=key, span=span.record(), how=kind.value)
+        # Under a limit, rounding that can never be taken back would count against other calls.
+        self._noting_failure(lambda: self.calls.fetch(buffer, exact=self.lru.limited))
+        return self.holds.pin(buffer, holder, kind, key)
+
+    @operation
+    def pin(self, span: Span, holder: object, kind: PinKind) -> int:
+        """The span's device address, fixed for as long as `holder` lives."""
+        buffer, offset = self._locate(span)
+        self._pin(span, buffer, holder, kind)
+        if kind.exported:
+            self.storage.move_edits(buffer, upload=True)
+            self.streams.begin(self.streams.home, buffer, writes=True)
+            self.streams.publish(self.streams.home)
+        return buffer.ptr + offset
+
+    @operation
+    def unpin(self, pins: list[Pin]) -> None:
+        for pin in pins:
+            self.bury(pin)
