@@ -120,6 +120,15 @@ class Kernel:
             remember(cache.launches, shape, launch := Launch(cache.bound, shape))
         return launch
 
+    def _recall(self, key: Hashable, stream: object, uses: Iterable[object]) -> Launcher | None:
+        try:
+            if stream is None and uses is _NOTHING:
+                return self._launchers.get(key)
+            launch = self._cache().launches.get(key)
+        except TypeError:
+            return None
+        return None if launch is None else launch.on(stream, uses)
+
     def _launcher(
         self, key: Hashable, shape: Shape, stream: object = None, uses: Iterable[object] = _NOTHING
     ) -> Launcher:
