@@ -378,6 +378,13 @@ class LawMachine(Machine):
             self.world.drop(old)
             self.slots[slot] = self.world.create("device", old.extent.nbytes)
 
+    @step(nbytes=sizes, pick=picks, readers=st.lists(streams, min_size=2, max_size=4))
+    def allocate_in_a_loop(self, nbytes, pick, readers):
+        for stream in ["home", *readers]:
+            temporary = self.world.create("device", nbytes)
+            self._call("update", Part(temporary, View(0)), self.part(self.resident(pick)), stream)
+            self.world.drop(temporary)
+
     @step(how=st.sampled_from(["stats", "collect", "reclaim", "synchronize", "drop streams", "wait for streams"]))
     def tidy(self, how):
         world = self.world
