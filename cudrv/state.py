@@ -11,24 +11,25 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from cudrv import _config, _device, _kernels, _trace
+from cudrv._compile import builds
 from cudrv._driver import libcuda
 from cudrv._driver.abi import Library
 from cudrv._driver.api import FORKED, Api
 from cudrv._driver.driver import Driver, DriverMemory
 from cudrv._errors import CudaError, Error
-from cudrv._residency import core
-from cudrv._residency.model import HoldKind
-from cudrv._residency.residency import Residency
+from cudrv._residency import everyone
 from cudrv._streams import Streams
 from cudrv._trace import sinks
-from cudrv._transfer import Transfer
-from cudrv.remote import RemoteMemory
-from cudrv.table import MemoryTable
+
+if TYPE_CHECKING:
+    from cudrv._residency.residency import Residency
+    from cudrv.remote import RemoteMemory
+    from cudrv.table import MemoryTable
 
 __all__ = ["State", "eval_cuda", "get_state", "run_cuda", "run_cuda_with"]
 
@@ -43,6 +44,7 @@ _outer: "ContextVar[tuple[State | None, ...]]" = ContextVar("cudrv_outer_states"
 _open: "weakref.WeakSet[State]" = weakref.WeakSet()
 _orphans: list[Callable[[], None]] = []  # closes the states that were dropped
 _forked = False
+_meanwhile: Callable[[], None] | None = None  # imports to make while the first driver starts
 
 
 def _library(simulated: bool) -> Library:
@@ -53,14 +55,30 @@ def _library(simulated: bool) -> Library:
     return libcuda.load()
 
 
-def _close(memory: Residency, kernels: _kernels.KernelTable) -> None:
-    if memory not in core.everyone:
+@contextlib.contextmanager
+def _importing_meanwhile() -> Iterator[None]:
+    """Starting the driver takes ten times as long as importing the rest of cudrv, and does not need the GIL."""
+    global _meanwhile
+    imports, _meanwhile = _meanwhile, None
+    thread = threading.Thread(target=imports, name="cudrv-import", daemon=True)
+    if imports is not None:
+        with contextlib.suppress(RuntimeError):  # no thread can be had in an exit hook
+            thread.start()
+    try:
+        yield
+    finally:
+        if thread.is_alive():
+            thread.join()
+
+
+def _close(memory: "Residency", kernels: _kernels.KernelTable) -> None:
+    if memory not in everyone:
         return
     driver = memory.driver
     if driver.fault is None:
         memory.release_all()
     with memory.lock:
-        core.everyone.remove(memory)
+        everyone.remove(memory)
         kernels.close()
         memory.storage.transfer.close()
         memory.streams.close()
@@ -83,11 +101,16 @@ class State:
         sinks.apply(settings)
         while _orphans:
             _orphans.pop()()
-        api = Api(_library_used or _library(self._simulated))
-        self.device = _device.select(api, choice.ordinal)
-        target = api.library.target(self.device.compute_capability, api.version)
-        _builds = _kernels.start_early(target)  # making the context takes most of a second
-        driver = Driver(api, self.device.ordinal)
+        library = _library_used or _library(self._simulated)
+        with _importing_meanwhile():
+            api = Api(library)
+            self.device = _device.select(api, choice.ordinal)
+            target = library.target(self.device.compute_capability, api.version)
+            _builds = _kernels.start_early(target)
+            driver = Driver(api, self.device.ordinal)
+        from cudrv._residency.residency import Residency
+        from cudrv._transfer import Transfer
+
         streams = Streams(driver)
         self.context = driver.context
         self.remote: RemoteMemory = DriverMemory(driver)
@@ -96,7 +119,7 @@ class State:
         self.kernel_table = _kernels.KernelTable(target, self._memory)
         self._memory.sweep_kernels = self.kernel_table.sweep
         self._unique = itertools.count()
-        core.everyone.append(self._memory)
+        everyone.append(self._memory)
         _open.add(self)
         memory, kernels = self._memory, self.kernel_table
         weakref.finalize(self, _orphans.append, lambda: _close(memory, kernels)).atexit = False
@@ -175,14 +198,11 @@ def run_cuda_with(state: State, computation: Callable[[State], T]) -> tuple[T, S
 
 def _run(state: State, computation: Callable[[State], T]) -> T:
     """Counted references last one computation: none that it took may be left at its end."""
-    memory, thread = state._memory, threading.get_ident()
+    memory = state._memory
     leases, first_key = memory.exclusively(memory.checkpoint)
     result = computation(state)
     memory.exclusively(lambda: memory.lru.check_leases(leases))
-    holds = memory.exclusively(memory.holds.all)
-    if leaked := [
-        hold for hold in holds if hold.kind is HoldKind.RUN and hold.thread == thread and hold.key > first_key
-    ]:
+    if leaked := memory.runs_since(first_key):
         memory.release(leaked)
         raise Error(f"Leak check failed: the run at {_trace.show_site(leaked[0].site)} was entered and never left.")
     return result
@@ -216,12 +236,12 @@ def _at_exit() -> None:
     Queued work is waited for only if results or printf output depend on it. The driver frees the rest.
     """
     with contextlib.ExitStack() as steps:  # so that one state's failure costs no other its results
-        steps.callback(lambda: sinks.finish([memory.counters() for memory in core.everyone]))
-        for memory in core.everyone:
+        steps.callback(lambda: sinks.finish([memory.counters() for memory in everyone]))
+        for memory in everyone:
             steps.callback(_deliver, memory)
 
 
-def _deliver(memory: Residency) -> None:
+def _deliver(memory: "Residency") -> None:
     if memory.driver.fault is None and memory.lock.acquire(timeout=_EXIT_PATIENCE):
         memory.lock.release()
         memory.flush()
@@ -236,11 +256,24 @@ def _deliver(memory: Residency) -> None:
 def _after_fork() -> None:
     global _forked, _global, _making
     _making = threading.RLock()
-    if core.everyone:
+    if everyone:
         _forked, _global = True, None
         _local.set(None)
         _orphans.clear()
 
 
+def _introduce(sink: _trace.Sink) -> None:
+    """Attach a trace file, after telling it what exists."""
+    from cudrv._residency import core, snapshot
+
+    compiles, cache_hits = builds.counters()
+    if compiles or cache_hits:
+        sink("had/builds", {"compiles": compiles, "cache_hits": cache_hits}, _trace.now(), None, False)
+    sinks.on_recording = core.watch_collector
+    core.watch_collector(True)
+    snapshot.introduce(sink)
+
+
+sinks.introduce = _introduce
 atexit.register(_at_exit)
 os.register_at_fork(after_in_child=_after_fork)

@@ -12,8 +12,7 @@ from cudrv._array import DeviceArray, HeldArray, current, empty
 from cudrv._host import Array, is_native
 from cudrv._lru import Lease
 from cudrv._marshal.promises import Promise
-from cudrv._residency import freeze
-from cudrv._residency.core import everyone
+from cudrv._residency import everyone, freeze
 from cudrv._residency.model import Buffer, Hold, HoldKind, Span, host_span
 from cudrv._residency.residency import Residency, holding
 from cudrv.state import State, get_state

@@ -7,24 +7,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudrv import _trace, state
-from cudrv._compile import builds
 from cudrv._config import show_bytes
-from cudrv._residency import core, snapshot
+from cudrv._residency import everyone, snapshot
 from cudrv._residency.model import ON_HOST
 from cudrv._residency.residency import Residency
 from cudrv._trace import sinks
 from cudrv._trace.tables import html_table, text_table
-
-
-def _introduce(sink: _trace.Sink) -> None:
-    compiles, cache_hits = builds.counters()
-    if compiles or cache_hits:
-        sink("had/builds", {"compiles": compiles, "cache_hits": cache_hits}, _trace.now(), None, False)
-    snapshot.introduce(sink)
-
-
-sinks.introduce = _introduce
-sinks.on_recording = core.watch_collector
 
 
 @contextlib.contextmanager
@@ -35,7 +23,7 @@ def tracing(file: str | os.PathLike[str]) -> Iterator[str]:
     writer = sinks.start(os.path.abspath(os.path.expanduser(file)))
     try:
         yield writer.path
-        for memory in list(core.everyone):  # so that the arrays which have just died are seen to
+        for memory in list(everyone):  # so that the arrays which have just died are seen to
             if memory.driver.fault is None:
                 memory.refresh()
     finally:

@@ -10,18 +10,15 @@ from cudrv._array import DeviceArray
 from cudrv._compile.program import Program
 from cudrv._launch import quick
 from cudrv._launch.direct import Direct
+from cudrv._launch.memo import Launcher, remember
 from cudrv._launch.shape import Shape, Shaper
 from cudrv._marshal import Arguments, Marshaller
 from cudrv._marshal.pointers import PointerSlot
-from cudrv._residency import core
+from cudrv._residency import everyone
 from cudrv._residency.model import READ, WRITE
 from cudrv._residency.work import Work
 from cudrv._streams import Timeline
 from cudrv.state import State, get_state
-
-Launcher = Callable[..., None]
-
-_REMEMBERED_SHAPES = 512
 
 
 class Bound:
@@ -42,6 +39,9 @@ class Bound:
         self.make_quick = quick.maker(state, name, loaded, self.function, marshaller, self.direct)
         self._traced: dict[Hashable, dict[str, Any]] = {}
 
+    def shaped(self, shape: Shape) -> "Launch":
+        return Launch(self, shape)
+
     def traced_fields(self, args: tuple[object, ...], places: Hashable) -> dict[str, Any]:
         """A quick launch's event. It is the same whenever its arrays are in the same `places`."""
         fields = self._traced.get(places)
@@ -50,12 +50,6 @@ class Bound:
             fields = self.memory.call_fields(self.name, spans, self.memory.streams.home, 1)
             remember(self._traced, places, fields)
         return fields
-
-
-def remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
-    if len(cache) >= _REMEMBERED_SHAPES:
-        cache.clear()
-    cache[key] = value
 
 
 class Launch:
@@ -104,7 +98,7 @@ class Launch:
                 spans.append(span)
         if self._empty:
             return
-        if len(core.everyone) > 1:
+        if len(everyone) > 1:
             for span in spans:
                 if span.buffer is None:
                     memory.refuse_if_elsewhere(span)

@@ -22,7 +22,7 @@ from cudrv._marshal import Marshaller
 from cudrv._marshal.pointers import PointerSlot
 from cudrv._marshal.promises import Promise
 from cudrv._marshal.scalars import ScalarSlot
-from cudrv._residency.core import everyone
+from cudrv._residency import everyone
 from cudrv._residency.freeze import writeable
 from cudrv._residency.model import BLOCK_ALIGNMENT, CLEAN, DIRTY, READ, WRITE, Buffer, Hold
 from cudrv._residency.residency import Residency

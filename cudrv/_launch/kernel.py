@@ -8,7 +8,7 @@ import math
 import os
 import weakref
 from collections.abc import Hashable, Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from cudrv import _config, _kernels, state
 from cudrv._compile.builds import Build
@@ -17,11 +17,13 @@ from cudrv._compile.model import Binary, Parameter
 from cudrv._compile.program import Program, from_source
 from cudrv._host import Array
 from cudrv._kernels import Attributes, Loaded
-from cudrv._launch import variables
-from cudrv._launch.bound import Bound, Launch, Launcher, remember
+from cudrv._launch.memo import Launcher, remember
 from cudrv._launch.shape import Extent, Shape, SharedBytes, byte_count, dims
 from cudrv._trace import sinks
 from cudrv.state import State, get_state
+
+if TYPE_CHECKING:  # these bring in the whole runtime, which defining a kernel does not need
+    from cudrv._launch.bound import Bound, Launch
 
 _NOTHING = ()
 
@@ -50,7 +52,7 @@ class _Code:
 class _Cache:
     """A kernel's launches in one state."""
 
-    def __init__(self, bound: Bound) -> None:
+    def __init__(self, bound: "Bound") -> None:
         self.bound = bound
         self.launches: dict[Hashable, Launch] = {}  # by shape, and by what the user wrote
         self.launchers: dict[Hashable, Launcher] = {}  # by what the user wrote
@@ -104,20 +106,22 @@ class Kernel:
         key = (current.device.ordinal, current is state._global)
         cache = self._caches.get(key)
         if cache is None or cache.bound.state is not current:
+            from cudrv._launch.bound import Bound
+
             code, name, this = self._code, self._name, weakref.ref(self)
 
-            def relaunch(shape: Shape) -> Launch:
+            def relaunch(shape: Shape) -> "Launch":
                 return (this() or Kernel(code, name))._launch(shape)
 
             cache = self._caches[key] = _Cache(Bound(current, code, code.program, name, relaunch))
         self._launchers = cache.launchers
         return cache
 
-    def _launch(self, shape: Shape) -> Launch:
+    def _launch(self, shape: Shape) -> "Launch":
         cache = self._cache()
         launch = cache.launches.get(shape)
         if launch is None:
-            remember(cache.launches, shape, launch := Launch(cache.bound, shape))
+            remember(cache.launches, shape, launch := cache.bound.shaped(shape))
         return launch
 
     def _recall(self, key: Hashable, stream: object, uses: Iterable[object]) -> Launcher | None:
@@ -231,11 +235,15 @@ class Module:
 
     def get(self, symbol: str) -> Array:
         """A copy of a variable, as the launches so far leave it."""
+        from cudrv._launch import variables
+
         current = get_state()
         return variables.read(current._memory, self._code.load(current), symbol)
 
     def set(self, symbol: str, array: object) -> None:
         """Write a whole variable, for the launches that follow."""
+        from cudrv._launch import variables
+
         current = get_state()
         variables.write(current._memory, self._code.load(current), symbol, array)
 

@@ -17,7 +17,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from cudrv import _trace
 from cudrv._config import show_bytes
 from cudrv._errors import CudaError, Error
-from cudrv._residency import freeze
+from cudrv._residency import everyone, freeze
 from cudrv._residency.calls import Calls
 from cudrv._residency.holds import Holds, holds_of
 from cudrv._residency.model import DIRTY, Buffer, Hold, Pin
@@ -232,9 +232,6 @@ class Core:
         self.lru.table._lock = threading.RLock()
         self._adopt_lock()
         self.update_quick()
-
-
-everyone: "list[Any]" = []  # each open Residency; replaced in place, read without a lock
 
 
 def _abandon_all() -> None:

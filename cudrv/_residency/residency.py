@@ -1,13 +1,15 @@
 """One state's memory: every operation on it, and those that concern it as a whole or beside other states."""
 
 import functools
+import threading
 
 from cudrv import _trace
 from cudrv._errors import Error
 from cudrv._lru import Lease
-from cudrv._residency.core import everyone, operation
+from cudrv._residency import everyone
+from cudrv._residency.core import operation
 from cudrv._residency.holds import holds_of
-from cudrv._residency.model import DIRTY, Buffer, Span
+from cudrv._residency.model import DIRTY, Buffer, Hold, HoldKind, Span
 from cudrv._residency.operations.arrays import ArrayOperations
 from cudrv._residency.operations.holding import HoldOperations
 from cudrv._residency.operations.work import WorkOperations
@@ -50,6 +52,12 @@ class Residency(ArrayOperations, WorkOperations, HoldOperations):
     def checkpoint(self) -> "tuple[set[Lease[Buffer]], int]":
         """For the leak check: the open leases, and a key that is below those of all later holds."""
         return set(self.lru.leases), next_key()
+
+    @operation
+    def runs_since(self, first_key: int) -> list[Hold]:
+        """For the leak check: the holds of `run`s that this thread has entered since a checkpoint, and not left."""
+        runs = [hold for hold in self.holds.all() if hold.kind is HoldKind.RUN]
+        return [hold for hold in runs if hold.key > first_key and hold.thread == threading.get_ident()]
 
     def counters(self) -> dict[str, int]:
         table, storage = self.lru.table, self.storage

@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator
 
 from cudrv import _trace
-from cudrv._residency.core import everyone
+from cudrv._residency import everyone
 from cudrv._residency.holds import holds_of
 from cudrv._residency.model import Buffer, Span
 from cudrv._residency.residency import Residency

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from cudrv._trace.dump import Totals
     from cudrv._trace.writer import Writer
 
-# The layers above replace these: one attaches a sink after telling it what exists, the other is told whether
-# any file is being written.
+# The layers above replace these: one attaches a sink after telling it what exists, the other is told, when a
+# file is closed, whether any is still being written.
 introduce: Callable[[_trace.Sink], None] = _trace.attach
 on_recording: Callable[[bool], None] = lambda _recording: None  # noqa: E731
 
@@ -71,7 +71,6 @@ def start(path: str) -> "Writer":
         writer = Writer(path)
         try:
             _writers.append(writer)
-            on_recording(True)
             introduce(writer)
         except BaseException:
             stop(writer)

@@ -21,8 +21,10 @@ SMALL_BYTES = 1 << 20
 _LOCKED_SHARE = 4  # at most a quarter of the host's memory is page-locked
 
 
-class _SmallSlot(Slot):
-    task: tuple[Timeline, int] | None = None  # the last copy that used it
+class _SmallSlot:
+    def __init__(self, address: int) -> None:
+        self.address = address
+        self.task: tuple[Timeline, int] | None = None  # the last copy that used it
 
 
 def _extent(pieces: list[Piece]) -> tuple[int, int]:
@@ -39,6 +41,7 @@ class Transfer:
         self._streams = streams
         self._driver = streams.driver
         self._ring = Ring(self._driver)
+        self._small: Slot | None = None
         self._slots: list[_SmallSlot] = []
         self._direct: list[Timeline] = []  # up, down
         self._locked: dict[object, tuple[int, int]] = {}  # by holder: a dead range's address may be in use again
@@ -46,8 +49,9 @@ class Transfer:
 
     def close(self) -> None:
         self._ring.close()
-        while self._slots:
-            self._slots.pop().close()
+        self._slots, small, self._small = [], self._small, None
+        if small is not None:
+            small.close()
 
     def host_storage(self, nbytes: int) -> Array:
         """Somewhere to spill to."""
@@ -59,8 +63,9 @@ class Transfer:
 
     def small_slot(self) -> _SmallSlot:
         """Two take turns, so that a copy seldom waits for the one before. Its user sets `task`."""
-        if len(self._slots) < 2:
-            self._slots.append(_SmallSlot(self._driver, SMALL_BYTES))
+        if not self._slots:
+            self._small = small = self._small or Slot(self._driver, 2 * SMALL_BYTES)
+            self._slots = [_SmallSlot(small.address), _SmallSlot(small.address + SMALL_BYTES)]
         self._slots.reverse()
         slot = self._slots[0]
         if slot.task is not None:

@@ -44,8 +44,10 @@ def no_driver():
 
 @pytest.fixture
 def no_nvrtc():
-    """A prelude after which NVRTC is not found: no file of it, and no cuda.pathfinder to search further."""
+    """A prelude after which NVRTC is not found: no file of it, and no cuda.bindings to search further."""
     return (
-        "import sys; sys.modules['cuda'] = None\n"
-        "from cudrv._compile import toolkit; toolkit._library_directories = lambda: iter(())"
+        "import sys; sys.modules['cuda.bindings'] = None\n"
+        "from cudrv._compile import nvrtc_pool, toolkit\n"
+        "toolkit._library_directories = lambda: iter(())\n"
+        "nvrtc_pool._python = lambda: None  # a child process would search the system's toolkit"
     )

@@ -1,0 +1,14 @@
+"""Remembering launches, within a bound."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+Launcher = Callable[..., None]
+
+_REMEMBERED = 512
+
+
+def remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(cache) >= _REMEMBERED:
+        cache.clear()
+    cache[key] = value
