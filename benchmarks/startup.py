@@ -67,7 +67,7 @@ for _contender, _script in SCRIPTS.items():
     start.add(*_contender)(functools.partial(_starting, _script))
 
 
-KERNELS, TERMS = 16, 500
+KERNELS, TERMS = 16, 44
 builds = Row(
     "builds",
     "Build 16 different kernels of about a second each, and launch them",

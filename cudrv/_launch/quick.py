@@ -20,7 +20,7 @@ from cudrv import state as states
 from cudrv._array import DeviceArray
 from cudrv._kernels import Function, Loaded
 from cudrv._launch.direct import Direct
-from cudrv._lru import READABLE, WRITEABLE
+from cudrv._lru import WRITEABLE
 from cudrv._marshal import Marshaller
 from cudrv._marshal.pointers import PointerSlot
 from cudrv._residency.model import READ
@@ -71,7 +71,7 @@ def _compiled(pattern: str, stateful: bool) -> CodeType:
     for i, letter in enumerate(pattern):
         if letter in "rw":
             lookups.append(f"v{i} = a{i} if type(a{i}) is DeviceArray else stand_in(a{i}); b{i} = v{i}._buffer")
-            conditions.append(f"b{i}.gate >= {READABLE if letter == 'r' else WRITEABLE} and v{i}._form in check{i}")
+            conditions.append(f"b{i}.gate{f' == {WRITEABLE}' * (letter == 'w')} and v{i}._form in check{i}")
             values.append(f"b{i}.ptr + v{i}._offset if v{i}._offset else b{i}.ptr")
             touches.append(f"touch(b{i})")  # KeyError if it is another state's
             stamps.append(f"b{i}.{'read_at' if letter == 'r' else 'written_at'} = ")
