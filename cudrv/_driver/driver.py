@@ -204,10 +204,12 @@ class Driver:
         self._queue(_BRISK_COPIES[upload], stream, destination, source, nbytes, stream)
         self._queue("cuEventRecord" + KEEPING_GIL, stream, event, stream)
 
-    def finish_staged(self, event: int) -> None:
-        """Blocks Ctrl-C, for as long as a chunk takes."""
-        if not self._ready("cuEventQuery" + KEEPING_GIL, event):
+    def staged_done(self, event: int, wait: bool) -> bool:
+        """Waiting blocks Ctrl-C, for as long as a chunk takes."""
+        done = self._ready("cuEventQuery" + KEEPING_GIL, event)
+        if wait and not done:
             self._queue("cuEventSynchronize", event, event)
+        return wait or done
 
     # Streams and events
 

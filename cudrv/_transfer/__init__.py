@@ -14,7 +14,7 @@ import numpy as np
 from cudrv._errors import OutOfMemoryError
 from cudrv._host import Array, address_of, alias_of
 from cudrv._streams import Streams, Timeline, Used
-from cudrv._transfer.ring import Ring, Slot
+from cudrv._transfer.ring import Pinned, Ring
 from cudrv._transfer.staging import Piece, chunks, gather, scatter
 
 SMALL_BYTES = 1 << 20
@@ -41,7 +41,7 @@ class Transfer:
         self._streams = streams
         self._driver = streams.driver
         self._ring = Ring(self._driver)
-        self._small: Slot | None = None
+        self._small: Pinned | None = None
         self._slots: list[_SmallSlot] = []
         self._direct: list[Timeline] = []  # up, down
         self._locked: dict[object, tuple[int, int]] = {}  # by holder: a dead range's address may be in use again
@@ -64,7 +64,7 @@ class Transfer:
     def small_slot(self) -> _SmallSlot:
         """Two take turns, so that a copy seldom waits for the one before. Its user sets `task`."""
         if not self._slots:
-            self._small = small = self._small or Slot(self._driver, 2 * SMALL_BYTES)
+            self._small = small = self._small or Pinned(self._driver, 2 * SMALL_BYTES)
             self._slots = [_SmallSlot(small.address), _SmallSlot(small.address + SMALL_BYTES)]
         self._slots.reverse()
         slot = self._slots[0]

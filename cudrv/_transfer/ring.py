@@ -1,9 +1,9 @@
-"""Large copies, staged through a ring of pinned slots by several threads.
+"""Large copies, staged through a ring of pinned slots.
 
-One core copies a tenth of what the bus carries, so each lane (a thread, a stream and two slots) copies a chunk
-on the host while its previous chunk is on the bus. The calling thread is a lane too. A copy returns only once
-every lane is idle, also when it fails or is interrupted. One copy runs at a time, under the state's lock,
-which the lanes' threads never take.
+One core copies a tenth of what the bus carries, so helper threads move chunks between the host array and the
+slots, while other slots are on the bus. Only the calling thread talks to the driver: from alternating threads
+its calls cost about 90 us a chunk. A copy returns only once the helpers and the bus are idle, also when it fails
+or is interrupted. One copy runs at a time, under the state's lock, which the helpers never take.
 """
 
 import os
@@ -11,6 +11,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,18 +21,18 @@ from cudrv._host import address_of
 from cudrv._transfer.staging import Piece, chunks, gather, scatter
 
 SLOT_BYTES = 4 << 20
-_MAX_LANES = 14
-_LEAST_CHUNK = 512 << 10
-_CHUNKS_A_LANE = 4
+_MAX_HELPERS = 14
+_LEAST_CHUNK = 1 << 20
+_CHUNKS_A_HELPER = 2
 
-Chunks = deque[tuple[Piece, int, int]]
+Chunk = tuple[Piece, int, int]
 
-# The lanes' threads. A finalizer that the collector runs in one must not wait for the state's lock, whose holder
-# is waiting for that thread.
+# A finalizer that the collector runs in one of these threads must not wait for the state's lock, whose holder is
+# waiting for that thread.
 helpers: set[int] = set()
 
 
-class Slot:
+class Pinned:
     """Pinned memory or, where pinning fails, ordinary memory, which is only slower."""
 
     def __init__(self, driver: Driver, nbytes: int) -> None:
@@ -45,153 +46,137 @@ class Slot:
             self._driver.host_free(self.address)
 
 
-def _take(work: Chunks) -> tuple[Piece, int, int] | None:
-    try:
-        return work.popleft()
-    except IndexError:
-        return None
-
-
-class _Lane:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._events: list[int] = []
-        self._memory: Slot | None = None
-        self._stream = driver.create_stream()
-        try:
-            for _ in range(2):
-                self._events.append(driver.create_event())
-            self._memory = Slot(driver, 2 * SLOT_BYTES)
-        except BaseException:
-            self.close()
-            raise
-        self._slots = (self._memory.address, self._memory.address + SLOT_BYTES)
-
-    def close(self) -> None:
-        for event in self._events:
-            self._driver.destroy_event(event)
-        self._driver.destroy_stream(self._stream)
-        if self._memory is not None:
-            self._memory.close()
-
-    def upload(self, ptr: int, work: Chunks) -> None:
-        driver, turn = self._driver, 0
-        while (chunk := _take(work)) is not None:
-            piece, start, nbytes = chunk
-            slot, event = self._slots[turn % 2], self._events[turn % 2]
-            if turn > 1:
-                driver.finish_staged(event)
-            gather(piece, start, nbytes, slot)
-            self._start(ptr + piece.offset + start, slot, nbytes, event, upload=True)
-            turn += 1
-
-    def download(self, ptr: int, work: Chunks) -> None:
-        turn, arriving = 0, None
-        while (chunk := _take(work)) is not None or arriving is not None:
-            if chunk is not None:
-                piece, start, nbytes = chunk
-                self._start(self._slots[turn], ptr + piece.offset + start, nbytes, self._events[turn], upload=False)
-            turn ^= 1
-            if arriving is not None:
-                self._driver.finish_staged(self._events[turn])
-                scatter(*arriving, self._slots[turn])
-            arriving = chunk
-
-    def _start(self, destination: int, source: int, nbytes: int, event: int, upload: bool) -> None:
-        self._driver.start_staged(destination, source, nbytes, self._stream, event, upload)
-
-    def settle(self) -> None:
-        self._driver.synchronize_stream(self._stream)
+class _Slot(NamedTuple):
+    address: int
+    event: int  # of its last trip on the bus
 
 
 class _Job:
-    """One copy. Lanes join it as they wake; one that comes late finds no chunks left."""
+    """The host's half of one copy."""
 
-    def __init__(self, move: Callable[[_Lane, int, Chunks], None], ptr: int, work: Chunks) -> None:
-        self._move, self._ptr, self._work = move, ptr, work
-        self._gates: list[threading.Lock] = []  # each is held by a helper for as long as it works
-        self.errors: list[BaseException] = []
+    def __init__(self, move: Callable[[Piece, int, int, int], None]) -> None:
+        self._move = move
+        self._results: queue.SimpleQueue[tuple[Chunk, _Slot] | BaseException] = queue.SimpleQueue()
+        self.outstanding = 0  # chunks that were handed out and not yet collected
+        self.cancelled = False
 
-    def perform(self, lane: _Lane) -> None:
-        if self._work:
-            self._move(lane, self._ptr, self._work)
-            lane.settle()
+    def perform(self, chunk: Chunk, slot: _Slot) -> None:
+        try:
+            if not self.cancelled:
+                self._move(*chunk, slot.address)
+            self._results.put((chunk, slot))
+        except Exception as error:
+            self._results.put(error)
 
-    def assist(self, lane: _Lane) -> None:
-        with (gate := threading.Lock()):
-            self._gates.append(gate)
-            try:
-                self.perform(lane)
-            except BaseException as error:
-                self.errors.append(error)
-                self._work.clear()
-                lane.settle()
+    def has_result(self) -> bool:
+        return not self._results.empty()
 
-    def stop(self) -> None:
-        self._work.clear()
-        for gate in self._gates:
-            with gate:
-                pass
+    def collect(self) -> tuple[Chunk, _Slot]:
+        result = self._results.get()
+        if isinstance(result, BaseException):
+            raise result
+        self.outstanding -= 1
+        return result
 
 
 class Ring:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._lanes: list[_Lane] = []
+        self._stream = 0
+        self._memory: list[Pinned] = []
+        self._slots: list[_Slot] = []
         self._threads: list[threading.Thread] = []
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._working: list[threading.Lock] = []  # each helper holds its own while it copies
+        self._tasks: queue.SimpleQueue[tuple[_Job, Chunk, _Slot] | None] = queue.SimpleQueue()
+        self._alone = True  # for this copy, the caller does the host's half too
 
     def close(self) -> None:
-        for _ in self._threads:
-            self._jobs.put(None)
+        self._tasks.put(None)
         while self._threads:
             self._threads.pop().join()
-        while self._lanes:
-            self._lanes.pop().close()
+        while self._slots:
+            self._driver.destroy_event(self._slots.pop().event)
+        while self._memory:
+            self._memory.pop().close()
+        stream, self._stream = self._stream, 0
+        if stream:
+            self._driver.destroy_stream(stream)
 
-    def _serve(self, lane: _Lane) -> None:
+    def _serve(self, working: threading.Lock) -> None:
         helpers.add(threading.get_ident())
-        while (job := self._jobs.get()) is not None:
-            try:
-                job.assist(lane)
-            except Exception as error:  # the driver is failing
-                job.errors.append(error)
-            del job
+        while (task := self._tasks.get()) is not None:
+            with working:
+                task[0].perform(*task[1:])
+            del task
+        self._tasks.put(None)  # for the next one
         helpers.discard(threading.get_ident())
 
-    def _grow(self, wanted: int) -> int:
-        """Make lanes on demand. With too little memory or no more threads, fewer will do."""
+    def _grow(self, slots: int, threads: int) -> None:
+        """On demand. With too little memory or no more threads, fewer will do."""
         try:
-            while len(self._lanes) < wanted:
-                self._lanes.append(_Lane(self._driver))
-                if len(self._lanes) > 1:
-                    thread = threading.Thread(
-                        target=self._serve, args=(self._lanes[-1],), name="cudrv-copy", daemon=True
-                    )
-                    thread.start()
-                    self._threads.append(thread)
+            self._stream = self._stream or self._driver.create_stream()
+            while len(self._slots) < slots:
+                if len(self._memory) == len(self._slots):
+                    self._memory.append(Pinned(self._driver, SLOT_BYTES))
+                self._slots.append(_Slot(self._memory[-1].address, self._driver.create_event()))
+            while len(self._threads) < threads:
+                self._working.append(working := threading.Lock())  # first: an interrupted start may yet start it
+                thread = threading.Thread(target=self._serve, args=(working,), name="cudrv-copy", daemon=True)
+                thread.start()
+                self._threads.append(thread)
         except (OutOfMemoryError, RuntimeError):
             pass
-        return min(wanted, len(self._lanes))
 
     def copy(self, ptr: int, pieces: list[Piece], upload: bool) -> bool:
-        """False, with nothing done, if not even one lane can be made."""
+        """False, with nothing done, if not even one slot can be made."""
         total = sum(piece.nbytes for piece in pieces)
-        lanes = self._grow(max(min(len(os.sched_getaffinity(0)), _MAX_LANES, total // _LEAST_CHUNK), 1))
-        if not lanes:
+        wanted = max(min(len(os.sched_getaffinity(0)), _MAX_HELPERS, total // _LEAST_CHUNK), 1)
+        self._grow(2 * wanted, wanted if wanted > 1 else 0)
+        if not self._slots:
             return False
-        size = min(max(total // (_CHUNKS_A_LANE * lanes) & -4096, _LEAST_CHUNK), SLOT_BYTES)
-        job = _Job(_Lane.upload if upload else _Lane.download, ptr, deque(chunks(pieces, size)))
+        self._alone = wanted == 1 or not self._threads
+        size = min(max(total // (_CHUNKS_A_HELPER * wanted) & -4096, _LEAST_CHUNK), SLOT_BYTES)
+        job = _Job(gather if upload else scatter)
         try:
-            for _ in range(min(lanes - 1, len(self._threads))):
-                self._jobs.put(job)
-            job.perform(self._lanes[0])
-            job.stop()
+            move = self._upload if upload else self._download
+            move(job, ptr, deque(chunks(pieces, size)), self._slots[: 2 * wanted])
+            self._driver.synchronize_stream(self._stream)
         except BaseException:
-            job.stop()
-            self._lanes[0].settle()
+            job.cancelled = True
+            for working in self._working:
+                with working:
+                    pass
+            self._driver.synchronize_stream(self._stream)
             raise
-        if job.errors:
-            del job.errors[1:]
-            raise job.errors.pop()  # left there, it would be in a cycle that keeps the caller's arrays alive
         return True
+
+    def _hand_out(self, job: _Job, chunk: Chunk, slot: _Slot) -> None:
+        job.outstanding += 1
+        if self._alone:
+            job.perform(chunk, slot)
+        else:
+            self._tasks.put((job, chunk, slot))
+
+    def _upload(self, job: _Job, ptr: int, work: deque[Chunk], free: list[_Slot]) -> None:
+        driver, on_bus = self._driver, deque[_Slot]()
+        while work or job.outstanding:
+            if work and free and not (self._alone and job.outstanding):
+                self._hand_out(job, work.popleft(), free.pop())
+            elif work and not free and on_bus and driver.staged_done(on_bus[0].event, wait=not job.outstanding):
+                free.append(on_bus.popleft())
+            else:
+                (piece, start, nbytes), slot = job.collect()
+                driver.start_staged(ptr + piece.offset + start, slot.address, nbytes, self._stream, slot.event, True)
+                on_bus.append(slot)
+
+    def _download(self, job: _Job, ptr: int, work: deque[Chunk], free: list[_Slot]) -> None:
+        driver, on_bus = self._driver, deque[tuple[Chunk, _Slot]]()
+        while work or on_bus or job.outstanding:
+            if work and free:
+                (piece, start, nbytes), slot = trip = work.popleft(), free.pop()
+                driver.start_staged(slot.address, ptr + piece.offset + start, nbytes, self._stream, slot.event, False)
+                on_bus.append(trip)
+            elif on_bus and driver.staged_done(on_bus[0][1].event, wait=not job.has_result()):
+                self._hand_out(job, *on_bus.popleft())
+            else:
+                free.append(job.collect()[1])
