@@ -202,6 +202,12 @@ class LawMachine(Machine):
         for pair in [(x, y), (x, y), *others]:
             self._call(effect, *map(self.part, pair))
 
+    @step(effect=effects, x=dense_views, window=st.sampled_from(["whole", "front", "middle", "back"]))
+    def call_again_on_one_array(self, effect, x, window):
+        """Overlapping arguments must share memory on the quick paths too."""
+        for _ in range(2):
+            self._call(effect, self.part(x), self.part(x._replace(window=window)))
+
     @step(effect=effects, nbytes=sizes, others=st.lists(st.tuples(picks, flags), min_size=1, max_size=3))
     def call_on_a_temporary(self, effect, nbytes, others):
         temporary = Part(self.world.create("plain", nbytes), View(0))
