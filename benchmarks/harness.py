@@ -87,10 +87,16 @@ def measure(row: Row) -> dict[str, Any]:
     for turn in range(row.rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             samples[name].append(rounds[name]())
-    for name in names:
-        sessions[name].close()  # checks its results
-    roles = {contender.name: contender.role for contender in row.contenders}
-    results = {name: _summary(samples[name]) | {"role": roles[name]} for name in names}
+    results = {}
+    for name, role, _, _ in row.contenders:
+        if name in rounds:
+            try:
+                sessions[name].close()  # checks its results
+                results[name] = _summary(samples[name]) | {"role": role}
+            except AssertionError:
+                if role == "ours":
+                    raise
+                absent[name] = "wrong result"
     rounds.clear()
     gc.collect()
     targets = [verdict for target in row.targets if (verdict := _judge(target, results))]

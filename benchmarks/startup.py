@@ -37,7 +37,7 @@ SCRIPTS = {
 start = Row(
     "start",
     "Process start to first result, warm cache",
-    rounds=7,
+    rounds=9,
     targets=[Target("cudrv", (FLOOR,), 1.1), Target("cudrv, embedded", (FLOOR,), 1.1)],
 )
 

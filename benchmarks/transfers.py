@@ -180,13 +180,20 @@ def _():
 @upload.add("PyCUDA", "peer", "pycuda")
 def _():
     driver, _ = peers.pycuda()
-    yield from _uploading(driver.to_device, lambda block: driver.from_device_like(block, data()))
+
+    def send(source):
+        block = driver.mem_alloc(source.nbytes)
+        driver.memcpy_htod(block, source)
+        return block
+
+    yield from _uploading(send, lambda block: driver.from_device_like(block, data()))
 
 
 @download.add("PyCUDA", "peer", "pycuda")
 def _():
     driver, _ = peers.pycuda()
-    source = driver.to_device(data())
+    source = driver.mem_alloc(GIB)
+    driver.memcpy_htod(source, data())
     yield from _downloading(lambda out: driver.memcpy_dtoh(out, source))
 
 
