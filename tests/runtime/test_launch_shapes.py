@@ -208,3 +208,25 @@ def test_more_shapes_than_are_remembered_all_work():
     assert observed(launches[2]) == observed(shape[3, 1]) == ((3, 1, 1), (1, 1, 1))
     launches[-1](out)
     assert out[0].item() == 1199
+
+
+@pytest.mark.gpu
+def test_the_blocks_of_a_cluster_reach_each_others_shared_memory():
+    if not cudrv.device().cluster_launch:
+        pytest.skip("this device has no clusters")
+    swap = cudrv.kernel(
+        r"""
+        #include <cooperative_groups.h>
+        __global__ void swap(int* out) {
+            __shared__ int mine;
+            auto cluster = cooperative_groups::this_cluster();
+            mine = blockIdx.x;
+            cluster.sync();
+            out[blockIdx.x] = *cluster.map_shared_rank(&mine, cluster.block_rank() ^ 1);
+            cluster.sync();
+        }""",
+        "swap",
+    )
+    out = np.zeros(4, np.int32)
+    swap.configure(4, 1, cluster=2)(out)
+    assert out.tolist() == [1, 0, 3, 2]

@@ -184,3 +184,40 @@ def test_short_lived_streams_behind_a_busy_device_are_bounded(simulator, monkeyp
                 inc(d, stream=stream)
     assert simulator.resources()["streams"] < 40
     assert np.asarray(d).tolist() == [100] * 16
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("waiter_at_home", [False, True])
+def test_independent_kernels_really_run_at_once(waiter_at_home):
+    """One waits for a flag that only the other sets. cudrv sees just that both read `x`."""
+    pair = cudrv.module(
+        r"""
+        __global__ void watch(const float* x, unsigned long long flag, float* saw, long long patience) {
+            for (long long start = clock64(); !*(volatile int*)flag && clock64() - start < patience;) {}
+            *saw = *(volatile int*)flag * *x;
+        }
+        __global__ void raise_flag(const float* x, unsigned long long flag, float* out) { *(int*)flag = *out = *x; }
+        """,
+        ["watch", "raise_flag"],
+    )
+    x, flag = cudrv.asarray(np.full(1, 3, np.float32)), cudrv.zeros(1, np.int32)
+    saw, out = cudrv.zeros(1, np.float32), cudrv.zeros(1, np.float32)
+    first, second = None if waiter_at_home else cudrv.Stream(), cudrv.Stream()
+    for patience in (0, 20_000_000_000):  # the first round loads the kernels, which synchronises
+        flag.fill(0)
+        cudrv.synchronize()
+        pair["watch"].configure(1, 1, stream=first)(x, flag.ptr, saw, patience)
+        pair["raise_flag"].configure(1, 1, stream=second)(x, flag.ptr, out)
+        cudrv.synchronize()
+    assert saw.item() == 9
+
+
+@pytest.mark.sim
+def test_a_stream_does_not_wait_for_independent_work(simulator):
+    x, y, z = cudrv.asarray(ramp()), cudrv.zeros(16, np.float32), cudrv.zeros(16, np.float32)
+    first, second = cudrv.Stream(), cudrv.Stream()
+    copy(x, y, stream=first)
+    copy(x, z, stream=second)
+    second.synchronize()
+    assert simulator.pending() > 0
+    assert_array_equal(y, z)
