@@ -4,18 +4,27 @@ It needs no lock: a block enters and leaves by a single deque operation, so no t
 one. That is also why a size's queue stays once it is empty.
 """
 
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 
 __all__ = ["Nursery"]
 
 
+def _release_all(release: Callable[[int], object], blocks: dict[int, deque[int]]) -> None:
+    for queue in blocks.values():
+        while queue:
+            release(queue.popleft())
+
+
 class Nursery:
-    """`release` gives a block back to the device."""
+    """`release` gives a block back to the device. A nursery that is collected releases what it has."""
 
     def __init__(self, release: Callable[[int], object]) -> None:
         self._release = release
         self._blocks: defaultdict[int, deque[int]] = defaultdict(deque)
+        self._finalizer = weakref.finalize(self, _release_all, release, self._blocks)
+        self._finalizer.atexit = False
 
     def lookup(self, nbytes: int) -> int | None:
         """Take the oldest block of exactly `nbytes`, if there is one."""
@@ -31,8 +40,12 @@ class Nursery:
 
     def cleanup(self, keep: int = 0) -> None:
         """Release blocks, largest first, until at most `keep` bytes remain."""
+        self._trim(keep, wanted=0)
+
+    def _trim(self, keep: int, wanted: int) -> None:
+        """`cleanup`, but blocks of the `wanted` size go last."""
         excess = self.size() - keep
-        for nbytes in sorted(self._blocks.copy(), reverse=True):
+        for nbytes in sorted(self._blocks.copy(), key=lambda nbytes: (nbytes == wanted, -nbytes)):
             while excess > 0 and (ptr := self.lookup(nbytes)) is not None:
                 self._release(ptr)
                 excess -= nbytes

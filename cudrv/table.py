@@ -113,6 +113,7 @@ class MemoryTable:
         self._dead: deque[_RemoteArray] = deque()
         this = weakref.proxy(self)  # no cycle, so that a dropped table lets go at once
         self._nursery = Nursery(lambda ptr: this._release_block(ptr))
+        self._nursery._finalizer.detach()  # the table's covers its blocks too
         self._nursery_bound = remote.total_memory() // 4
         self._limit = sys.maxsize
         self._collect: Callable[[], object] = gc.collect
@@ -294,7 +295,8 @@ class MemoryTable:
         if entry.managed and size:
             self._nursery.insert(size, ptr)
             if self._held_bytes - self._live_bytes > self._nursery_bound:
-                self._nursery.cleanup(keep=self._nursery_bound)
+                # Sizes that are no longer used must not crowd out the one that is.
+                self._nursery._trim(self._nursery_bound, wanted=size if size <= self._nursery_bound else 0)
 
     def _finalise(self) -> None:
         while self._dead:

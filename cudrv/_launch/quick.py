@@ -2,8 +2,7 @@
 
 It decides nothing itself. An array qualifies if the general path has left its gate open, and has accepted its
 form for this parameter before; a scalar, if `struct` can check it. Anything else goes to `direct`, and failing
-that to the general path.
-The lease is the lock, held from reading the pointers until they are stamped and submitted.
+that to the general path. The lease is the lock, held from reading the pointers until they are stamped and submitted.
 
 A loop over the parameters would double the cost, so the function is written out for each pattern of them.
 Only numbers that we count go into its text.

@@ -43,3 +43,12 @@ def test_no_two_threads_take_the_same_block():
     with ThreadPoolExecutor(4) as pool:
         taken = list(pool.map(nursery.lookup, [8] * 1100))
     assert sorted(filter(None, taken)) == list(range(1, 1001))
+
+
+def test_a_collected_nursery_releases_its_blocks():
+    released = []
+    nursery = Nursery(released.append)
+    nursery.insert(4096, 1)
+    nursery.insert(8192, 2)
+    del nursery
+    assert sorted(released) == [1, 2]

@@ -1,5 +1,7 @@
 """Rounding, reuse, and the bound on the nursery."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from shared_kernels import CHUNK, chunks, counting, inc
@@ -56,3 +58,13 @@ def test_the_nursery_keeps_a_quarter_of_the_device_at_most_and_reclaim_empties_i
         assert sum(library.allocations().values()) == stats.live_bytes == 2 * CHUNK
     small.close()
     assert library.violations == []
+
+
+def test_old_sizes_do_not_crowd_a_steady_loop_out_of_the_nursery():
+    with closing(State("sim", _library_used=Simulator(64 * 4096, 1))) as small, small:
+        crumbs = [cudrv.empty(4096, np.uint8) for _ in range(16)]
+        del crumbs
+        for _ in range(10):
+            cudrv.empty(8 * 4096, np.uint8)
+            cudrv.stats()
+        assert cudrv.stats().driver_allocs == 16 + 1
