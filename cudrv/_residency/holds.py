@@ -68,7 +68,9 @@ class Holds:
         owner = chain_of(span.array)[-1]
         hold = Hold(owner, self._storage.enqueue)
         hold.key, hold.kind, hold.low, hold.high = next_key(), kind, span.low, span.high
-        hold.owned, hold.entire = owner.flags.owndata, owner.nbytes == span.nbytes
+        # An unpickled array lies in a bytes object that nobody else has.
+        hold.owned = owner.flags.owndata or type(owner.base) is bytes
+        hold.entire = owner.nbytes == span.nbytes
         hold.export = None if hold.owned else _export_under(owner)
         hold.strong = None if kind is HoldKind.USE else span.array
         hold.block = None if block is None else weakref.ref(block)

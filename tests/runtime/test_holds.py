@@ -2,6 +2,7 @@
 
 import gc
 import mmap
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -458,3 +459,13 @@ def test_free_is_put_off_while_the_thread_holds_another_lock(state):
                 assert not a.flags.writeable
             cudrv.stats()
             assert a.flags.writeable
+
+
+def test_an_unpickled_array_is_let_go_with_its_results():
+    a = pickle.loads(pickle.dumps(ramp(4096), protocol=4))
+    assert not a.flags.owndata
+    cudrv.use(a)
+    inc(a)
+    alive = weakref.ref(a)
+    del a
+    assert (alive(), cudrv.stats().live_bytes) == (None, 0)
