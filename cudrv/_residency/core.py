@@ -134,14 +134,17 @@ class Core:
 
     def _drain_unleased(self) -> None:
         """In the middle of an operation, whose own buffers must keep their shape."""
-        for _ in range(len(self.dead)):
+        passed = 0
+        while passed < len(self.dead):  # a burial can drop an array's last reference, and so add to the queue
             item = self.dead[0]
             buffer = item._buffer if isinstance(item, Hold) else item.buffer if isinstance(item, Pin) else item
             if isinstance(item, weakref.ref) and not (buffer is not None and self.lru.leased(buffer)):
                 self.bury(item)
                 self.dead.popleft()
+                passed = 0
             else:
                 self.dead.rotate(-1)
+                passed += 1
 
     def bury(self, item: Any) -> None:
         if _trace.on:

@@ -369,3 +369,11 @@ def test_a_state_does_not_close_under_an_export(state):
     with pytest.raises(cudrv.Error, match="cannot close while an export"):
         state.close()
     assert other.read() == [2] * 8
+
+
+def test_one_reclaim_frees_an_array_that_only_a_dead_export_kept():
+    cycle = [consume(cudrv.use(ONES.copy()))]
+    cycle.append(cycle)
+    del cycle
+    cudrv.reclaim()
+    assert (cudrv.stats().live_bytes, cudrv.stats().nursery_bytes) == (0, 0)
