@@ -199,7 +199,7 @@ class Driver:
     def start_staged(self, destination: int, source: int, nbytes: int, stream: int, event: int, upload: bool) -> None:
         """A copy from or to pinned memory on an uncrowded stream, then its event. Neither can block.
 
-        So the GIL is kept: among a dozen threads, handing it over costs several times what these calls do.
+        So the GIL is kept, rather than queued for again behind the copying threads.
         """
         self._queue(_BRISK_COPIES[upload], stream, destination, source, nbytes, stream)
         self._queue("cuEventRecord" + KEEPING_GIL, stream, event, stream)

@@ -1,9 +1,9 @@
 """Large copies, staged through a ring of pinned slots.
 
 One core copies a tenth of what the bus carries, so helper threads move chunks between the host array and the
-slots, while other slots are on the bus. Only the calling thread talks to the driver: from alternating threads
-its calls cost about 90 us a chunk. A copy returns only once the helpers and the bus are idle, also when it fails
-or is interrupted. One copy runs at a time, under the state's lock, which the helpers never take.
+slots, while other slots are on the bus. Only the calling thread talks to the driver. A chunk costs about 90 us
+whatever its size, so chunks are large. A copy returns only once the helpers and the bus are idle, also when it
+fails or is interrupted. One copy runs at a time, under the state's lock, which the helpers never take.
 """
 
 import os
@@ -21,7 +21,7 @@ from cudrv._host import address_of
 from cudrv._transfer.staging import Piece, chunks, gather, scatter
 
 SLOT_BYTES = 4 << 20
-_MAX_HELPERS = 14
+_MAX_HELPERS = 10
 _LEAST_CHUNK = 1 << 20
 _CHUNKS_A_HELPER = 2
 
