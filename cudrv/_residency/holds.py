@@ -68,8 +68,8 @@ class Holds:
         owner = chain_of(span.array)[-1]
         hold = Hold(owner, self._storage.enqueue)
         hold.key, hold.kind, hold.low, hold.high = next_key(), kind, span.low, span.high
-        # An unpickled array lies in a bytes object that nobody else has.
-        hold.owned = owner.flags.owndata or type(owner.base) is bytes
+        base: object = owner.base  # an unpickled array lies in a bytes object that nobody else has
+        hold.owned = owner.flags.owndata or type(base) is bytes
         hold.entire = owner.nbytes == span.nbytes
         hold.export = None if hold.owned else _export_under(owner)
         hold.strong = None if kind is HoldKind.USE else span.array
