@@ -1,7 +1,7 @@
 """Advice: patterns in a trace that cost traffic or memory, each with its numbers and its source line."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -133,31 +133,33 @@ class Adviser:
         found = [*self._repeated_uploads(), *self._maybe_const(), *self._thrashing(), *self._cyclic_garbage()]
         return sorted(found, key=lambda advice: -advice.nbytes)
 
-    def _repeated_uploads(self) -> Iterator[Advice]:
+    def _frequent(self, tally_of: Callable[[_Parameter], _Tally]) -> Iterator[tuple[int, str, list[int], _Tally]]:
+        """Each site and kernel with the positions whose tallies are worth a remark, and the sum of those."""
         for (site, name), parameters in self._parameters.items():
-            if guilty := {position: each for position, each in parameters.items() if each.repeats.times >= _OFTEN}:
-                times = sum(each.repeats.times for each in guilty.values())
-                nbytes = sum(each.repeats.nbytes for each in guilty.values())
-                text = (
-                    f"The same host memory was uploaded again {times} times ({show_bytes(nbytes)}) for "
-                    f"{_listed(list(guilty))} of {name}. Unless the host changes it between calls, put the loop "
-                    "inside `with cudrv.run(...)` and name it there."
-                )
-                if not all(each.dense for each in guilty.values()):
-                    text += " Make it contiguous first."
-                yield Advice("repeated-upload", site, times, nbytes, text)
+            tallies = {position: tally_of(each) for position, each in parameters.items()}
+            if positions := [position for position, tally in tallies.items() if tally.times >= _OFTEN]:
+                total = _Tally(sum(tallies[at].times for at in positions), sum(tallies[at].nbytes for at in positions))
+                yield site, name, positions, total
+
+    def _repeated_uploads(self) -> Iterator[Advice]:
+        for site, name, positions, tally in self._frequent(lambda parameter: parameter.repeats):
+            text = (
+                f"The same host memory was uploaded again {tally.times} times ({show_bytes(tally.nbytes)}) for "
+                f"{_listed(positions)} of {name}. Unless the host changes it between calls, put the loop "
+                "inside `with cudrv.run(...)` and name it there."
+            )
+            if not all(self._parameters[site, name][position].dense for position in positions):
+                text += " Make it contiguous first."
+            yield Advice("repeated-upload", site, tally.times, tally.nbytes, text)
 
     def _maybe_const(self) -> Iterator[Advice]:
-        for (site, name), parameters in self._parameters.items():
-            if guilty := {position: each for position, each in parameters.items() if each.downloads.times >= _OFTEN}:
-                times = sum(each.downloads.times for each in guilty.values())
-                nbytes = sum(each.downloads.nbytes for each in guilty.values())
-                text = (
-                    f"{name} has several pointers that are not const, so {_listed(list(guilty))} came back after "
-                    f"every call: {times} downloads ({show_bytes(nbytes)}). Declare any that it only reads `const`, "
-                    "or pass cudrv.readonly(a)."
-                )
-                yield Advice("maybe-const", site, times, nbytes, text)
+        for site, name, positions, tally in self._frequent(lambda parameter: parameter.downloads):
+            text = (
+                f"{name} has several pointers that are not const, so {_listed(positions)} came back after every "
+                f"call: {tally.times} downloads ({show_bytes(tally.nbytes)}). Declare any that it only reads `const`, "
+                "or pass cudrv.readonly(a)."
+            )
+            yield Advice("maybe-const", site, tally.times, tally.nbytes, text)
 
     def _thrashing(self) -> Iterator[Advice]:
         for site, tally in self._reloads.items():

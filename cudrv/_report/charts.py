@@ -134,13 +134,12 @@ class _Charts:
         names = ["live", "nursery", "spilled"]
         floors = np.cumsum([np.zeros(len(table)), *table[:, 1:4].T], axis=0)
         layers = [("spilled to the host", _SPILLED, 2), ("nursery", _NURSERY, 1), ("live", _LIVE, 0)]
-        items = [(name, self._layer(chart, colour, table[:, 0], *floors[i : i + 2])) for name, colour, i in layers][
-            ::-1
-        ]
+        items = [(name, self._layer(chart, colour, table[:, 0], *floors[i : i + 2])) for name, colour, i in layers]
+        items.reverse()  # drawn from the top down, and listed from the bottom up
         if in_view:
             items.append(("limit", self._limit_line(chart, table[:, 0], table[:, 4])))
         self._legend(chart, items)
-        step = 1 << max(int(top / 6).bit_length(), 0)
+        step = 1 << int(top / 6).bit_length()
         ticks = range(0, int(top) + 1, step)
         chart.yaxis.ticker = [float(tick) for tick in ticks]
         chart.yaxis.formatter = models.CustomJSTickFormatter(code=_BYTES.replace("value", "tick"))
@@ -228,12 +227,8 @@ class _Charts:
                     label = self._labels.number(place, stay.site)
                     rows.append((bar, label, middle - 0.3 * height, middle + 0.3 * height))
             if rows:
-                items.append(
-                    (
-                        "plain arrays, for one call" if place == "one call" else place,
-                        self._draw(chart, place, colour, rows),
-                    )
-                )
+                legend = "plain arrays, for one call" if place == "one call" else place
+                items.append((legend, self._draw(chart, place, colour, rows)))
         if items:
             self._legend(chart, items)
         return chart

@@ -93,7 +93,7 @@ def test_states_are_added_up_or_chosen(state, path, report, trace_command):
 
 def test_memory_follows_the_live_arrays_and_not_the_events(state, tmp_path):
     peaks = []
-    for count in (200, 2000):
+    for count in (2000, 6000):
         with cudrv.tracing(path := tmp_path / f"{count}.jsonl"):
             for _ in range(count):
                 cudrv.empty(8)
