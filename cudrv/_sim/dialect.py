@@ -16,7 +16,6 @@ _NOT_HOST_CXX = re.compile(
     """,
     re.VERBOSE | re.DOTALL,
 )
-_OPTION = re.compile(r"(-D|-U|--define-macro|--undefine-macro|--?std\b)[= ]?\s*(.*)", re.DOTALL)
 _BUILTIN_AS_A_WHOLE = re.compile(r"\b(threadIdx|blockIdx|blockDim|gridDim)\b(?!\s*\.)")
 
 
@@ -29,32 +28,23 @@ def _translate(match: re.Match[str]) -> str:
     return match[0]
 
 
-def _read_options(options: Sequence[str]) -> tuple[str, str]:
-    """The language standard, and the macros as directives: as options they would reach the prelude."""
-    standard, directives = "c++17", ""
-    words = iter(options)
-    for match in filter(None, map(_OPTION.fullmatch, words)):
-        value = match[2] or next(words, "")
-        if match[1].endswith("std"):
-            standard = value if value.startswith("c++2") else standard  # the prelude needs C++17
-        elif match[1] in ("-D", "--define-macro"):
-            name, equals, body = value.partition("=")
-            directives += f"#define {name} {body if equals else 1}\n"
-        else:
-            directives += f"#undef {value}\n"
-    return standard, directives
+def _host_options(options: Sequence[str]) -> list[str]:
+    """The macros among them, and the language standard. The prelude needs C++17 at least."""
+    standards = re.findall(r"(?<!\S)--?std[= ]\s*(c\+\+2\w)", " ".join(options))
+    macros = [option for option in options if option.startswith(("-D", "-U"))]
+    return [*macros, f"-std={standards[-1] if standards else 'c++17'}"]
 
 
 @contextmanager
 def staged(request: Request, after: str) -> Iterator[staging.Stage]:
     text = "\n".join([request.source, *request.preincludes, *(header for _, header in request.headers)])
-    standard, macros = _read_options(request.options)
+    given, macros = staging.macros(request.options)
     start = "#include <cuda_runtime.h>" if request.compiler == "nvcc" else "#define __CUDACC_RTC__ 1"
     differs = any(_translate(match) != match[0] for match in _NOT_HOST_CXX.finditer(text))
     rewrite = (lambda file: _NOT_HOST_CXX.sub(_translate, file)) if differs else None
     with staging.staged(request, f"{start}\n{macros}", after, rewrite) as stage:
         headers.write(text, stage.directory)
-        options = [*stage.options, f"-std={standard}"]
+        options = [*stage.options, *_host_options(given)]
         if _BUILTIN_AS_A_WHOLE.search(declarations.code(request)):
             options.append("-DCUDRV_SIM_SHADOWED")
         yield stage._replace(options=tuple(options))

@@ -3,14 +3,13 @@
 import ctypes
 import itertools
 import mmap
-import os
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_long, c_size_t, c_void_p
 from typing import Any
 
 PAGE = mmap.PAGESIZE
 _MAP_FIXED = 0x10
-_MS_ASYNC = 1
+_MS_ASYNC = _MFD_CLOEXEC = 1
 _PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _FAILED = c_void_p(-1).value
@@ -26,6 +25,7 @@ _mmap = _bind("mmap", c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_long)
 _munmap = _bind("munmap", c_int, c_void_p, c_size_t)
 _mprotect = _bind("mprotect", c_int, c_void_p, c_size_t, c_int)
 _msync = _bind("msync", c_int, c_void_p, c_size_t, c_int)
+_memfd_create = _bind("memfd_create", c_int, c_char_p, c_int)  # conda's Python has no os.memfd_create
 _dlclose = ctypes.CFUNCTYPE(c_int, c_void_p)(("dlclose", _libc))
 _dlsym = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_char_p)(("dlsym", _libc))
 _loads = itertools.count(1)
@@ -56,7 +56,9 @@ def is_mapped(address: int, size: int) -> bool:
 
 def open_library(code: bytes) -> ctypes.CDLL:
     """Load a private copy of a shared object, without touching the disk. Raises OSError."""
-    with open(os.memfd_create("cudrv-sim"), "wb") as file:
+    if (descriptor := _memfd_create(b"cudrv-sim", _MFD_CLOEXEC)) < 0:
+        raise OSError("No file could be made in memory. Are too many open?")
+    with open(descriptor, "wb") as file:
         file.write(code)
         file.flush()
         # The loader recognises a library by its path and descriptors recur, so spell each path differently.

@@ -28,7 +28,8 @@ def _errors(log: str) -> str:
 def explain(request: Request, log: str, valid: bool) -> CompileError:
     """The error for a failed host compile. `valid` says that a CUDA compiler accepted the source."""
     errors = _errors(log)
-    construct = next((name for name, pattern in _CONSTRUCTS.items() if re.search(pattern, errors)), None)
+    words = re.sub(r"^\S.*?:\d+(?=:)", "", errors, flags=re.MULTILINE)  # a path may have a folder called cuda
+    construct = next((name for name, pattern in _CONSTRUCTS.items() if re.search(pattern, words)), None)
     if construct is None and not valid:
         return diagnostics.compile_error(request, log, "The simulator's C++ compiler")
     shown = "\n".join(errors.split("\n")[:6])

@@ -70,6 +70,30 @@ def test_the_users_mistakes_are_theirs(raw, either_way, source, words):
     assert "cudrv_" not in str(caught.value)
 
 
+def test_a_folders_name_is_not_taken_for_a_limit(raw, either_way, tmp_path):
+    source = tmp_path / "cuda" / "k.cu"
+    source.parent.mkdir()
+    source.write_text("__global__ void k() { missing = 1; }")
+    with pytest.raises(CompileError, match=r"could not compile.*\n.*k\.cu:1: error.*missing"):
+        raw.build(source, ["k"])
+
+
+def test_ndebug_turns_asserts_off(raw):
+    raw.load(raw.build("__global__ void k(int x) { assert(x); }", ["k"], options=["-DNDEBUG"]))
+    assert (raw.launch("k", 0), raw.cuCtxSynchronize()) == (0, 0)
+
+
+def test_int64_t_mixes_with_long_long_as_under_nvrtc(raw):
+    source = """
+    #include <cstdint>
+    __global__ void k(int* x, int64_t a, uint64_t b) { x[0] = min(a, 5LL), x[1] = max(5ULL, b); }
+    """
+    raw.load(raw.build(source, ["k"]))
+    pointer, view = raw.ints(2)
+    raw.launch("k", pointer, -7, 7)
+    assert (raw.cuCtxSynchronize(), view.tolist()) == (0, [-7, 7])
+
+
 @pytest.mark.parametrize(
     ("body", "construct"),
     [

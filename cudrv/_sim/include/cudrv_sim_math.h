@@ -126,15 +126,18 @@ inline float fdividef(float x, float y) { return x / y; }
 #define CUDRV_SIM_ORDER(R, A, B) \
     inline R min(A a, B b) { return (R)a < (R)b ? a : b; } \
     inline R max(A a, B b) { return (R)a > (R)b ? a : b; }
-#define CUDRV_SIM_INTEGER_ORDER(T) \
-    CUDRV_SIM_ORDER(T, T, T) \
-    CUDRV_SIM_ORDER(unsigned T, unsigned T, unsigned T) \
-    CUDRV_SIM_ORDER(unsigned T, T, unsigned T) \
-    CUDRV_SIM_ORDER(unsigned T, unsigned T, T)
+#define CUDRV_SIM_INTEGER_ORDER(R, A, B) \
+    CUDRV_SIM_ORDER(R, A, B) \
+    CUDRV_SIM_ORDER(unsigned R, unsigned A, unsigned B) \
+    CUDRV_SIM_ORDER(unsigned R, A, unsigned B) \
+    CUDRV_SIM_ORDER(unsigned R, unsigned A, B)
 #define CUDRV_SIM_REAL_ORDER(A, B) \
     inline auto min(A a, B b) { return fmin(decltype(a + b)(a), decltype(a + b)(b)); } \
     inline auto max(A a, B b) { return fmax(decltype(a + b)(a), decltype(a + b)(b)); }
-CUDRV_SIM_INTEGER_ORDER(int) CUDRV_SIM_INTEGER_ORDER(long) CUDRV_SIM_INTEGER_ORDER(long long)
+CUDRV_SIM_INTEGER_ORDER(int, int, int) CUDRV_SIM_INTEGER_ORDER(long, long, long)
+CUDRV_SIM_INTEGER_ORDER(long long, long long, long long)
+// int64_t is long here, and long long under NVRTC.
+CUDRV_SIM_INTEGER_ORDER(long long, long, long long) CUDRV_SIM_INTEGER_ORDER(long long, long long, long)
 CUDRV_SIM_REAL_ORDER(float, float) CUDRV_SIM_REAL_ORDER(double, double)
 CUDRV_SIM_REAL_ORDER(float, double) CUDRV_SIM_REAL_ORDER(double, float)
 
