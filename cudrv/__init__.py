@@ -6,17 +6,24 @@ Whatever starts with an underscore is private. Importing touches no driver.
 Only what defines a kernel is imported at once. The rest follows on first need, or while the driver starts.
 """
 
+from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from cudrv import state
 from cudrv._errors import CompileError, CudaError, Error, LayoutWarning, NoDeviceError, OutOfMemoryError
+from cudrv._launch import boot as _boot
 from cudrv._launch.kernel import Kernel, Module, kernel, module
 from cudrv._version import __version__
 
 if TYPE_CHECKING:
-    from cudrv._rest import *  # noqa: F403
+    from cudrv import nursery, remote, state, table
+    from cudrv._api.holds import free, modify, peek, run, use
+    from cudrv._api.runtime import configure, device, reclaim, stats
+    from cudrv._api.streams import Stream, synchronize, timer
+    from cudrv._api.tracing import memory_summary, tracing
+    from cudrv._array import DeviceArray, asarray, empty, zeros
+    from cudrv._graph import capture
+    from cudrv._marshal.promises import packed, readonly, writeonly
 
-# ruff: noqa: F405
 __all__ = [
     "CompileError",
     "CudaError",
@@ -57,21 +64,25 @@ __all__ = [
     "zeros",
 ]
 
+_LATE = ("_api.holds", "_api.runtime", "_api.streams", "_api.tracing", "_array", "_graph", "_marshal.promises")
+
 
 def _import_the_rest() -> None:
-    import cudrv._rest as rest
-
-    globals().update({name: getattr(rest, name) for name in rest.__all__})
+    for late in _LATE:
+        found = vars(_import_module(f"cudrv.{late}"))
+        globals().update({name: found[name] for name in __all__ if name in found and name not in globals()})
     globals().pop("__getattr__", None)  # Python looks attributes up faster without one
 
 
-state._meanwhile = _import_the_rest
+_boot.import_the_rest = _import_the_rest
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'cudrv' has no attribute {name!r}")
+        if name in ("nursery", "remote", "state", "table"):
+            return _import_module(f"cudrv.{name}")
         _import_the_rest()
         return globals()[name]
 

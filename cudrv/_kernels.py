@@ -11,11 +11,11 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeVar
 
 from cudrv import _trace
+from cudrv._compile.arch import show_driver
 from cudrv._compile.builds import Build
 from cudrv._compile.model import Binary, Parameter, Target
-from cudrv._compile.program import Program
+from cudrv._compile.program import Program, waiting
 from cudrv._driver.abi import FunctionAttribute, Status, handle_reference
-from cudrv._driver.api import show_version
 from cudrv._driver.driver import Driver
 from cudrv._errors import CompileError, CudaError
 from cudrv._streams import Away, Streams, Timeline
@@ -23,9 +23,6 @@ from cudrv._streams import Away, Streams, Timeline
 T = TypeVar("T")
 
 _UNLOADABLE = (Status.INVALID_IMAGE, Status.NO_BINARY_FOR_GPU, Status.UNSUPPORTED_PTX_VERSION)
-
-# Modules that were defined before any device was known. Their builds start with the first table.
-waiting: "weakref.WeakKeyDictionary[object, Program]" = weakref.WeakKeyDictionary()
 
 
 def start_early(target: Target) -> list[Build]:
@@ -141,7 +138,7 @@ class KernelTable:
             if error.code not in _UNLOADABLE:
                 raise
             raise CompileError(
-                f"The driver (CUDA {show_version(self._driver.api.version)}) cannot load the code built for "
+                f"The driver (CUDA {show_driver(self._driver.api.version)}) cannot load the code built for "
                 f"{entry.name}: {error} Update the driver, or build with a compiler that is no newer than it."
             ) from None
         entry.loaded = Loaded(handle, binary)

@@ -26,13 +26,13 @@ _MARKS_BEFORE_POLLING = 32
 
 
 def poll(done: Callable[[int], bool], argument: int) -> None:
-    """Wait in Python, where Ctrl-C works. Sleeping adds at most a twentieth to the wait."""
+    """Wait in Python, where Ctrl-C works. Sleeping adds at most a fiftieth to the wait."""
     for _ in range(_SPINS):
         if done(argument):
             return
     start = time.perf_counter()
     while not done(argument):
-        time.sleep(min((time.perf_counter() - start) / 20, _LONGEST_SLEEP))
+        time.sleep(min((time.perf_counter() - start) / 50, _LONGEST_SLEEP))
 
 
 class Timeline:
@@ -76,7 +76,9 @@ class Timeline:
 
     def _mark_covering(self, tick: int) -> tuple[int, int] | None:
         if self._marks and self._marks[-1][0] >= tick:
-            return next(mark for mark in self._marks if mark[0] >= tick)
+            for mark in self._marks:
+                if mark[0] >= tick:
+                    return mark
         return None
 
     def done(self, tick: int) -> bool:
@@ -213,22 +215,16 @@ class Streams:
             timeline.mark()
         return [(timeline, timeline.tick) for timeline in pending]
 
-    def _conflicts(self, used: Used, writes: bool) -> list[tuple[Timeline, int]]:
-        tasks = [(self.home, max(used.written_at, used.read_at) if writes else used.written_at)]
+    def _await(self, wait: Callable[[Timeline, int], None], used: Used, writes: bool) -> None:
+        """Wait for the work that a read or write of `used` conflicts with."""
+        wait(self.home, used.read_at if writes and used.read_at > used.written_at else used.written_at)
         if used.away:
-            tasks += [(timeline, ticks[writes]) for timeline, ticks in used.away.items()]
-        return tasks
-
-    def _order(self, timeline: Timeline, used: Used, writes: bool) -> None:
-        """Make `timeline` wait for the work that a read or write of `used` conflicts with."""
-        for other, tick in self._conflicts(used, writes):
-            if other is not timeline and tick > other.completed:
-                timeline.follow(other, tick)
+            for timeline, ticks in used.away.items():
+                wait(timeline, ticks[writes])
 
     def wait_for(self, used: Used, writes: bool) -> None:
-        """`_order`, for the host."""
-        for timeline, tick in self._conflicts(used, writes):
-            timeline.wait(tick)
+        """On the host."""
+        self._await(Timeline.wait, used, writes)
 
     def _stamp(self, timeline: Timeline, used: Used, writes: bool) -> None:
         """Note that `timeline`'s latest tick uses `used`. A write was ordered after all else, so it replaces it."""
@@ -250,7 +246,7 @@ class Streams:
         contested = False
         for used, writes in uses:
             if used.away or timeline is not self.home:
-                self._order(timeline, used, writes)
+                self._await(timeline.follow, used, writes)
                 contested = True
         timeline.tick += 1
         for used, writes in uses:

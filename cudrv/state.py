@@ -4,16 +4,15 @@ The global one is made on first use. `with State(device=1):` puts another in its
 `_making` guards the making of the global state, and is taken before any state's own lock.
 """
 
-import atexit
 import contextlib
 import itertools
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Self, TypeVar
 
 from cudrv import _config, _device, _kernels, _trace
 from cudrv._compile import builds
@@ -22,14 +21,13 @@ from cudrv._driver.abi import Library
 from cudrv._driver.api import FORKED, Api
 from cudrv._driver.driver import Driver, DriverMemory
 from cudrv._errors import CudaError, Error
-from cudrv._residency import everyone
+from cudrv._residency import core, everyone, snapshot
+from cudrv._residency.residency import Residency
 from cudrv._streams import Streams
 from cudrv._trace import sinks
-
-if TYPE_CHECKING:
-    from cudrv._residency.residency import Residency
-    from cudrv.remote import RemoteMemory
-    from cudrv.table import MemoryTable
+from cudrv._transfer import Transfer
+from cudrv.remote import RemoteMemory
+from cudrv.table import MemoryTable
 
 __all__ = ["State", "eval_cuda", "get_state", "run_cuda", "run_cuda_with"]
 
@@ -44,7 +42,7 @@ _outer: "ContextVar[tuple[State | None, ...]]" = ContextVar("cudrv_outer_states"
 _open: "weakref.WeakSet[State]" = weakref.WeakSet()
 _orphans: list[Callable[[], None]] = []  # closes the states that were dropped
 _forked = False
-_meanwhile: Callable[[], None] | None = None  # imports to make while the first driver starts
+_ever_entered = False  # until some `with State(...)`, a launch need not look at `_local`
 
 
 def _library(simulated: bool) -> Library:
@@ -55,23 +53,7 @@ def _library(simulated: bool) -> Library:
     return libcuda.load()
 
 
-@contextlib.contextmanager
-def _importing_meanwhile() -> Iterator[None]:
-    """Starting the driver takes ten times as long as importing the rest of cudrv, and does not need the GIL."""
-    global _meanwhile
-    imports, _meanwhile = _meanwhile, None
-    thread = threading.Thread(target=imports, name="cudrv-import", daemon=True)
-    if imports is not None:
-        with contextlib.suppress(RuntimeError):  # no thread can be had in an exit hook
-            thread.start()
-    try:
-        yield
-    finally:
-        if thread.is_alive():
-            thread.join()
-
-
-def _close(memory: "Residency", kernels: _kernels.KernelTable) -> None:
+def _close(memory: Residency, kernels: _kernels.KernelTable) -> None:
     if memory not in everyone:
         return
     driver = memory.driver
@@ -102,15 +84,11 @@ class State:
         while _orphans:
             _orphans.pop()()
         library = _library_used or _library(self._simulated)
-        with _importing_meanwhile():
-            api = Api(library)
-            self.device = _device.select(api, choice.ordinal)
-            target = library.target(self.device.compute_capability, api.version)
-            _builds = _kernels.start_early(target)
-            driver = Driver(api, self.device.ordinal)
-        from cudrv._residency.residency import Residency
-        from cudrv._transfer import Transfer
-
+        api = Api(library)
+        self.device = _device.select(api, choice.ordinal)
+        target = library.target(self.device.compute_capability, api.version)
+        _builds = _kernels.start_early(target)  # they run while the context is made
+        driver = Driver(api, self.device.ordinal)
         streams = Streams(driver)
         self.context = driver.context
         self.remote: RemoteMemory = DriverMemory(driver)
@@ -132,6 +110,9 @@ class State:
         self._memory.set_limit(sys.maxsize if limit is None else limit.bytes_of(self.device.total_memory))
         self._memory.set_checking("check-host" in settings.flags)
 
+    def _is_global(self) -> bool:
+        return self is _global
+
     def fresh_var(self) -> int:
         """The next number of the unique supply."""
         return next(self._unique)
@@ -145,6 +126,8 @@ class State:
             _global = None
 
     def __enter__(self) -> Self:
+        global _ever_entered
+        _ever_entered = True
         _outer.set((*_outer.get(), _local.get()))
         _local.set(self)
         return self
@@ -173,6 +156,12 @@ def _initialise() -> State:
 
 def _started() -> State | None:
     return _local.get() or _global
+
+
+def _notice_definitions() -> None:
+    sinks.apply(_config.settings())
+    if (state := _started()) is not None and state._memory.driver.fault is None:
+        state.kernel_table.start_waiting()
 
 
 def eval_cuda(computation: Callable[[State], T]) -> T:
@@ -241,7 +230,7 @@ def _at_exit() -> None:
             steps.callback(_deliver, memory)
 
 
-def _deliver(memory: "Residency") -> None:
+def _deliver(memory: Residency) -> None:
     if memory.driver.fault is None and memory.lock.acquire(timeout=_EXIT_PATIENCE):
         memory.lock.release()
         memory.flush()
@@ -264,8 +253,6 @@ def _after_fork() -> None:
 
 def _introduce(sink: _trace.Sink) -> None:
     """Attach a trace file, after telling it what exists."""
-    from cudrv._residency import core, snapshot
-
     compiles, cache_hits = builds.counters()
     if compiles or cache_hits:
         sink("had/builds", {"compiles": compiles, "cache_hits": cache_hits}, _trace.now(), None, False)
@@ -275,5 +262,4 @@ def _introduce(sink: _trace.Sink) -> None:
 
 
 sinks.introduce = _introduce
-atexit.register(_at_exit)
 os.register_at_fork(after_in_child=_after_fork)

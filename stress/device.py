@@ -50,10 +50,10 @@ class Meter:
     def misuse(self):
         return self._misuse + (self.simulator.violations if self.simulator else [])
 
-    def function(self, symbol, **options):
+    def function(self, symbol):
         if symbol in self._missing:
             return None
-        real = self.driver.function(symbol, **options)
+        real = self.driver.function(symbol)
         metered = {"cuMemAlloc_v2": self._malloc, "cuMemFree_v2": self._free, "cuMemGetInfo_v2": self._info}
         metered |= dict.fromkeys(["cuLaunchKernelEx", "cuStreamCreate", "cuEventCreate"], self._with_overhead)
         return functools.partial(metered[symbol], real) if symbol in metered else real

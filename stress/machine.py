@@ -15,6 +15,14 @@ from cudrv import _trace, _transfer
 _TRACE_LINES = 120
 _WAITS = {"_release_block": "wait/before freeing a block", "settle": "wait/for a page-locked copy"}
 
+MALLOC_LADDER = (
+    "malloc/nursery",
+    "malloc/new",
+    "malloc/remote-malloc-failed (cleaning)",
+    "malloc/remote-malloc-failed (purging)",
+    "malloc/remote-malloc-failed (non-recoverable)",
+)
+
 reached = Counter()  # steps, trace events and outcomes, in this process
 
 

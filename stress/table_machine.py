@@ -16,7 +16,7 @@ import cudrv
 from cudrv.table import MemoryTable, make_stable_array
 from stress import tuning
 from stress.audit import audit_table
-from stress.machine import Machine, count_event, first_step, listening, reached, step
+from stress.machine import MALLOC_LADDER, Machine, count_event, first_step, listening, reached, step
 
 _PLACES = 12
 _LARGEST = 12  # chunks
@@ -72,16 +72,7 @@ class Entry(NamedTuple):
 class TableMachine(Machine):
     """To test a RemoteMemory of your own, override `make_remote`."""
 
-    must_reach = (
-        "malloc/nursery",
-        "malloc/new",
-        "malloc/remote-malloc-failed (cleaning)",
-        "malloc/remote-malloc-failed (purging)",
-        "malloc/remote-malloc-failed (non-recoverable)",
-        "finalise",
-        "insertUnmanaged",
-        "array at a dead one's address",
-    )
+    must_reach = (*MALLOC_LADDER, "finalise", "insertUnmanaged", "array at a dead one's address")
 
     def make_remote(self):
         return cudrv.state.get_state().remote

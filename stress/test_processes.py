@@ -56,17 +56,17 @@ def test_free_from_a_finalizer_in_a_copying_thread(output):
         from cudrv._transfer import ring
         from stress.threads import FreesWhenCollected
 
-        def gather(*arguments, real=ring.gather):
-            if threading.current_thread() is threading.main_thread():
+        def copied(*arguments, real=ring._Job._copied):
+            if threading.get_ident() == threading.main_thread().ident:
                 helper_started.wait()
             else:
                 helper_started.set()
                 gc.collect()
-            real(*arguments)
+            return real(*arguments)
 
         faulthandler.dump_traceback_later(20, exit=True)
         os.sched_getaffinity = lambda _: {0, 1}
-        ring.gather, helper_started, held = gather, threading.Event(), np.zeros(2, np.int32)
+        ring._Job._copied, helper_started, held = copied, threading.Event(), np.zeros(2, np.int32)
         gc.disable()
         FreesWhenCollected(bump(cudrv.use(held)))
         cudrv.asarray(np.zeros(1 << 20, np.int32))
@@ -143,6 +143,42 @@ UNFINISHED_AT_EXIT = {
 @pytest.mark.parametrize("unfinished", UNFINISHED_AT_EXIT)
 def test_exit_is_clean(output, unfinished):
     assert output(textwrap.dedent(UNFINISHED_AT_EXIT[unfinished]) + "print('done')", timeout=45) == "done\n"
+
+
+def test_exit_delivers_what_a_hook_from_before_the_first_launch_writes(output, tmp_path):
+    output("""
+        import atexit
+
+        mapped = np.memmap("results", np.int32, "w+", shape=2)
+        atexit.register(bump, mapped)
+        bump(np.zeros(2, np.int32))
+        cudrv.use(mapped)
+    """)
+    assert np.fromfile(tmp_path / "results", np.int32).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("start", ["bump(np.zeros(2, np.int32))", "cudrv.state.get_state()"])
+def test_a_finalizer_at_shutdown_can_still_call(output, start):
+    printed = output(f"""
+        class Model:
+            def __del__(self):
+                print(cudrv.asarray(np.ones(1 << 21, np.int32))[-1].item())
+
+        {start}
+        model = Model()
+    """)
+    assert printed == "1\n"
+
+
+def test_threads_race_to_the_first_launch(output):
+    printed = output("""
+        from concurrent.futures import ThreadPoolExecutor
+
+        firsts = [lambda: np.zeros(2, np.int32), lambda: cudrv.zeros(2, np.int32)] * 4
+        with ThreadPoolExecutor(8) as pool:
+            print(sum(pool.map(lambda make: np.asarray(bump(make())), firsts)))
+    """)
+    assert printed == "[8 8]\n"
 
 
 def test_exit_delivers_results_to_a_file(output, tmp_path):

@@ -9,8 +9,8 @@ from cudrv import _lru, _transfer
 from cudrv._residency import storage
 from cudrv._transfer import ring
 
-_RING = [(_transfer, "SMALL_BYTES", 2048), (ring, "_LEAST_CHUNK", 2048), (ring, "SLOT_BYTES", 4096)]
-_RING += [(ring, "_MAX_HELPERS", 3)]
+_RING = [(_transfer, "SMALL_BYTES", 2048), (ring, "_LEAST_CHUNK", 1024), (ring, "SLOT_BYTES", 4096)]
+_RING += [(ring, "_MAX_LANES", 3)]
 _LOCKED = [(storage, "_LEAST_LOCKED", 1), (storage, "_MOVES_BEFORE_LOCKING", 0)]
 ROUTES = {"small": [], "locked": _LOCKED, "ring": _RING, "ring and locked": _RING + _LOCKED}
 

@@ -8,7 +8,8 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from cudrv import _foreign
-from cudrv._array import DeviceArray, HeldArray, current, empty
+from cudrv._array import DeviceArray, current, empty
+from cudrv._array.held import HeldArray
 from cudrv._host import Array, is_native
 from cudrv._lru import Lease
 from cudrv._marshal.promises import Promise

@@ -1,7 +1,6 @@
 """DeviceArray: a contiguous view of a buffer.
 
-A view keeps its root alive, and the buffer is buried when the root dies. An array that `use` returned is a
-view of a hold instead, since the buffer behind a hold can change.
+A view keeps its root alive, and the buffer is buried when the root dies.
 """
 
 import math
@@ -16,11 +15,11 @@ from cudrv import _foreign, _trace
 from cudrv._array import export
 from cudrv._array.layout import Layout, check_index, layout_of, parse, parsed
 from cudrv._foreign import dlpack
-from cudrv._host import Array, address_of, geometry, is_native
+from cudrv._host import Array, geometry, is_native
 from cudrv._marshal import Resident, misaligned
 from cudrv._marshal.pointers import read_only
 from cudrv._residency.forms import form_of
-from cudrv._residency.model import READ, WRITE, Buffer, Hold, PinKind, Span, host_span
+from cudrv._residency.model import READ, WRITE, Buffer, PinKind, Span, host_span
 from cudrv._residency.plan import freed_error
 from cudrv._residency.residency import Residency, holding
 from cudrv._residency.work import Work
@@ -120,7 +119,11 @@ class DeviceArray(Resident):
 
     def _place(self, parent: Self, offset: int, view_of: Callable[[Array], Array]) -> None:
         self._buffer, self._offset = parent._buffer, parent._offset + offset
-        self._form = form_of(self.dtype, self._offset, self._layout.writeable)
+        self._form = self._own_form()
+
+    def _own_form(self) -> int:
+        """An empty view has none, since it passes as a null pointer."""
+        return form_of(self.dtype, self._offset, self._layout.writeable) if self.nbytes else 0
 
     def __getitem__(self, key: object) -> Self:
         index = check_index(key)
@@ -279,56 +282,6 @@ class DeviceArray(Resident):
         loan = export.Loan(lender)
         ptr, ordinal = lender._export(loan), self._state.device.ordinal
         return export.capsule(loan, ptr, self.shape, self.dtype, lender._layout.writeable, ordinal, max_version)
-
-
-class HeldArray(DeviceArray):
-    """What `use` returns."""
-
-    __slots__ = ("_hold", "_host")
-
-    _hold: Hold
-    _host: Array
-
-    @classmethod
-    def of(cls, state: State, hold: Hold, host: Array, writeable: bool) -> Self:
-        array = _new(cls)
-        array._layout = layout_of(host.shape, host.dtype, writeable)
-        array._state, array._root, array._hold, array._host = state, None, hold, host
-        array._buffer = None  # type: ignore[assignment]
-        return array
-
-    def _place(self, parent: Self, offset: int, view_of: Callable[[Array], Array]) -> None:
-        self._hold, self._host = parent._hold, view_of(parent._elements())
-        self._buffer = None  # type: ignore[assignment]
-
-    def _elements(self) -> Array:
-        """The host array as it was when held, should its shape or dtype have been assigned since."""
-        host = np.asarray(self._host)
-        if (host.shape, host.dtype) != (self.shape, self.dtype):
-            host = host.reshape(-1).view(self.dtype).reshape(self.shape)
-        return host
-
-    def _span(self, access: int = READ, alignment: int = 1, name: object = "This array") -> Span:
-        if self._hold._buffer is None:
-            self._state._memory.refresh()  # a sticky error is the better explanation
-            raise freed_error(name)
-        return host_span(self._elements(), access, alignment, name)
-
-    def _read(self) -> Array:
-        span = self._span()
-        self._state._memory.peek(span)
-        return np.array(span.array)
-
-    def _refreshed(self) -> Self | None:
-        """For the quick path, under the lock: this array with its present place in a buffer."""
-        hold = self._hold
-        if hold._buffer is not self._buffer:
-            if hold._buffer is None:
-                return None
-            self._offset = hold._offset + address_of(self._host) - hold.low
-            self._form = form_of(self.dtype, self._offset, self._layout.writeable)
-            self._buffer = hold._buffer
-        return self if self._buffer is not None else None
 
 
 def _overlap(first: Span, second: Span) -> bool:

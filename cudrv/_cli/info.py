@@ -12,8 +12,9 @@ import numpy as np
 
 from cudrv import _config, _device
 from cudrv._compile import toolkit
+from cudrv._compile.arch import show_driver
 from cudrv._driver import libcuda
-from cudrv._driver.api import Api, show_version
+from cudrv._driver.api import Api
 from cudrv._errors import Error
 from cudrv._version import __version__
 
@@ -37,7 +38,7 @@ def _info(args: argparse.Namespace) -> int:
         choice, settings, status = None, [*given, ("error", str(error))], 1
     _show("Packages", list(_packages()))
     _show("Devices", list(_devices(choice)))
-    _show("Compilers", [*toolkit.describe(), _host_compiler()])
+    _show("Compilers", [*_nvrtc(), _nvcc(), _host_compiler()])
     _show("Settings", settings)
     return status
 
@@ -67,7 +68,7 @@ def _devices(choice: _config.DeviceChoice | None) -> Iterator[Row]:
         yield "in use", f"the simulator (CUDRV_DEVICE={choice})"
     try:
         api = Api(libcuda.load())
-        yield "driver", f"supports CUDA {show_version(api.version)}"
+        yield "driver", f"supports CUDA {show_driver(api.version)}"
         for ordinal in range(api.device_count()):
             device = _device.describe(api, ordinal)
             arch = "sm_{}{}".format(*device.compute_capability)
@@ -77,6 +78,31 @@ def _devices(choice: _config.DeviceChoice | None) -> Iterator[Row]:
             yield "in use", f"GPU {_device.select(api, choice.ordinal).ordinal}"
     except Error as error:
         yield "GPU", str(error)
+
+
+def _nvrtc() -> Iterator[Row]:
+    from cudrv._compile import nvrtc
+
+    try:
+        (major, minor), library = nvrtc.version(), nvrtc.library()
+    except Error as error:
+        yield "NVRTC", str(error)
+        return
+    yield "NVRTC", f"{major}.{minor}, {library.path}"
+    directories = toolkit.header_directories(library)
+    yield from (("headers", directory) for directory in directories)
+    if missing := toolkit.missing_headers(directories):
+        yield "headers", f"missing for {'; '.join(missing)}. Run: pip install 'cudrv[cu{major}]'"
+
+
+def _nvcc() -> Row:
+    from cudrv._compile import nvcc
+
+    try:
+        major, minor = nvcc.version()
+    except Error as error:
+        return "nvcc", str(error)
+    return "nvcc", f"{major}.{minor}, {toolkit.find_nvcc()}"
 
 
 def _host_compiler() -> Row:

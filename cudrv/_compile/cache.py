@@ -38,7 +38,7 @@ def _our_own_identity() -> str:
     global _own_stamp
     if not _own_stamp:
         digest = hashlib.sha256(__version__.encode())
-        for name in ("cuda", "declarations", "nvcc", "nvrtc", "probe", "ptx", "shims", "staging"):
+        for name in ("cuda", "declarations", "nvcc", "nvrtc", "pipeline", "probe", "ptx", "shims", "staging"):
             with suppress(OSError), open(os.path.join(os.path.dirname(__file__), f"{name}.py"), "rb") as file:
                 digest.update(file.read())
         _own_stamp = digest.hexdigest()

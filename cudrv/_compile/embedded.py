@@ -9,17 +9,17 @@ Format 1, which must stay readable for good, is a dict:
     inputs   a digest of all that went in, for `cudrv embed --check`
 
 Packed means a line of JSON and then the image, compressed with zlib (which checksums it) and in base 64.
+Importing a generated module unpacks nothing, so what unpacking needs is imported late.
 """
 
-import binascii
-import json
-import zlib
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cudrv._compile import arch, builds, codec
-from cudrv._compile.builds import Build
-from cudrv._compile.model import Binary, Request, Target
+from cudrv._compile.request import Request
 from cudrv._errors import CompileError
+
+if TYPE_CHECKING:
+    from cudrv._compile.builds import Build
+    from cudrv._compile.model import Binary, Target
 
 FORMAT = 1
 
@@ -27,11 +27,19 @@ _REGENERATE = "Run `cudrv embed` again"
 
 
 def _pack(description: Any, image: bytes = b"") -> str:
+    import binascii
+    import json
+    import zlib
+
     data = zlib.compress(json.dumps(description).encode() + b"\n" + image, 9)
     return binascii.b2a_base64(data, newline=False).decode()
 
 
 def unpack(text: str) -> tuple[Any, bytes]:
+    import binascii
+    import json
+    import zlib
+
     try:
         description, _, image = zlib.decompress(binascii.a2b_base64(text)).partition(b"\n")
         return json.loads(description), image
@@ -39,7 +47,9 @@ def unpack(text: str) -> tuple[Any, bytes]:
         raise CompileError(f"The embedded module is damaged. {_REGENERATE}.") from None
 
 
-def pack_binary(binary: Binary) -> str:
+def pack_binary(binary: "Binary") -> str:
+    from cudrv._compile import codec
+
     return _pack(codec.describe(binary), binary.image)
 
 
@@ -57,14 +67,16 @@ class EmbeddedProgram(NamedTuple):
     code: dict[str, str]
     source: str | None
 
-    def start(self, target: Target) -> Build:
+    def start(self, target: "Target") -> "Build":
+        from cudrv._compile import builds, codec
+
         try:
             if target.arch.startswith(("sm_", "compute_")):
                 description, image = unpack(self.code[self._choose(target)])
-                return Build.of(codec.restore(image, description))
+                return builds.Build.of(codec.restore(image, description))
             return builds.start(self._request(), target)
         except CompileError as error:
-            return Build.of(error)
+            return builds.Build.of(error)
 
     def _request(self) -> Request:
         if self.source is None:
@@ -74,7 +86,9 @@ class EmbeddedProgram(NamedTuple):
             )
         return Request(**{field: _tuples(value) for field, value in unpack(self.source)[0].items()})
 
-    def _choose(self, target: Target) -> str:
+    def _choose(self, target: "Target") -> str:
+        from cudrv._compile import arch
+
         device = arch.parse(target.arch)
         usable = [each for each in map(arch.parse, self.code) if each.runs_on(device)]
         if not usable:

@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from cudrv._compile.request import Request as Request
+
 Kind = Literal["void", "bool", "char", "int", "uint", "float", "bfloat", "complex", "pointer", "struct"]
 
 
@@ -100,27 +102,6 @@ class Binary(NamedTuple):
     variables: Mapping[str, Variable]  # by qualified C++ name
     stateful: bool  # kernels can write memory of the module's own, so their order matters
     prints: bool  # a kernel calls printf or assert
-
-
-class Request(NamedTuple):
-    """One translation unit, as it stood when the user asked for it."""
-
-    source: str
-    path: str | None  # absolute; None for text
-    names: tuple[str, ...]
-    options: tuple[str, ...]
-    include_dirs: tuple[str, ...]
-    compiler: str
-    headers: tuple[tuple[str, str], ...]  # every user header reached: absolute path and text
-    certain: bool  # False where `headers` may be incomplete, which rules out the disk cache
-    links: tuple[tuple[str, str, str], ...] = ()  # includer ("" is the source), operand as spelt, header
-    preincludes: tuple[str, ...] = ()  # operands, from -include options
-    nonce: str = ""  # keeps uncertain requests apart, since equal text does not make them equal
-
-    @property
-    def label(self) -> str:
-        """What messages and `__FILE__` call the source."""
-        return self.path or "<kernel>"
 
 
 class Target(Protocol):

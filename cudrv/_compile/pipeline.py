@@ -129,12 +129,12 @@ def _users(request: Request, found: dict[str, ptx.Global], text: str) -> list[pt
     words = set(re.findall(r"\w+", code))
 
     def written_by_user(symbol: str) -> bool:
-        names, rest = ptx.scopes(symbol)
+        names, _ = ptx.scopes(symbol)
         if names[:1] in (["cuda"], ["thrust"], ["cub"], ["cooperative_groups"]):
             return False
         # NVRTC also emits plain C++ constants, although their values are folded into the code.
         unused = not ptx.refers_to(text, symbol)
-        if unused and (not names or rest not in ("", "E") or declarations.plain_constant(code, names[-1])):
+        if unused and (not ptx.variable_name(symbol) or declarations.plain_constant(code, names[-1])):
             return False
         return not names or names[-1] in words or "##" in code or not request.certain
 
@@ -145,11 +145,7 @@ def _variables(
     compiler: Compiler, request: Request, arch: Arch, found: list[ptx.Global]
 ) -> tuple[dict[str, Variable], bool]:
     """The variables by name, and whether a kernel can write any. Their types take a second compile."""
-    names = {}
-    for variable in found:
-        scopes, rest = ptx.scopes(variable.symbol)
-        if scopes and rest in ("", "E"):
-            names[variable.symbol] = "::".join(scopes)
+    names = {variable.symbol: name for variable in found if (name := ptx.variable_name(variable.symbol))}
     rows = _probe_variables(compiler, request, arch, list(names.values()))
     variables = {}
     stateful = False

@@ -2,19 +2,13 @@
 
 `table` gives portable C++14 (NVRTC, nvcc, g++, clang++) to put after the user's source. It defines one
 `extern "C"` row of 64-bit words for each kernel and variable: a count, then that many words. Read a row from
-the PTX, or from a loaded library, and decode it:
-
-    text = probe.table(request.names, qualifier="")
-    ...
-    row = probe.row_at(ctypes.addressof(ctypes.c_uint64.in_dll(library, probe.kernel_row(index))))
-    signature = probe.signature(request, request.names[index], row)
+the PTX or from an object file, and decode it with `signature` or `variable`.
 
 The probe includes no header. It knows CUDA's vector and half types by declaring `struct float4;` and so on,
 so a prelude must define them as global structs or not at all. Every identifier starts with `cudrv_`, out of
 the way of the user's macros.
 """
 
-import ctypes
 import re
 from collections.abc import Sequence
 
@@ -156,12 +150,6 @@ def table(kernels: Sequence[str], variables: Sequence[str] = (), qualifier: str 
     return _TEMPLATES.replace("@NAMED@", "\n".join(named)).replace("$", "cudrv_") + "".join(
         f'#line 1 "{row}"\nextern "C" {{ {qualifier} {ctype} {row} = {{}}; }}\n' for row, ctype in rows.items()
     )
-
-
-def row_at(pointer: int) -> list[int]:
-    """The row at a host address."""
-    count = ctypes.c_uint64.from_address(pointer).value
-    return list((ctypes.c_uint64 * (count + 1)).from_address(pointer))
 
 
 def _ctype(flags: int, size: int, count: int, depth: int) -> CType:

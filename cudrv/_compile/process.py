@@ -5,7 +5,6 @@ Builds run on daemon threads, whose `finally` blocks never run at exit, so an ex
 `fork`, so that a forked process inherits neither half an import nor a pipe that is still being handed over.
 """
 
-import atexit
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -83,7 +82,8 @@ def spawn(command: Sequence[str], stdin: int, stdout: int) -> int:
         (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
     ]
     with undisturbed():
-        pid = os.posix_spawn(command[0], list(command), dict(os.environ), file_actions=files, setsid=True)
+        # Its own group keeps Ctrl-C from it. Pythons built for an old C library, such as conda's, lack `setsid`.
+        pid = os.posix_spawn(command[0], list(command), dict(os.environ), file_actions=files, setpgroup=0)
         _children.add(pid)
     return pid
 
@@ -100,8 +100,7 @@ def kill(pid: int) -> None:
         os.waitpid(pid, 0)
 
 
-@atexit.register
-def _clean_up() -> None:
+def _at_exit() -> None:
     global exiting
     with _lock:
         exiting = True

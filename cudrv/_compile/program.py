@@ -2,13 +2,17 @@
 
 import os
 import re
+import weakref
 from collections.abc import Iterable
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from cudrv import _config
-from cudrv._compile import builds, snapshot
-from cudrv._compile.builds import Build
-from cudrv._compile.model import Request, Target
+from cudrv._compile import snapshot
+from cudrv._compile.request import Request
+
+if TYPE_CHECKING:
+    from cudrv._compile.builds import Build
+    from cudrv._compile.model import Target
 
 COMPILERS = ("nvcc", "nvrtc")
 
@@ -20,8 +24,12 @@ class Program(Protocol):
     def names(self) -> tuple[str, ...]:
         """The keys of `Binary.kernels`."""
 
-    def start(self, target: Target) -> Build:
+    def start(self, target: "Target") -> "Build":
         """Returns at once. The build is shared for as long as somebody holds it."""
+
+
+# The programs that were defined before any device was known, by holder. Their builds start with the first state.
+waiting: "weakref.WeakKeyDictionary[object, Program]" = weakref.WeakKeyDictionary()
 
 
 class SourceProgram(NamedTuple):
@@ -31,7 +39,9 @@ class SourceProgram(NamedTuple):
     def names(self) -> tuple[str, ...]:
         return self.request.names
 
-    def start(self, target: Target) -> Build:
+    def start(self, target: "Target") -> "Build":
+        from cudrv._compile import builds
+
         return builds.start(self.request, target)
 
 

@@ -72,3 +72,9 @@ def scopes(symbol: str) -> tuple[list[str], str]:
         names.append(rest[match.end() : end])
         rest = rest[end:]
     return [name for name in names if not name.startswith(("_GLOBAL__N_", "_INTERNAL_"))], rest
+
+
+def variable_name(symbol: str) -> str | None:
+    """As source code outside any scope would write it. None for a function's static, or a template's instance."""
+    names, rest = scopes(symbol)
+    return "::".join(names) if names and rest in ("", "E") else None

@@ -100,7 +100,8 @@ _LIMITS = _defines(
 _STDDEF = "#include <stddef.h>\n"
 
 _C_HEADERS = {
-    "assert": "",
+    # NVRTC defines `assert` before the source can define NDEBUG.
+    "assert": "#ifdef NDEBUG\n#undef assert\n#define assert(...) ((void)0)\n#endif\n",
     "float": _FLOAT,
     "inttypes": "#include <stdint.h>\n",
     "limits": _LIMITS,

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from cudrv._compile.model import Request
+from cudrv._compile.request import Request
 
 _GAP = r"(?:[ \t]|\\\n|/\*(?:[^*]|\*(?!/))*\*/)*"
 _OPERAND = r"""(?:"[^"\n]*"|<[^>\n]*>)"""

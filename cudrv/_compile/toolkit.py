@@ -6,7 +6,7 @@ A cache hit must identify its compiler, and cannot afford to load it or `cuda.pa
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 INSTALL = "pip install 'cudrv[cu13]' (or 'cudrv[cu12]' for a driver older than 580)"
@@ -184,6 +184,11 @@ def header_stamps(directories: Iterable[str]) -> list[str]:
     return [stamp(path) for path in paths if os.path.exists(path)]
 
 
+def missing_headers(directories: Sequence[str]) -> list[str]:
+    """What cannot be included with only these."""
+    return [need for part, need in _PARTS.items() if not any(os.path.isfile(f"{each}/{part}") for each in directories)]
+
+
 def header_advice(name: str, compiler: str) -> str:
     """What to do about a header that was not found."""
     cudas = r"(cuda|cub|thrust|nv|crt|cooperative_groups)[/_.]|curand|cuComplex\.h|mma\.h|vector_types\.h"
@@ -195,27 +200,3 @@ def header_advice(name: str, compiler: str) -> str:
             'or pass compiler="nvcc".'
         )
     return f"Check the spelling of {name}, or add its directory to include_dirs."
-
-
-def describe() -> list[tuple[str, str]]:
-    """Rows for `cudrv info`: what was found, and how to get what was not."""
-    from cudrv._compile import nvcc, nvrtc
-    from cudrv._errors import CompileError
-
-    rows = []
-    try:
-        major, minor = nvrtc.version()
-        library = nvrtc.library()
-        rows.append(("NVRTC", f"{major}.{minor}, {library.path}"))
-        found = HeaderSet(tuple(header_directories(library)), major, minor)
-        rows += [("headers", directory) for directory in found.directories]
-        if missing := [need for part, need in _PARTS.items() if not found.has(part)]:
-            rows.append(("headers", f"missing for {'; '.join(missing)}. Run: pip install 'cudrv[cu{major}]'"))
-    except CompileError as error:
-        rows.append(("NVRTC", str(error)))
-    try:
-        major, minor = nvcc.version()
-        rows.append(("nvcc", f"{major}.{minor}, {find_nvcc()}"))
-    except CompileError as error:
-        rows.append(("nvcc", str(error)))
-    return rows

@@ -188,6 +188,7 @@ PROTOTYPES: dict[str, tuple[Any, ...] | None] = {
     "cuMemcpyHtoDAsync_v2": (_device_ptr, _host_ptr, c_size_t, _handle),
     "cuMemcpyDtoHAsync_v2": (_host_ptr, _device_ptr, c_size_t, _handle),
     "cuMemcpyDtoDAsync_v2": (_device_ptr, _device_ptr, c_size_t, _handle),
+    "cuMemcpyAsync": (_device_ptr, _device_ptr, c_size_t, _handle),  # only ever from host to host
     "cuMemsetD8Async": (_device_ptr, c_ubyte, c_size_t, _handle),
     "cuMemsetD16Async": (_device_ptr, c_ushort, c_size_t, _handle),
     "cuMemsetD32Async": (_device_ptr, c_uint, c_size_t, _handle),
@@ -226,7 +227,7 @@ OPTIONAL = frozenset({"cuCtxRecordEvent", "cuCtxWaitEvent"})  # drivers before 1
 class Library(Protocol):
     """libcuda, or something that behaves like it."""
 
-    def function(self, symbol: str, keep_gil: bool = False) -> Callable[..., int] | None:
+    def function(self, symbol: str) -> Callable[..., int] | None:
         """The function for a key of PROTOTYPES, or None if this library lacks it."""
 
     def target(self, capability: tuple[int, int], driver_version: int) -> Target:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_size_t, create_string_buffer
 
+from cudrv._compile.arch import show_driver
 from cudrv._driver.abi import OPTIONAL, PROTOTYPES, STICKY, Library, Status
 from cudrv._errors import CudaError, Error, NoDeviceError, OutOfMemoryError
 
@@ -10,17 +11,11 @@ FORKED = (
     "CUDA was started before this process was forked, and cannot be used in the child. Start workers with "
     'the spawn method: multiprocessing.get_context("spawn").'
 )
-KEEPING_GIL = " (keeping the GIL)"  # after a symbol, the key of that variant in `Api.functions`
-_BRISK = ("cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuEventRecord", "cuEventQuery")
 _OLDEST_DRIVER = 12000
 
 
 def no_device(cause: str, remedy: str) -> NoDeviceError:
     return NoDeviceError(f"No usable GPU: {cause}. {remedy}, or set CUDRV_DEVICE=sim to run kernels on the simulator.")
-
-
-def show_version(version: int) -> str:
-    return f"{version // 1000}.{version % 1000 // 10}"
 
 
 class Api:
@@ -32,8 +27,6 @@ class Api:
                 self.functions[symbol] = function
             elif symbol not in OPTIONAL:
                 raise no_device(f"the driver lacks {symbol}", "Install a driver for CUDA 12 or later")
-        for symbol in _BRISK:
-            self.functions[symbol + KEEPING_GIL] = library.function(symbol, keep_gil=True) or self.functions[symbol]
         status = self.functions["cuInit"](0)
         if status == Status.NOT_INITIALIZED:
             raise CudaError(f"cuInit failed with {self.explain(status)}. The usual cause: {FORKED}", status)
@@ -41,7 +34,7 @@ class Api:
             raise no_device(f"cuInit failed with {self.explain(status)}", "Check nvidia-smi and CUDA_VISIBLE_DEVICES")
         self.version = self._integer("cuDriverGetVersion")
         if self.version < _OLDEST_DRIVER:
-            cause = f"the driver supports only CUDA {show_version(self.version)}"
+            cause = f"the driver supports only CUDA {show_driver(self.version)}"
             raise no_device(cause, "Install a driver for CUDA 12 or later")
 
     def explain(self, status: int) -> str:
@@ -52,7 +45,7 @@ class Api:
 
     def error(self, symbol: str, status: int) -> Error:
         """The one place where a status becomes an exception."""
-        message = f"{symbol.removesuffix(KEEPING_GIL)} failed with {self.explain(status)}."
+        message = f"{symbol} failed with {self.explain(status)}."
         if status == Status.OUT_OF_MEMORY:
             return OutOfMemoryError(f"{message} Free some device memory, in this process or another.")
         return CudaError(message, status, status in STICKY)

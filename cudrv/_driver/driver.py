@@ -11,20 +11,20 @@ from ctypes import c_float, c_int, c_size_t, c_uint64, c_void_p
 
 from cudrv._driver import abi
 from cudrv._driver.abi import Status
-from cudrv._driver.api import FORKED, KEEPING_GIL, Api
+from cudrv._driver.api import FORKED, Api
 from cudrv._errors import CudaError, Error
 
 _WRONG_CONTEXT = (Status.INVALID_CONTEXT, Status.INVALID_HANDLE, Status.CONTEXT_IS_DESTROYED)
 _NOT_READY = int(Status.NOT_READY)
 _CONTEXT_GONE = (Status.DEINITIALIZED, Status.CONTEXT_IS_DESTROYED)
-_BRISK_COPIES = ("cuMemcpyDtoHAsync_v2" + KEEPING_GIL, "cuMemcpyHtoDAsync_v2" + KEEPING_GIL)
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
 
 
 class Driver:
     def __init__(self, api: Api, ordinal: int) -> None:
         self.api = api
-        self.recent_kernels: deque[str] = deque([""], maxlen=5)  # never empty, and without repeats in a row
+        self._recent_kernels: deque[str] = deque(maxlen=5)
+        self.last_kernel = ""
         # The text and code rather than the exception, whose frames would keep the user's arrays alive.
         self.fault: tuple[str, int] | None = None
         self.prints = False  # some loaded kernel calls printf
@@ -59,7 +59,7 @@ class Driver:
         if status not in abi.STICKY:
             return error
         if self.fault is None:
-            kernels = ", ".join(filter(None, self.recent_kernels.copy())) or "none by cudrv"
+            kernels = ", ".join(self._recent_kernels.copy()) or "none by cudrv"
             self.fault = (
                 f"The GPU reported {self.api.explain(status)}. The last kernels launched, newest last: "
                 f"{kernels}. CUDA cannot recover from this: the process must restart. "
@@ -181,6 +181,15 @@ class Driver:
     def copy(self, destination: int, source: int, nbytes: int, stream: int) -> None:
         self._queue("cuMemcpyDtoDAsync_v2", stream, destination, source, nbytes, stream)
 
+    def copy_on_host(self, destination: int, source: int, nbytes: int, stream: int) -> bool:
+        """After the stream's work, which it may wait for. False if refused, as memory that is partly locked is."""
+        try:
+            self._queue("cuMemcpyAsync", stream, destination, source, nbytes, stream)
+        except Error:
+            self.check_alive()
+            return False
+        return True
+
     def fill(self, ptr: int, pattern: bytes, nbytes: int, stream: int) -> None:
         """Repeat `pattern` over `nbytes`, a multiple of its length."""
         for width, symbol in _MEMSETS.items():
@@ -195,21 +204,6 @@ class Driver:
         while filled < nbytes:
             self.copy(ptr + filled, ptr, min(filled, nbytes - filled), stream)
             filled *= 2
-
-    def start_staged(self, destination: int, source: int, nbytes: int, stream: int, event: int, upload: bool) -> None:
-        """A copy from or to pinned memory on an uncrowded stream, then its event. Neither can block.
-
-        So the GIL is kept, rather than queued for again behind the copying threads.
-        """
-        self._queue(_BRISK_COPIES[upload], stream, destination, source, nbytes, stream)
-        self._queue("cuEventRecord" + KEEPING_GIL, stream, event, stream)
-
-    def staged_done(self, event: int, wait: bool) -> bool:
-        """Waiting blocks Ctrl-C, for as long as a chunk takes."""
-        done = self._ready("cuEventQuery" + KEEPING_GIL, event)
-        if wait and not done:
-            self._queue("cuEventSynchronize", event, event)
-        return wait or done
 
     # Streams and events
 
@@ -297,11 +291,13 @@ class Driver:
         return self._integer("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, shared)
 
     def note_kernel(self, name: str) -> None:
-        """For the message of a sticky error."""
-        if self.recent_kernels[-1] is not name:
-            self.recent_kernels.append(name)
+        """For the message of a sticky error. Needless if `last_kernel` is that already."""
+        self._recent_kernels.append(name)
+        self.last_kernel = name
 
-    def launch(self, config: object, function: object, parameters: object, stream: int) -> None:
+    def launch(self, name: str, config: object, function: object, parameters: object, stream: int) -> None:
+        if self.last_kernel is not name:
+            self.note_kernel(name)
         self._queue("cuLaunchKernelEx", stream, config, function, parameters, None)
 
     def check_unbound_launch(self, status: int) -> None:

@@ -8,21 +8,19 @@ from cudrv._compile.cuda import CudaTarget
 from cudrv._compile.model import Target
 from cudrv._driver.abi import PROTOTYPES
 from cudrv._driver.api import no_device
-
-SONAME = "libcuda.so.1"  # the unversioned name may be a link stub
+from cudrv._driver.early import SONAME
 
 
 class LibCuda:
     def __init__(self) -> None:
         try:
             self._library = ctypes.CDLL(SONAME)
-            self._keeping_gil = ctypes.PyDLL(SONAME)
         except OSError as error:
             raise no_device(f"the NVIDIA driver could not be loaded ({error})", "Install the driver") from None
 
-    def function(self, symbol: str, keep_gil: bool = False) -> Callable[..., int] | None:
+    def function(self, symbol: str) -> Callable[..., int] | None:
         try:
-            function = (self._keeping_gil if keep_gil else self._library)[symbol]
+            function = self._library[symbol]
         except AttributeError:
             return None
         if (argtypes := PROTOTYPES[symbol]) is not None:

@@ -65,19 +65,30 @@ def _torch_dtype(dtype: object) -> np.dtype[Any]:
         raise TypeError(f"{dtype} has no NumPy dtype. View the tensor as integers") from None
 
 
-def _from_torch(tensor: Any, ordinal: int) -> Foreign:
-    """Directly, since `__dlpack__` costs more than a launch, and does not name the stream."""
-    if tensor.get_device() != ordinal:
-        _check_device(tensor.get_device(), ordinal)
+def is_stock_tensor(value: object) -> bool:
+    """Of PyTorch's own classes, whose methods run nobody else's code."""
+    return type(value).__module__ in ("torch", "torch.nn.parameter") and _is_tensor(value)
+
+
+def open_tensor(tensor: Any, ordinal: int) -> tuple[int, np.dtype[Any]]:
+    """Its pointer and dtype. Directly, since `__dlpack__` costs more than a launch, and does not name the stream."""
+    _check_device(tensor.get_device() if tensor.is_cuda else None, ordinal)
     if not tensor.is_contiguous():
         raise _not_contiguous("tensor.contiguous()")
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError("its sign or conjugation is only pending. Pass tensor.resolve_conj().resolve_neg()")
+    return tensor.data_ptr(), _torch_dtype(tensor.dtype)
+
+
+def torch_stream(ordinal: int) -> int:
     torch = sys.modules["torch"]
     raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-    stream = raw_stream(ordinal) if raw_stream else torch.cuda.current_stream(ordinal).cuda_stream
-    dtype = _torch_dtype(tensor.dtype)
-    return Foreign(tensor.data_ptr(), tensor.shape, dtype, True, stream or CU_STREAM_LEGACY, True, tensor)
+    return (raw_stream(ordinal) if raw_stream else torch.cuda.current_stream(ordinal).cuda_stream) or CU_STREAM_LEGACY
+
+
+def _from_torch(tensor: Any, ordinal: int) -> Foreign:
+    ptr, dtype = open_tensor(tensor, ordinal)
+    return Foreign(ptr, tensor.shape, dtype, True, torch_stream(ordinal), True, tensor)
 
 
 def _from_interface(value: object, interface: dict[str, Any], streams: Streams, ordinal: int) -> Foreign:

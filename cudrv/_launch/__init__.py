@@ -1,1 +1,1 @@
-"""Kernels and modules, launch shapes, and the two paths of a launch."""
+"""Kernels and modules, launch shapes, and the paths of a launch."""

@@ -4,21 +4,30 @@ import ctypes
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from cudrv import _trace
+from cudrv import _trace, _transfer
 from cudrv._api.streams import timeline_of
 from cudrv._array import DeviceArray
 from cudrv._compile.program import Program
-from cudrv._launch import quick
+from cudrv._launch import quick, unrolled
 from cudrv._launch.direct import Direct
-from cudrv._launch.memo import Launcher, remember
-from cudrv._launch.shape import Shape, Shaper
+from cudrv._launch.memo import NOTHING, Launcher, remember
+from cudrv._launch.shape import Shape
+from cudrv._launch.shaper import Shaper, launch_config
+from cudrv._launch.small import Small
+from cudrv._launch.standins import NOWHERE
+from cudrv._locks import under
 from cudrv._marshal import Arguments, Marshaller
 from cudrv._marshal.pointers import PointerSlot
+from cudrv._marshal.promises import Promise
 from cudrv._residency import everyone
-from cudrv._residency.model import READ, WRITE
+from cudrv._residency.model import READ, WRITE, Span
 from cudrv._residency.work import Work
-from cudrv._streams import Timeline
 from cudrv.state import State, get_state
+
+
+def _vouches_for_form(span: Span, slot: PointerSlot, offset: int) -> bool:
+    """Did it pass as it lies in its block, and with no help from `readonly`?"""
+    return span.dense and offset % span.alignment == 0 and (span.access >= WRITE or slot.access == READ)
 
 
 class Bound:
@@ -36,7 +45,9 @@ class Bound:
         self.shaper = Shaper(name, self.function, state.device, memory.driver)
         self.marshaller = marshaller = Marshaller(name, self.function.signature, memory, state.device.ordinal)
         self.direct = Direct(memory, name, self.function.reference, marshaller, loaded)
-        self.make_quick = quick.maker(state, name, loaded, self.function, marshaller, self.direct)
+        names = unrolled.names_for(memory, name, self.function.reference, marshaller, loaded)
+        self.small = Small(memory, marshaller, loaded.binary.stateful, names)
+        self.make_quick = quick.maker(state, marshaller, loaded.binary.stateful, names, self.small, self.direct)
         self._traced: dict[Hashable, dict[str, Any]] = {}
 
     def shaped(self, shape: Shape) -> "Launch":
@@ -60,17 +71,18 @@ class Launch:
         self._bound = bound
         self._shape = shape
         self._empty = 0 in shape.grid
-        self._config = shape.config(0)
-        self._config_reference = ctypes.byref(self._config)
+        self.config = launch_config(shape, 0)  # each launch sets its stream, under the lock
 
     def launcher(self) -> Launcher:
         """What the user calls: the quick path, which falls back on this one."""
         if self._empty:
-            return self.on(None, ())
-        config = self._shape.config(self._bound.memory.streams.home.handle)
+            return self.on(None, NOTHING)
+        config = launch_config(self._shape, self._bound.memory.streams.home.handle)
         return self._bound.make_quick(ctypes.byref(config), self)
 
     def on(self, stream: object, uses: Iterable[object]) -> Launcher:
+        if uses is NOTHING:
+            return lambda *args: self(args, stream)
         if isinstance(uses, DeviceArray) or not hasattr(uses, "__iter__"):
             raise TypeError("uses must be a list of DeviceArrays: uses=[d].")
         arrays = []
@@ -88,7 +100,8 @@ class Launch:
             return
         memory, marshaller, driver = bound.memory, bound.marshaller, bound.memory.driver
         timeline = None if stream is None else timeline_of(stream, bound.state)
-        if timeline is not None and not uses and memory.exclusively(lambda: self._directly(args, timeline)):
+        simple = timeline and not (timeline.foreign or uses or self._empty) and len(args) == len(marshaller.slots)
+        if simple and memory.exclusively(bound.direct.attempt, args, self.config, timeline):
             return
         checked = marshaller.check(args)
         spans = checked.spans
@@ -108,30 +121,28 @@ class Launch:
             for position, pointer in zip(positions, pointers):  # noqa: B905 (the rest are those of `uses`)
                 values[position] = pointer
             marshaller.pack_into(marshaller.buffer, 0, *values)
-            self._config.hStream = handle
-            driver.note_kernel(bound.name)
-            driver.launch(self._config_reference, bound.function.reference, marshaller.parameters, handle)
+            self.config.hStream = handle
+            driver.launch(
+                bound.name, ctypes.byref(self.config), bound.function.reference, marshaller.parameters, handle
+            )
 
         memory.call(Work(bound.name, spans, submit, timeline, 1, bound.extras, checked.guests))
-        self._learn(args, checked)
+        under(memory.lock, self._learn, args, checked, stream is None and not uses and checked.guests is None)
 
-    def _directly(self, args: tuple[object, ...], timeline: Timeline) -> bool:
-        if timeline.foreign or self._empty or len(args) != len(self._bound.marshaller.slots):
-            return False
-        self._config.hStream = timeline.handle
-        return self._bound.direct.attempt(args, self._config_reference, timeline)
-
-    def _learn(self, args: tuple[object, ...], checked: Arguments) -> None:
-        """Let the quick path know the forms that have just passed."""
-        bound = self._bound
+    def _learn(self, args: tuple[Any, ...], checked: Arguments, on_home: bool) -> None:
+        """Let the shortcuts know what has just passed."""
+        bound, plain, nbytes = self._bound, set(), 0
         for position, span in zip(checked.positions, checked.spans):  # noqa: B905
             arg, slot = args[position], bound.marshaller.slots[position]
-            if span.buffer is None and not bound.memory.holds.by_array:
-                continue
-            with bound.memory.lock:
-                view = arg if type(arg) is DeviceArray else bound.direct.stand_in(arg)
-                if view._buffer.ptr and view._offset % span.alignment == 0 and isinstance(slot, PointerSlot):
-                    slot.forms.add(view._form)
+            array = arg.array if type(arg) is Promise else arg
+            view = array if type(array) is DeviceArray else bound.direct.stand_in(array)
+            if view is NOWHERE:
+                plain.add(position)
+                nbytes += span.nbytes
+            elif view._buffer.ptr and isinstance(slot, PointerSlot) and _vouches_for_form(span, slot, view._offset):
+                slot.forms.add(view._form)
+        if on_home and plain and nbytes <= _transfer.SMALL_BYTES:
+            bound.small.learn(args, plain)
 
     def afterwards(self, args: tuple[object, ...], places: Hashable) -> None:
         """What the quick path must add while there are other streams, or a trace. It holds the lock."""

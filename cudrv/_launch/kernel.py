@@ -10,22 +10,19 @@ import weakref
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from cudrv import _config, _kernels, state
-from cudrv._compile.builds import Build
-from cudrv._compile.cuda import CudaTarget
-from cudrv._compile.model import Binary, Parameter
+from cudrv import _config
 from cudrv._compile.program import Program, from_source
 from cudrv._host import Array
-from cudrv._kernels import Attributes, Loaded
-from cudrv._launch.memo import Launcher, remember
+from cudrv._launch.boot import define, get_state
+from cudrv._launch.memo import NOTHING, Launcher, remember
 from cudrv._launch.shape import Extent, Shape, SharedBytes, byte_count, dims
-from cudrv._trace import sinks
-from cudrv.state import State, get_state
 
 if TYPE_CHECKING:  # these bring in the whole runtime, which defining a kernel does not need
+    from cudrv._compile.builds import Build
+    from cudrv._compile.model import Binary, Parameter
+    from cudrv._kernels import Attributes, Loaded
     from cudrv._launch.bound import Bound, Launch
-
-_NOTHING = ()
+    from cudrv.state import State
 
 
 class _Code:
@@ -34,18 +31,15 @@ class _Code:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.ahead: Build | None = None  # for an architecture that the user named
-        sinks.apply(_config.settings())
-        _kernels.waiting[self] = program
-        if (started := state._started()) is not None and started._memory.driver.fault is None:
-            started.kernel_table.start_waiting()
+        define(self, program)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Code, (self.program,)
 
-    def binary(self) -> Binary:
+    def binary(self) -> "Binary":
         return get_state().kernel_table.entry(self, self.program).build.wait()
 
-    def load(self, current: State) -> Loaded:
+    def load(self, current: "State") -> "Loaded":
         return current.kernel_table.load(current.kernel_table.entry(self, self.program))
 
 
@@ -67,7 +61,9 @@ class Kernel:
         self._code = _code
         self._name = _name
         self._caches: dict[tuple[int, bool], _Cache] = {}  # by device, and whether the state is the global one
-        self._launchers: dict[Hashable, Launcher] = {}  # those of the state that was last asked for
+        # Those of the state that was last asked for. Called under another, they find their counterparts.
+        self._launches: dict[Hashable, Launch] = {}
+        self._launchers: dict[Hashable, Launcher] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel, (self._code, self._name)
@@ -80,13 +76,13 @@ class Kernel:
         return self._name
 
     @property
-    def signature(self) -> tuple[Parameter, ...]:
+    def signature(self) -> "tuple[Parameter, ...]":
         """The parameters, as the compiler sees them."""
         binary = self._code.binary() if self._code.ahead is None else self._code.ahead.wait()
         return binary.kernels[self._name].signature
 
     @property
-    def attributes(self) -> Attributes:
+    def attributes(self) -> "Attributes":
         """Registers, memory and the thread limit, on the current device."""
         return self._cache().bound.function.attributes
 
@@ -95,6 +91,8 @@ class Kernel:
         if arch is None:
             self._code.binary()
         else:
+            from cudrv._compile.cuda import CudaTarget
+
             build = self._code.program.start(CudaTarget(arch))
             build.wait()
             self._code.ahead = build
@@ -103,7 +101,7 @@ class Kernel:
     def _cache(self) -> _Cache:
         current = get_state()
         # A cache keeps its state alive, so a newer state on the same device takes its place.
-        key = (current.device.ordinal, current is state._global)
+        key = (current.device.ordinal, current._is_global())
         cache = self._caches.get(key)
         if cache is None or cache.bound.state is not current:
             from cudrv._launch.bound import Bound
@@ -114,7 +112,7 @@ class Kernel:
                 return (this() or Kernel(code, name))._launch(shape)
 
             cache = self._caches[key] = _Cache(Bound(current, code, code.program, name, relaunch))
-        self._launchers = cache.launchers
+        self._launches, self._launchers = cache.launches, cache.launchers
         return cache
 
     def _launch(self, shape: Shape) -> "Launch":
@@ -126,18 +124,18 @@ class Kernel:
 
     def _recall(self, key: Hashable, stream: object, uses: Iterable[object]) -> Launcher | None:
         try:
-            if stream is None and uses is _NOTHING:
+            if stream is None and uses is NOTHING:
                 return self._launchers.get(key)
-            launch = self._cache().launches.get(key)
+            launch = self._launches.get(key)
         except TypeError:
             return None
         return None if launch is None else launch.on(stream, uses)
 
     def _launcher(
-        self, key: Hashable, shape: Shape, stream: object = None, uses: Iterable[object] = _NOTHING
+        self, key: Hashable, shape: Shape, stream: object = None, uses: Iterable[object] = NOTHING
     ) -> Launcher:
         """`key` is what the user wrote, under which the result is found next time."""
-        if stream is not None or uses is not _NOTHING:
+        if stream is not None or uses is not NOTHING:
             launch = self._launch(shape)
             with contextlib.suppress(TypeError):
                 remember(self._cache().launches, key, launch)
@@ -169,7 +167,7 @@ class Kernel:
         *,
         shared: int = 0,
         stream: object = None,
-        uses: Iterable[object] = _NOTHING,
+        uses: Iterable[object] = NOTHING,
         cooperative: bool = False,
         cluster: Extent | None = None,
     ) -> Launcher:
@@ -189,7 +187,7 @@ class Kernel:
         shared: SharedBytes = 0,
         grid_stride: bool = False,
         stream: object = None,
-        uses: Iterable[object] = _NOTHING,
+        uses: Iterable[object] = NOTHING,
     ) -> Launcher:
         """Cover `n` (x first) with threads. The block size is chosen by occupancy, unless it is given.
 

@@ -5,6 +5,8 @@ from typing import Any
 
 Launcher = Callable[..., None]
 
+NOTHING = ()  # the default of `uses`
+
 _REMEMBERED = 512
 
 

@@ -1,19 +1,13 @@
-"""Launch shapes: checking one, and choosing one by occupancy (Accelerate's launchConfig)."""
+"""Launch shapes, from what the user wrote."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cudrv._device import Device
-from cudrv._driver import abi
-from cudrv._driver.driver import Driver
 from cudrv._host import whole_number
-from cudrv._kernels import Function
 
 Dims = tuple[int, int, int]
 Extent = int | tuple[int, ...]
-
-_PORTABLE_CLUSTER = 8
+SharedBytes = int | Callable[[int], int]
 
 
 class Shape(NamedTuple):
@@ -22,15 +16,6 @@ class Shape(NamedTuple):
     shared: int = 0
     cooperative: bool = False
     cluster: Dims | None = None
-
-    def config(self, stream: int) -> abi.LaunchConfig:
-        config = abi.LaunchConfig(*self.grid, *self.block, self.shared, stream)
-        if self.cooperative or self.cluster:
-            attributes: list[Any] = [(abi.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 0, (1,))] * self.cooperative
-            if self.cluster:
-                attributes.append((abi.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, 0, self.cluster))
-            config.attrs, config.numAttrs = (abi.LaunchAttribute * len(attributes))(*attributes), len(attributes)
-        return config
 
 
 def dims(value: Any, what: str) -> Dims:
@@ -52,108 +37,3 @@ def byte_count(shared: Any) -> int:
     if nbytes < 0:
         raise ValueError(f"shared must not be negative; got {nbytes}.")
     return nbytes
-
-
-def _within(what: str, lengths: Dims, limits: tuple[int, ...]) -> None:
-    for axis, length, limit in zip("xyz", lengths, limits, strict=True):
-        if length > limit:
-            raise ValueError(f"The {what} {lengths} is too large: this device allows {limit} in {axis}.")
-
-
-class Shaper:
-    """For one function on one device. Its methods call the driver, so the caller holds the state's lock."""
-
-    def __init__(self, name: str, function: Function, device: Device, driver: Driver) -> None:
-        self._name = name
-        self._function = function
-        self._device = device
-        self._driver = driver
-        self._best_threads: dict[int, int] = {}  # by dynamic shared bytes
-
-    def check(self, shape: Shape) -> None:
-        device, attributes = self._device, self._function.attributes
-        threads = math.prod(shape.block)
-        if not threads:
-            raise ValueError(f"The block {shape.block} has no threads.")
-        if threads > attributes.max_threads_per_block:
-            raise ValueError(
-                f"The block {shape.block} has {threads} threads, but {self._name} can run at most "
-                f"{attributes.max_threads_per_block} on this device. Use a smaller block, or k.over(n)."
-            )
-        _within("block", shape.block, device.max_block)
-        _within("grid", shape.grid, device.max_grid)
-        self._allow_shared(shape.shared)
-        if shape.cluster is not None:
-            if not device.cluster_launch:
-                raise ValueError(f"{device.name} cannot launch clusters: they need compute capability 9.0.")
-            if not 0 < math.prod(shape.cluster) <= _PORTABLE_CLUSTER:
-                raise ValueError(f"The cluster {shape.cluster} must have 1 to {_PORTABLE_CLUSTER} blocks.")
-            if any(length % size for length, size in zip(shape.grid, shape.cluster, strict=True)):
-                raise ValueError(f"The grid {shape.grid} must be a multiple of the cluster {shape.cluster}.")
-        if shape.cooperative:
-            most = self._resident_blocks(threads, shape.shared) if device.cooperative_launch else 0
-            if math.prod(shape.grid) > most:
-                raise ValueError(
-                    f"A cooperative grid must fit on the device at once: {math.prod(shape.grid)} blocks were asked "
-                    f"for, and {most} of this size fit. Use a grid-stride loop."
-                )
-
-    def _allow_shared(self, dynamic: int) -> None:
-        function, device = self._function, self._device
-        total = function.attributes.shared_memory + dynamic
-        if total > device.max_shared_per_block:
-            raise ValueError(
-                f"{self._name} asks for {total} bytes of shared memory a block ({dynamic} dynamic and "
-                f"{total - dynamic} static), but this device has at most {device.max_shared_per_block}."
-            )
-        if total > device.default_shared_per_block and dynamic > function.dynamic_shared_allowed:
-            self._driver.allow_dynamic_shared(function.handle, dynamic)
-            function.dynamic_shared_allowed = dynamic
-
-    def _resident_blocks(self, threads: int, shared: int) -> int:
-        self._allow_shared(shared)
-        per_multiprocessor = self._driver.blocks_per_multiprocessor(self._function.handle, threads, shared)
-        return per_multiprocessor * self._device.multiprocessors
-
-    def candidates(self) -> range:
-        warp = self._device.warp_size
-        most = self._function.attributes.max_threads_per_block
-        return range(min(warp, most), most + 1, warp)
-
-    def best_threads(self, shared: int | dict[int, int]) -> int:
-        """The block size with the highest occupancy, the largest on a tie. `shared` may be given for each size."""
-        if isinstance(shared, dict):
-            room = self._device.max_shared_per_block - self._function.attributes.shared_memory
-            fitting = [threads for threads, nbytes in shared.items() if nbytes <= room] or [min(shared)]
-            return max(
-                fitting, key=lambda threads: (threads * self._resident_blocks(threads, shared[threads]), threads)
-            )
-        if shared not in self._best_threads:
-            self._allow_shared(shared)
-            self._best_threads[shared] = self._driver.best_block_size(self._function.handle, shared)
-        return self._best_threads[shared]
-
-    def spread(self, threads: int, extent: Dims) -> Dims:
-        """A block for a 2-D or 3-D extent: a warp along x, to keep memory accesses together."""
-        if extent[1] == extent[2] == 1:
-            return threads, 1, 1
-        x = min(self._device.warp_size, threads)
-        y = threads // x if extent[2] == 1 else max(min(extent[1], math.isqrt(threads // x)), 1)
-        while (threads // x) % y:
-            y -= 1
-        return x, y, threads // (x * y)
-
-    def cover(self, extent: Dims, block: Dims, shared: int, grid_stride: bool) -> Shape:
-        if 0 in block:
-            raise ValueError(f"The block {block} has no threads.")
-        x, y, z = (-(-length // size) for length, size in zip(extent, block, strict=True))
-        if grid_stride and x * y * z:
-            self.check(Shape((1, 1, 1), block, shared))
-            most = max(self._resident_blocks(math.prod(block), shared), 1)
-            x = min(x, most)
-            y = min(y, most // x)
-            z = min(z, most // (x * y))
-        return Shape((x, y, z), block, shared)
-
-
-SharedBytes = int | Callable[[int], int]

@@ -86,7 +86,7 @@ class Marshaller:
     def __init__(self, kernel: str, signature: tuple[Parameter, ...], memory: Residency, ordinal: int) -> None:
         self._kernel = kernel
         self._memory = memory
-        self._ordinal = ordinal
+        self.ordinal = ordinal
         self.slots = [PointerSlot(each, kernel) if each.pointer else ScalarSlot(each) for each in signature]
         layout, offsets = "=", []
         for slot in self.slots:
@@ -96,9 +96,9 @@ class Marshaller:
         if not {"e", "f"}.intersection(layout):  # native packing is quicker, but lets floats overflow silently
             layout = "@" + layout[1:].replace("Q", "L").replace("q", "l")
         self.pack_into = struct.Struct(layout).pack_into
-        self._storage = (ctypes.c_uint64 * (struct.calcsize(layout) // 8 + 1))()
-        self.buffer = memoryview(self._storage).cast("B")
-        start = ctypes.addressof(self._storage)
+        self.buffer = bytearray(struct.calcsize(layout) + 1)  # quicker to pack into than a ctypes array
+        self._fixed = ctypes.c_char.from_buffer(self.buffer)
+        start = ctypes.addressof(self._fixed)
         addresses = (ctypes.c_void_p * max(len(offsets), 1))(*(start + offset for offset in offsets))
         self.parameters = ctypes.byref(addresses)
 
@@ -143,7 +143,7 @@ class Marshaller:
             if arg is None:
                 return 0
             if not isinstance(arg, np.ndarray):
-                foreign = _foreign.device_array(arg, self._memory.streams, self._ordinal)
+                foreign = _foreign.device_array(arg, self._memory.streams, self.ordinal)
                 if foreign is not None:
                     return self._guest(slot, foreign, access, checked)
             array = _foreign.host_array(arg, shared=access >= WRITE)
@@ -161,8 +161,7 @@ class Marshaller:
         if access & WRITE and not foreign.writeable:
             raise read_only()
         guests = checked.guests = checked.guests or Guests()
-        guests.arrays.append((foreign.ptr, foreign.keep))
-        guests.nbytes += math.prod(foreign.shape) * foreign.dtype.itemsize
+        guests.add(foreign.ptr, math.prod(foreign.shape) * foreign.dtype.itemsize, foreign.keep)
         guests.streams[foreign.stream] = None
         guests.must_wait |= not foreign.stream_known
         return foreign.ptr

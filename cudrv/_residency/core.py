@@ -17,6 +17,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from cudrv import _trace
 from cudrv._config import show_bytes
 from cudrv._errors import CudaError, Error
+from cudrv._locks import let_go
 from cudrv._residency import everyone, freeze
 from cudrv._residency.calls import Calls
 from cudrv._residency.holds import Holds, holds_of
@@ -45,14 +46,16 @@ def operation(method: Callable[Concatenate[C, P], T]) -> Callable[Concatenate[C,
     def guarded(self: C, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if self.nested():
             raise reentered()
-        with self.lock:
-            try:
-                if self.dead or self.lingering or self.driver.fault:
-                    self.catch_up()
-                return method(self, *args, **kwargs)
-            except BaseException as error:
-                self.recover(error)
-                raise
+        try:
+            self.acquire()
+            if self.dead or self.lingering or self.driver.fault:
+                self.catch_up()
+            result = method(self, *args, **kwargs)
+            self.release_lock()
+        except BaseException as error:
+            self.abort(error)
+            raise
+        return result
 
     return guarded
 
@@ -84,7 +87,7 @@ class Core:
     def _adopt_lock(self) -> None:
         self.lock = self.lru.table._lock
         self.busy: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
-        # Half the cost of `with`. Use them as `try: acquire(); ...; release_lock()`, `except: abort(error); raise`.
+        # Cheaper than `_locks.under`. Use: `try: acquire(); ...; release_lock()`, `except: abort(error); raise`.
         self.acquire, self.release_lock = self.lock.acquire, self.lock.release
 
     def nested(self) -> bool:
@@ -118,7 +121,10 @@ class Core:
                 dead.popleft()  # only now: burying is idempotent, so an interrupted one is made again
             else:
                 dead.popleft()()
-        while self.lingering and all(timeline.done(tick) for timeline, tick in self.lingering[0][0]):
+        while self.lingering:
+            for timeline, tick in self.lingering[0][0]:
+                if not timeline.done(tick):
+                    return
             self.lingering.popleft()[1]()
 
     def finish_oldest(self) -> None:
@@ -196,7 +202,7 @@ class Core:
             try:
                 self.recover(error)
             finally:
-                self.lock.release()
+                let_go(self.lock)
 
     def _give_up(self, message: str, code: int) -> None:
         """The device's memory is gone: thaw everything, and say whose results went with it."""

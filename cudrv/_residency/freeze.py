@@ -6,9 +6,11 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 
 from cudrv import _host
 from cudrv._host import Array, bounds_of, chain_of
+from cudrv._locks import Arguments, T, under
 
 
 class _Frozen:
@@ -39,6 +41,10 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
+def _locked(function: Callable[[*Arguments], T]) -> Callable[[*Arguments], T]:
+    return lambda *args: under(_lock, function, *args)
+
+
 def busy() -> bool:
     """Does this thread hold the lock?"""
     return bool(_lock._is_owned())  # type: ignore[attr-defined]
@@ -56,71 +62,73 @@ def check_freezable(array: Array) -> None:
         )
 
 
+@_locked
 def freeze(claim: object, array: Array) -> None:
     chain = chain_of(array)
-    with _lock:
-        frozen = _record_of(chain[-1])
-        if frozen is None:
-            frozen = _by_owner[id(chain[-1])] = _Frozen(chain[-1])
-            owner_was_thawed = True
-        else:
-            owner_was_thawed = not frozen.saved
-        _by_claim[claim] = (id(chain[-1]), frozen)
-        frozen.claims.add(claim)
-        for link in reversed(chain):
-            if id(link) in editing:
-                continue
-            # A view that was born read-only under the freeze has no earlier flag, and stays as it is.
-            if frozen.flag_of(link) is None and (owner_was_thawed or link.flags.writeable):
-                if not link.flags.writeable and link is not chain[-1] and link.size:
-                    frozen.read_only.append(bounds_of(link))
-                frozen.saved[id(link)] = (weakref.ref(link), link.flags.writeable)
-            link.flags.writeable = False
+    frozen = _record_of(chain[-1])
+    if frozen is None:
+        frozen = _by_owner[id(chain[-1])] = _Frozen(chain[-1])
+        owner_was_thawed = True
+    else:
+        owner_was_thawed = not frozen.saved
+    _by_claim[claim] = (id(chain[-1]), frozen)
+    frozen.claims.add(claim)
+    for link in reversed(chain):
+        if id(link) in editing:
+            continue
+        # A view that was born read-only under the freeze has no earlier flag, and stays as it is.
+        if frozen.flag_of(link) is None and (owner_was_thawed or link.flags.writeable):
+            if not link.flags.writeable and link is not chain[-1] and link.size:
+                frozen.read_only.append(bounds_of(link))
+            frozen.saved[id(link)] = (weakref.ref(link), link.flags.writeable)
+        link.flags.writeable = False
 
 
+@_locked
 def thaw(claim: object) -> None:
-    with _lock:
-        if claim not in _by_claim:
-            return
-        owner_id, frozen = _by_claim[claim]
-        frozen.claims.discard(claim)
-        if not frozen.claims:
-            for reference, was_writeable in frozen.saved.values():
-                if was_writeable and (array := reference()) is not None:
-                    _host.thaw(array)
-            if _by_owner.get(owner_id) is frozen:
-                del _by_owner[owner_id]
-        del _by_claim[claim]
+    if claim not in _by_claim:
+        return
+    owner_id, frozen = _by_claim[claim]
+    frozen.claims.discard(claim)
+    if not frozen.claims:
+        for reference, was_writeable in frozen.saved.values():
+            if was_writeable and (array := reference()) is not None:
+                _host.thaw(array)
+        if _by_owner.get(owner_id) is frozen:
+            del _by_owner[owner_id]
+    del _by_claim[claim]
 
 
 def writeable(array: Array) -> bool:
     """Would `array` be writeable if nothing were frozen?"""
-    if array.flags.writeable:
-        return True
+    return array.flags.writeable or _was_writeable(array)
+
+
+@_locked
+def _was_writeable(array: Array) -> bool:
     owner = chain_of(array)[-1]
-    with _lock:
-        frozen = _record_of(owner)
-        if frozen is None:  # or thawed just now by another thread
-            return array.flags.writeable
-        if (flag := frozen.flag_of(array)) is not None:
-            return flag
-        if array.size:
-            low, high = bounds_of(array)
-            if any(start <= low and high <= end for start, end in frozen.read_only):
-                return False
-        return bool(frozen.flag_of(owner))
+    frozen = _record_of(owner)
+    if frozen is None:  # or thawed just now by another thread
+        return array.flags.writeable
+    if (flag := frozen.flag_of(array)) is not None:
+        return flag
+    if array.size:
+        low, high = bounds_of(array)
+        if any(start <= low and high <= end for start, end in frozen.read_only):
+            return False
+    return bool(frozen.flag_of(owner))
 
 
+@_locked
 def writeable_view(array: Array) -> Array:
     """A view that can be written in spite of the freeze."""
-    with _lock:
-        view = array.view()
-        frozen = [link for link in reversed(chain_of(view)) if not link.flags.writeable]
-        try:
-            for link in frozen:
-                _host.thaw(link)
-        finally:
-            for link in frozen:
-                if link is not view:
-                    link.flags.writeable = False
-        return view
+    view = array.view()
+    frozen = [link for link in reversed(chain_of(view)) if not link.flags.writeable]
+    try:
+        for link in frozen:
+            _host.thaw(link)
+    finally:
+        for link in frozen:
+            if link is not view:
+                link.flags.writeable = False
+    return view

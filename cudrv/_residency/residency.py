@@ -5,6 +5,7 @@ import threading
 
 from cudrv import _trace
 from cudrv._errors import Error
+from cudrv._locks import under
 from cudrv._lru import Lease
 from cudrv._residency import everyone
 from cudrv._residency.core import operation
@@ -26,16 +27,19 @@ class Residency(ArrayOperations, WorkOperations, HoldOperations):
     def concerns(self, span: Span) -> bool:
         if not self.holds.ranges.buffers and not self.lost:
             return False
-        if self.must_defer():  # the ranges may be half changed
-            return True
-        with self.lock:
-            lost = any(hold.low < span.high and span.low < hold.high and hold() is not None for hold in self.lost or ())
-            return lost or bool(self.holds.ranges.overlapping(span.low, span.high))
+        return self.must_defer() or under(self.lock, self._concerns, span)  # the ranges may be half changed
+
+    def _concerns(self, span: Span) -> bool:
+        lost = any(hold.low < span.high and span.low < hold.high and hold() is not None for hold in self.lost or ())
+        return lost or bool(self.holds.ranges.overlapping(span.low, span.high))
 
     def still_concerns(self, span: Span) -> bool:
         """`concerns`, once the holds of dead arrays have been buried."""
         self.refresh()
         return self.concerns(span)
+
+    def others_hold_ranges(self) -> bool:
+        return any(other is not self and (other.holds.ranges.buffers or other.lost) for other in everyone)
 
     def refuse_if_elsewhere(self, span: Span) -> None:
         """Called without the lock, since it takes the other states'."""

@@ -96,7 +96,7 @@ class Storage:
     # Copies
 
     def copy(self, buffer: Buffer, pieces: list[Piece], timeline: Timeline, upload: bool, direct: bool = False) -> None:
-        """Every transfer passes here, to be counted."""
+        """Every transfer of the general path passes here, to be counted and traced."""
         start = time.perf_counter() if _trace.on else 0.0
         if direct:
             self.transfer.copy_locked(buffer, pieces[0], upload)
@@ -107,10 +107,10 @@ class Storage:
         for piece in pieces:
             if upload:
                 self.uploads += 1
-                self.bytes_uploaded += piece[1]
+                self.bytes_uploaded += piece.nbytes
             else:
                 self.downloads += 1
-                self.bytes_downloaded += piece[1]
+                self.bytes_downloaded += piece.nbytes
         if start:
             sizes = [piece.nbytes for piece in pieces]
             kind, seconds = "upload" if upload else "download", time.perf_counter() - start

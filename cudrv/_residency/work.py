@@ -18,6 +18,10 @@ class Guests:
         self.nbytes = 0
         self.must_wait = False  # some producer's stream is unknown
 
+    def add(self, ptr: int, nbytes: int, keep: object) -> None:
+        self.arrays.append((ptr, keep))
+        self.nbytes += nbytes
+
 
 class Work(NamedTuple):
     name: str

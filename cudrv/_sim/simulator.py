@@ -16,6 +16,7 @@ from typing import Any
 
 from cudrv._compile.model import Target
 from cudrv._driver.abi import STICKY, Status
+from cudrv._locks import under
 from cudrv._sim.api import FUNCTIONS
 from cudrv._sim.api.outcome import Then
 from cudrv._sim.capture import ExecutableGraph, Graph
@@ -61,23 +62,26 @@ class Simulator:
         self._finalizer.atexit = False  # exit hooks may still have results to fetch
         _instances[id(self)] = self
 
-    def function(self, symbol: str, keep_gil: bool = False) -> Callable[..., int] | None:
+    def function(self, symbol: str) -> Callable[..., int] | None:
         if symbol not in FUNCTIONS:
             return None
         implementation, machine, calls = FUNCTIONS[symbol], self._machine, self.calls
         needs_init, initializes = symbol not in _WORK_BEFORE_INIT, symbol == "cuInit"
 
+        def perform(arguments: tuple[Any, ...]) -> Any:
+            calls[symbol] += 1
+            if self._failures:
+                self._inject_failure(symbol, arguments)
+            if not self._ready and needs_init and (self._inherited or not initializes):
+                raise Refusal(Status.NOT_INITIALIZED)
+            outcome = implementation(machine, *arguments)
+            if initializes:
+                self._ready = True
+            return outcome
+
         def call(*arguments: Any) -> int:
             try:
-                with self._lock:
-                    calls[symbol] += 1
-                    if self._failures:
-                        self._inject_failure(symbol, arguments)
-                    if not self._ready and needs_init and (self._inherited or not initializes):
-                        raise Refusal(Status.NOT_INITIALIZED)
-                    outcome = implementation(machine, *arguments)
-                    if initializes:
-                        self._ready = True
+                outcome = under(self._lock, perform, arguments)
                 if outcome is None:
                     return 0
                 return outcome if isinstance(outcome, int) else self._block(outcome)
@@ -138,15 +142,9 @@ class Simulator:
             return sum(not operation.done for stream in streams for operation in list(stream.queue))
 
     def _block(self, wait: Operation | Then) -> int:
-        operation = wait.operation if isinstance(wait, Then) else wait
-        while True:
-            with self._lock:
-                if advance(operation):
-                    operation.stream.context.check()
-                    if isinstance(wait, Then):
-                        wait.finish()
-                    return 0
+        while not under(self._lock, _finished, wait):
             time.sleep(0)  # locks are not fair, so give other threads their turn
+        return 0
 
     def _inject_failure(self, symbol: str, arguments: Sequence[object]) -> None:
         status = None
@@ -179,6 +177,16 @@ class Simulator:
         if self._ready:
             self._ready, self._inherited = False, True
             self._finalizer.detach()  # nor did the threads that run kernels
+
+
+def _finished(wait: Operation | Then) -> bool:
+    operation = wait.operation if isinstance(wait, Then) else wait
+    if not advance(operation):
+        return False
+    operation.stream.context.check()
+    if isinstance(wait, Then):
+        wait.finish()
+    return True
 
 
 _instances: weakref.WeakValueDictionary[int, Simulator] = weakref.WeakValueDictionary()

@@ -97,11 +97,10 @@ def _find_variables(request: Request, text: str) -> dict[str, bool]:
         code = toolchain.compile_object(stage.source, stage.options, stage.directory, optimize=False)
     found = {}
     for symbol in code.symbols:
-        scopes, rest = ptx.scopes(symbol.name)
-        if symbol.kind == elf.OBJECT and symbol.section and scopes and rest in ("", "E"):
+        if symbol.kind == elf.OBJECT and symbol.section and (name := ptx.variable_name(symbol.name)):
             for declaration in declared:
-                if re.search(rf"\b{re.escape(scopes[-1])}\s*([\[=,]|$)", declaration):
-                    found["::".join(scopes)] = "__constant__" in declaration
+                if re.search(rf"\b{re.escape(name.rpartition('::')[2])}\s*([\[=,]|$)", declaration):
+                    found[name] = "__constant__" in declaration
     return found
 
 

@@ -18,6 +18,7 @@ from cudrv._transfer.ring import Pinned, Ring
 from cudrv._transfer.staging import Piece, chunks, gather, scatter
 
 SMALL_BYTES = 1 << 20
+_PAGE = 4096
 _LOCKED_SHARE = 4  # at most a quarter of the host's memory is page-locked
 
 
@@ -159,8 +160,12 @@ class Transfer:
     def copy_locked(self, block: Used, piece: Piece, upload: bool) -> None:
         timeline = self._direct[not upload]
         self._streams.begin(timeline, block, writes=upload)
-        if upload:
-            self._driver.upload(block.ptr + piece.offset, piece.address, piece.nbytes, timeline.handle)
-        else:
-            self._driver.download(piece.address, block.ptr + piece.offset, piece.nbytes, timeline.handle)
+        # The bus carries a tenth more where the host's side is aligned, and NumPy's arrays start just past a page.
+        head = min(-piece.address % _PAGE, piece.nbytes)
+        for start, nbytes in ((0, head), (head, piece.nbytes - head)):
+            ptr, address = block.ptr + piece.offset + start, piece.address + start
+            if nbytes and upload:
+                self._driver.upload(ptr, address, nbytes, timeline.handle)
+            elif nbytes:
+                self._driver.download(address, ptr, nbytes, timeline.handle)
         timeline.mark()

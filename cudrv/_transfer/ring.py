@@ -1,16 +1,24 @@
 """Large copies, staged through a ring of pinned slots.
 
-One core copies a tenth of what the bus carries, so helper threads move chunks between the host array and the
-slots, while other slots are on the bus. Only the calling thread talks to the driver. A chunk costs about 90 us
-whatever its size, so chunks are large. A copy returns only once the helpers and the bus are idle, also when it
-fails or is interrupted. One copy runs at a time, under the state's lock, which the helpers never take.
+One core copies a seventh of what the bus carries, so several lanes work side by side: the calling thread and
+some helpers. A lane takes the next chunk, and copies between the host array and one of its two slots while the
+other is on the bus. A copy returns only once the lanes and the bus are idle, also when it fails or is interrupted.
+One copy runs at a time, under the state's lock, which the helpers never take.
+
+Every call in a lane hands the GIL over, and waking a thread for it can take 30 us. So lanes make few calls, and
+the more lanes there are the larger their chunks must be. Each slot has a stream, on which the driver can make the
+host's copy too: one call then both waits and copies, with stores that pass the cache by. Only the largest uploads
+do better with `memmove`.
 """
 
+import _thread
+import itertools
+import math
 import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,14 +26,13 @@ import numpy as np
 from cudrv._driver.driver import Driver
 from cudrv._errors import OutOfMemoryError
 from cudrv._host import address_of
-from cudrv._transfer.staging import Piece, chunks, gather, scatter
+from cudrv._locks import under
+from cudrv._transfer.staging import Chunk, Piece, chunks, gather, scatter
 
 SLOT_BYTES = 4 << 20
-_MAX_HELPERS = 10
-_LEAST_CHUNK = 1 << 20
-_CHUNKS_A_HELPER = 2
-
-Chunk = tuple[Piece, int, int]
+_MAX_LANES = 12
+_LEAST_CHUNK = 512 << 10
+_SKEW = 2048  # large arrays start near a page boundary, and a copy between like page offsets is slower
 
 # A finalizer that the collector runs in one of these threads must not wait for the state's lock, whose holder is
 # waiting for that thread.
@@ -48,135 +55,151 @@ class Pinned:
 
 class _Slot(NamedTuple):
     address: int
-    event: int  # of its last trip on the bus
+    stream: int
+
+
+class _Lane:
+    def __init__(self, slots: tuple[_Slot, _Slot]) -> None:
+        self.slots = slots
+        self.working = threading.RLock()  # held while a helper is at work here
 
 
 class _Job:
-    """The host's half of one copy."""
+    """One copy. Emptying `work` ends it."""
 
-    def __init__(self, move: Callable[[Piece, int, int, int], None]) -> None:
-        self._move = move
-        self._results: queue.SimpleQueue[tuple[Chunk, _Slot] | BaseException] = queue.SimpleQueue()
-        self.outstanding = 0  # chunks that were handed out and not yet collected
-        self.cancelled = False
+    def __init__(self, driver: Driver, ptr: int, pieces: list[Piece], size: int, upload: bool) -> None:
+        self._driver, self._ptr = driver, ptr
+        self._upwards = upload
+        self._by_driver = size < SLOT_BYTES
+        self.work = deque(chunks(pieces, size))
+        self.errors: list[Exception] = []
 
-    def perform(self, chunk: Chunk, slot: _Slot) -> None:
+    def _taken(self) -> Iterator[Chunk]:
+        while True:
+            try:
+                chunk = self.work.popleft()
+            except IndexError:
+                return
+            yield chunk
+
+    def run(self, lane: _Lane) -> None:
         try:
-            if not self.cancelled:
-                self._move(*chunk, slot.address)
-            self._results.put((chunk, slot))
+            (self._upload if self._upwards else self._download)(zip(self._taken(), itertools.cycle(lane.slots)))
         except Exception as error:
-            self._results.put(error)
+            self.work.clear()
+            self.errors.append(error)
 
-    def has_result(self) -> bool:
-        return not self._results.empty()
+    def _upload(self, trips: Iterator[tuple[Chunk, _Slot]]) -> None:
+        for (piece, start, nbytes), slot in trips:
+            if not self._copied(piece, slot.address, piece.address + start, nbytes, slot):
+                gather(piece, start, nbytes, slot.address)
+            self._driver.upload(self._ptr + piece.offset + start, slot.address, nbytes, slot.stream)
 
-    def collect(self) -> tuple[Chunk, _Slot]:
-        result = self._results.get()
-        if isinstance(result, BaseException):
-            raise result
-        self.outstanding -= 1
-        return result
+    def _download(self, trips: Iterator[tuple[Chunk, _Slot]]) -> None:
+        earlier = None
+        for trip in trips:
+            (piece, start, nbytes), slot = trip
+            self._driver.download(slot.address, self._ptr + piece.offset + start, nbytes, slot.stream)
+            if earlier is not None:
+                self._unload(*earlier)
+            earlier = trip
+        if earlier is not None:
+            self._unload(*earlier)
+
+    def _unload(self, chunk: Chunk, slot: _Slot) -> None:
+        piece, start, nbytes = chunk
+        if not self._copied(piece, piece.address + start, slot.address, nbytes, slot):
+            scatter(piece, start, nbytes, slot.address)
+
+    def _copied(self, piece: Piece, destination: int, source: int, nbytes: int, slot: _Slot) -> bool:
+        """Wait for the slot's trip on the bus. True if the driver has then made the host's copy as well."""
+        suits = self._by_driver and piece.array is None
+        if suits and self._driver.copy_on_host(destination, source, nbytes, slot.stream):
+            return True
+        self._driver.synchronize_stream(slot.stream)
+        return False
+
+
+def _lanes_for(nbytes: int) -> int:
+    return max(min(len(os.sched_getaffinity(0)), _MAX_LANES, math.isqrt(nbytes // _LEAST_CHUNK)), 1)
 
 
 class Ring:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._stream = 0
         self._memory: list[Pinned] = []
-        self._slots: list[_Slot] = []
-        self._threads: list[threading.Thread] = []
-        self._working: list[threading.Lock] = []  # each helper holds its own while it copies
-        self._tasks: queue.SimpleQueue[tuple[_Job, Chunk, _Slot] | None] = queue.SimpleQueue()
-        self._alone = True  # for this copy, the caller does the host's half too
+        self._streams: list[int] = []
+        self._lanes: list[_Lane] = []
+        self._helpers = 0
+        self._tasks: queue.SimpleQueue[tuple[_Job, _Lane] | None] = queue.SimpleQueue()
 
     def close(self) -> None:
         self._tasks.put(None)
-        while self._threads:
-            self._threads.pop().join()
-        while self._slots:
-            self._driver.destroy_event(self._slots.pop().event)
+        self._lanes.clear()
+        while self._streams:
+            self._driver.destroy_stream(self._streams.pop())
         while self._memory:
             self._memory.pop().close()
-        stream, self._stream = self._stream, 0
-        if stream:
-            self._driver.destroy_stream(stream)
 
-    def _serve(self, working: threading.Lock) -> None:
+    def _serve(self) -> None:
         helpers.add(threading.get_ident())
         while (task := self._tasks.get()) is not None:
-            with working:
-                task[0].perform(*task[1:])
+            with task[1].working:  # a helper that comes late finds no work, and touches nothing
+                task[0].run(task[1])
             del task
         self._tasks.put(None)  # for the next one
         helpers.discard(threading.get_ident())
 
-    def _grow(self, slots: int, threads: int) -> None:
+    def _grow(self, lanes: int) -> None:
         """On demand. With too little memory or no more threads, fewer will do."""
         try:
-            self._stream = self._stream or self._driver.create_stream()
-            while len(self._slots) < slots:
-                if len(self._memory) == len(self._slots):
-                    self._memory.append(Pinned(self._driver, SLOT_BYTES))
-                self._slots.append(_Slot(self._memory[-1].address, self._driver.create_event()))
-            while len(self._threads) < threads:
-                self._working.append(working := threading.Lock())  # first: an interrupted start may yet start it
-                thread = threading.Thread(target=self._serve, args=(working,), name="cudrv-copy", daemon=True)
-                thread.start()
-                self._threads.append(thread)
+            for number in range(len(self._lanes), lanes):
+                while len(self._streams) < 2 * number + 2:
+                    self._streams.append(self._driver.create_stream())
+                if len(self._memory) == number:
+                    self._memory.append(Pinned(self._driver, _SKEW + 2 * SLOT_BYTES))
+                address, (first, second) = self._memory[number].address + _SKEW, self._streams[-2:]
+                self._lanes.append(_Lane((_Slot(address, first), _Slot(address + SLOT_BYTES, second))))
+            while self._helpers < lanes - 1:
+                # Starting a bare thread waits for nothing, so neither a finalizer in it nor shutdown can hang us.
+                _thread.start_new_thread(self._serve, ())
+                self._helpers += 1
         except (OutOfMemoryError, RuntimeError):
             pass
 
     def copy(self, ptr: int, pieces: list[Piece], upload: bool) -> bool:
-        """False, with nothing done, if not even one slot can be made."""
+        """False, with nothing done, if not even one lane can be made."""
         total = sum(piece.nbytes for piece in pieces)
-        wanted = max(min(len(os.sched_getaffinity(0)), _MAX_HELPERS, total // _LEAST_CHUNK), 1)
-        self._grow(2 * wanted, wanted if wanted > 1 else 0)
-        if not self._slots:
+        self._grow(wanted := _lanes_for(total))
+        if not (lanes := self._lanes[: min(wanted, self._helpers + 1)]):
             return False
-        self._alone = wanted == 1 or not self._threads
-        size = min(max(total // (_CHUNKS_A_HELPER * wanted) & -4096, _LEAST_CHUNK), SLOT_BYTES)
-        job = _Job(gather if upload else scatter)
+        largest = SLOT_BYTES if upload else SLOT_BYTES * 3 // 4  # always the driver's, and quicker to start and end
+        size = min(max(total // (2 * len(lanes)) & -4096, _LEAST_CHUNK), largest)
+        job = _Job(self._driver, ptr, pieces, size, upload)
         try:
-            move = self._upload if upload else self._download
-            move(job, ptr, deque(chunks(pieces, size)), self._slots[: 2 * wanted])
-            self._driver.synchronize_stream(self._stream)
+            for lane in lanes[1:]:
+                self._tasks.put((job, lane))
+            job.run(lanes[0])
+            self._come_to_rest(lanes)
+            if job.errors:
+                raise job.errors[0]
         except BaseException:
-            job.cancelled = True
-            for working in self._working:
-                with working:
+            resting = False
+            while not resting:  # a second Ctrl-C must not leave helpers at the caller's memory
+                try:
+                    job.work.clear()
+                    self._come_to_rest(lanes)
+                    resting = True
+                except KeyboardInterrupt:
                     pass
-            self._driver.synchronize_stream(self._stream)
+            job.errors.clear()  # their frames lead back to the job
             raise
         return True
 
-    def _hand_out(self, job: _Job, chunk: Chunk, slot: _Slot) -> None:
-        job.outstanding += 1
-        if self._alone:
-            job.perform(chunk, slot)
-        else:
-            self._tasks.put((job, chunk, slot))
-
-    def _upload(self, job: _Job, ptr: int, work: deque[Chunk], free: list[_Slot]) -> None:
-        driver, on_bus = self._driver, deque[_Slot]()
-        while work or job.outstanding:
-            if work and free and not (self._alone and job.outstanding):
-                self._hand_out(job, work.popleft(), free.pop())
-            elif work and not free and on_bus and driver.staged_done(on_bus[0].event, wait=not job.outstanding):
-                free.append(on_bus.popleft())
-            else:
-                (piece, start, nbytes), slot = job.collect()
-                driver.start_staged(ptr + piece.offset + start, slot.address, nbytes, self._stream, slot.event, True)
-                on_bus.append(slot)
-
-    def _download(self, job: _Job, ptr: int, work: deque[Chunk], free: list[_Slot]) -> None:
-        driver, on_bus = self._driver, deque[tuple[Chunk, _Slot]]()
-        while work or on_bus or job.outstanding:
-            if work and free:
-                (piece, start, nbytes), slot = trip = work.popleft(), free.pop()
-                driver.start_staged(slot.address, ptr + piece.offset + start, nbytes, self._stream, slot.event, False)
-                on_bus.append(trip)
-            elif on_bus and driver.staged_done(on_bus[0][1].event, wait=not job.has_result()):
-                self._hand_out(job, *on_bus.popleft())
-            else:
-                free.append(job.collect()[1])
+    def _come_to_rest(self, lanes: list[_Lane]) -> None:
+        """No chunk is left to take."""
+        for lane in lanes:
+            under(lane.working, lambda: None)
+        for lane in lanes:
+            for slot in lane.slots:
+                self._driver.synchronize_stream(slot.stream)

@@ -17,6 +17,9 @@ class Piece(NamedTuple):
     array: Array | None = None  # set where the elements must be packed: strided, or byte-swapped
 
 
+Chunk = tuple[Piece, int, int]  # a piece, and the start and size of a part of it
+
+
 def _slabs(array: Array, start: int, stop: int) -> Iterator[Array]:
     """Views that together are elements `start` to `stop` of `array`, in C order."""
     if stop - start == array.size:
@@ -59,8 +62,8 @@ def scatter(piece: Piece, start: int, nbytes: int, slot: int) -> None:
             np.copyto(slab, packed)
 
 
-def chunks(pieces: list[Piece], size: int) -> list[tuple[Piece, int, int]]:
-    """Each piece in parts of at most `size` bytes, as (piece, start, nbytes). An element is never split."""
+def chunks(pieces: list[Piece], size: int) -> list[Chunk]:
+    """Each piece in parts of at most `size` bytes. An element is never split."""
     parts = []
     for piece in pieces:
         unit = 1 if piece.array is None else piece.array.itemsize

@@ -100,7 +100,8 @@ def plain_call(scene):
 
 def _open_the_small_path(scene):
     scene.stream.close()
-    scene.update("used", "plain")
+    for _ in range(2):
+        scene.update("used", "plain")
 
 
 @_operation("used", "plain", prepare=_open_the_small_path)

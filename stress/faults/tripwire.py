@@ -16,7 +16,7 @@ FAULTS = {"interrupt": None, "error": Status.INVALID_VALUE, "no memory": Status.
 FAULTS["sticky error"] = Status.ILLEGAL_ADDRESS
 
 _PACKAGE = os.path.dirname(cudrv.__file__) + os.sep
-_RESUME = dis.opmap["RESUME"]
+_START = bytes([dis.opmap["RESUME"], 0])
 
 
 class Tripwire(Meter):
@@ -47,13 +47,13 @@ class Tripwire(Meter):
 
     def _profile(self, frame, event, _argument):
         """CPython looks for signals when a function starts and after a C call, but not when it closes a generator."""
-        if event == "c_return" or (event == "call" and frame.f_code.co_code[frame.f_lasti] == _RESUME):
+        if event == "c_return" or (event == "call" and frame.f_code.co_code.startswith(_START, frame.f_lasti)):
             ours = not self._in_driver and frame.f_code.co_filename.startswith(_PACKAGE)
             if ours and self._due():
                 raise KeyboardInterrupt
 
-    def function(self, symbol, **options):
-        real = super().function(symbol, **options)
+    def function(self, symbol):
+        real = super().function(symbol)
         if symbol.startswith("cuGetError"):
             return self._shielded(real)
 

@@ -12,10 +12,11 @@ from stress import kernels, tuning
 from stress.device import UNBOUNDED
 from stress.law.model import CHUNK, Part, View, call_may_be_refused, chunks, own_bytes, size_class
 from stress.law.world import World, same
-from stress.machine import Machine, count_event, first_step, listening, reached, step
+from stress.machine import MALLOC_LADDER, Machine, count_event, first_step, listening, reached, step
 from stress.neighbour import address_in
 
 SLOTS = 5
+_WARM = 3  # calls, of which the last may take a shortcut
 
 # Repeats are weights. Failures shrink towards the first of each list.
 _WINDOWS = ["whole"] * 8 + ["front", "back", "middle"] * 2 + ["tail", "off by 4", "off by 1", "empty"]
@@ -57,11 +58,7 @@ class BlockError(Exception):
 class LawMachine(Machine):
     steps_per_program = 80
     must_reach = (
-        "malloc/nursery",
-        "malloc/new",
-        "malloc/remote-malloc-failed (cleaning)",
-        "malloc/remote-malloc-failed (purging)",
-        "malloc/remote-malloc-failed (non-recoverable)",
+        *MALLOC_LADDER,
         "evict/pressure",
         "evict/overlap",
         "evict/partial",
@@ -199,19 +196,19 @@ class LawMachine(Machine):
     def call_again(self, effect, x, y, then):
         """Plain arrays have a quick path too. It must notice what is new about others of the same types."""
         others = [(a._replace(dtype=x.dtype), b._replace(dtype=y.dtype)) for a, b in then]
-        for pair in [(x, y), (x, y), *others]:
+        for pair in [(x, y)] * _WARM + others:
             self._call(effect, *map(self.part, pair))
 
     @step(effect=effects, x=dense_views, window=st.sampled_from(["whole", "front", "middle", "back"]))
     def call_again_on_one_array(self, effect, x, window):
         """Overlapping arguments must share memory on the quick paths too."""
-        for _ in range(2):
+        for _ in range(_WARM):
             self._call(effect, self.part(x), self.part(x._replace(window=window)))
 
     @step(effect=effects, nbytes=sizes, others=st.lists(st.tuples(picks, flags), min_size=1, max_size=3))
     def call_on_a_temporary(self, effect, nbytes, others):
         temporary = Part(self.world.create("plain", nbytes), View(0))
-        for pick, written in others * 2:
+        for pick, written in others * _WARM:
             other = self.part(self.resident(pick))
             self._call(effect, *((other, temporary) if written else (temporary, other)))
             self.world.expect_current(temporary, "a plain array")
@@ -286,6 +283,16 @@ class LawMachine(Machine):
     def leave_run(self, depth, failing):
         """Not always the innermost: threads end theirs in any order."""
         self._leave(-1 - depth % len(self.runs), failing)
+
+    @step(effect=effects, slot=slots, windows=st.lists(st.sampled_from(_WINDOWS), min_size=1, max_size=3), x=picks)
+    def run_over_windows(self, effect, slot, windows, x):
+        """A whole block, in which only parts of the array are ever passed."""
+        whole, depth = self._holdable(View(slot)), len(self.runs)
+        self._enter([whole])
+        for window in windows:
+            self._call(effect, self.part(self.resident(x)), self.part(whole.view._replace(window=window)))
+        if len(self.runs) > depth:
+            self._leave(-1, failing=False)
 
     def _use(self, part):
         array, handle = part.array, None

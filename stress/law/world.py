@@ -91,9 +91,6 @@ class World:
         if whole is None:
             whole, kind = data.copy(), "plain" if kind == "device" else kind
             whole.flags.writeable = kind != "read-only"
-        return self.adopt(kind, whole, data)
-
-    def adopt(self, kind, whole, data):
         array = Array(kind, data.view(np.uint8))
         self.reals[array] = Real(whole)
         return array

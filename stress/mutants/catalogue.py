@@ -102,11 +102,11 @@ MUTANTS = [
         "",
     ),
     Mutant(
-        "the quick path parts overlapping arrays",
+        "the small path parts overlapping arrays",
         "law",
-        "_launch/direct.py",
-        "if start < high and low < end:",
-        "if False:",
+        "_launch/small.py",
+        '< n{other}" for other in plain',
+        '< n{other}" for other in ()',
     ),
     Mutant("an inner run thaws", "law", "_residency/freeze.py", "if not frozen.claims:", "if True:"),
     Mutant(

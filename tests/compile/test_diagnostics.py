@@ -1,5 +1,6 @@
 import pytest
 
+from cudrv._cli import info
 from cudrv._compile import diagnostics, nvrtc, toolkit
 from cudrv._compile.cuda import CudaTarget
 from cudrv._compile.program import from_source
@@ -117,14 +118,15 @@ def test_bad_architectures(arch):
 def test_a_missing_nvcc_says_how_to_get_it(build, monkeypatch):
     monkeypatch.setattr(toolkit, "find_nvcc", lambda: None)
     assert "Install the CUDA toolkit" in failure(build, EMPTY, compiler="nvcc")
-    assert "Install the CUDA toolkit" in dict(toolkit.describe())["nvcc"]
+    assert "Install the CUDA toolkit" in info._nvcc()[1]
 
 
 def test_a_missing_nvrtc_says_how_to_get_it(python, output):
     script = """
+    from cudrv._cli import info
     from cudrv._compile import toolkit
     sys.path[:] = [entry for entry in sys.path if not os.path.isdir(os.path.join(entry, "cuda"))]
     toolkit.find_nvrtc = lambda: None
-    print(dict(toolkit.describe())["NVRTC"])
+    print(dict(info._nvrtc())["NVRTC"])
     """
     assert output(python(script)).startswith("NVRTC was not found. Get it with: pip install 'cudrv[cu13]'")

@@ -83,7 +83,8 @@ def test_the_probe_is_portable(cxx):
         status, log = process.run(command, stage.directory)
         assert status == 0, log
         library = ctypes.CDLL(f"{stage.directory}/k.so")
-    row = probe.row_at(ctypes.addressof(ctypes.c_uint64.in_dll(library, probe.kernel_row(0))))
+    count = ctypes.c_uint64.in_dll(library, probe.kernel_row(0)).value
+    row = list((ctypes.c_uint64 * (1 + count)).in_dll(library, probe.kernel_row(0)))
     check_everything(probe.signature(request, "k", row))
 
 
@@ -185,6 +186,12 @@ def test_options_as_people_write_them(build, compiler):
     """
     binary = build(source, options=options, compiler=compiler)
     assert (binary.kernels["k"].signature[0].ctype, binary.prints) == ("short[2]*", False)
+
+
+@pytest.mark.parametrize(("start", "asserts"), [("", True), ("#define NDEBUG", False)])
+def test_a_source_can_turn_its_asserts_off(build, compiler, start, asserts):
+    source = f"{start}\n#include <cassert>\n__global__ void k(int x) {{ assert(x); }}"
+    assert build(source, compiler=compiler).prints == asserts
 
 
 def test_nvcc_takes_host_code(build, needs_nvcc):

@@ -1,5 +1,6 @@
 import pytest
 
+from cudrv._cli import info
 from cudrv._compile import nvrtc, toolkit
 
 COMPLETE = ("cuda_fp16.h", "cccl/cuda/std/version", "crt/mma.h", "curand_kernel.h")
@@ -48,4 +49,4 @@ def test_gaps_are_filled_only_from_the_same_major_version(install, tmp_path):
 def test_the_files_tell_the_version_that_nvrtc_reports(needs_nvrtc):
     library = toolkit.find_nvrtc()
     assert (library.major, library.minor) == nvrtc.version()
-    assert dict(toolkit.describe())["NVRTC"] == f"{library.major}.{library.minor}, {library.path}"
+    assert dict(info._nvrtc())["NVRTC"] == f"{library.major}.{library.minor}, {library.path}"

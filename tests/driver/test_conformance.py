@@ -53,7 +53,7 @@ class Rig:
         config = abi.LaunchConfig(1, 1, 1, threads, 1, 1, shared, stream)
         parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         self.driver.launch(
-            ctypes.byref(config), abi.handle_reference(self.function(name)), ctypes.byref(parameters), stream
+            name, ctypes.byref(config), abi.handle_reference(self.function(name)), ctypes.byref(parameters), stream
         )
 
     def add(self, ptr, amount, stream=None, delay=0, threads=32):

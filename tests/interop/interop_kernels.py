@@ -1,4 +1,7 @@
+import numpy as np
+
 import cudrv
+from cudrv._host import address_of
 
 SOURCE = r"""
 #include <cuda_fp16.h>
@@ -26,3 +29,25 @@ def add(x, y, delay=0, stream=None):
 
 def apply(name, x):
     kernels[name][1, 32](x, len(x))
+
+
+class Other:
+    """An array of another library, which works on a stream of its own and never waits unless it reads."""
+
+    def __init__(self, ptr=None, count=8):
+        self.driver = cudrv.state.get_state()._memory.driver
+        self.stream = self.driver.create_stream()
+        self.ptr, self.count = ptr or self.driver.malloc(4096), count
+
+    def fill(self, value):
+        self.driver.fill(self.ptr, np.float32(value).tobytes(), 4 * self.count, self.stream)
+        return self
+
+    def read(self):
+        out = np.empty(self.count, np.float32)
+        self.driver.download(address_of(out), self.ptr, out.nbytes, self.stream)
+        self.driver.synchronize_stream(self.stream)
+        return out.tolist()
+
+    def __cuda_stream__(self):
+        return 0, self.stream

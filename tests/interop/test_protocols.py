@@ -8,7 +8,7 @@ import weakref
 
 import numpy as np
 import pytest
-from interop_kernels import add, apply
+from interop_kernels import Other, add, apply
 
 import cudrv
 from cudrv._array import export
@@ -20,28 +20,6 @@ from cudrv._residency.operations import work
 pytestmark = pytest.mark.usefixtures("state")
 ONES = np.ones(8, np.float32)
 DELAY = 100_000
-
-
-class Other:
-    """An array of another library, which works on a stream of its own and never waits unless it reads."""
-
-    def __init__(self, ptr=None, count=8):
-        self.driver = cudrv.state.get_state()._memory.driver
-        self.stream = self.driver.create_stream()
-        self.ptr, self.count = ptr or self.driver.malloc(4096), count
-
-    def fill(self, value):
-        self.driver.fill(self.ptr, np.float32(value).tobytes(), 4 * self.count, self.stream)
-        return self
-
-    def read(self):
-        out = np.empty(self.count, np.float32)
-        self.driver.download(address_of(out), self.ptr, out.nbytes, self.stream)
-        self.driver.synchronize_stream(self.stream)
-        return out.tolist()
-
-    def __cuda_stream__(self):
-        return 0, self.stream
 
 
 class WithInterface(Other):

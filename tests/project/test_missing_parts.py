@@ -40,6 +40,24 @@ def test_import_loads_no_driver_and_no_other_library(interpreter):
     assert result.stdout.splitlines() == ["cudrv", "False False"], result.stderr
 
 
+def test_defining_a_kernel_imports_none_of_the_runtime(interpreter):
+    source = f"import sys, cudrv; {KERNEL}; print({{'cudrv.state', 'cudrv._driver', 'json'}} & set(sys.modules))"
+    assert interpreter("-c", source).stdout == "set()\n"
+
+
+@pytest.mark.gpu
+def test_the_head_start_keeps_no_context_of_its_own(interpreter):
+    source = f"""
+import ctypes, cudrv
+{KERNEL}[1, 1]
+state, flags, active = cudrv.state.get_state(), ctypes.c_uint(), ctypes.c_int()
+state.close()
+ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState(state.device.ordinal, ctypes.byref(flags), ctypes.byref(active))
+print(active.value)
+"""
+    assert interpreter("-c", source).stdout == "0\n"
+
+
 def test_no_driver(failure, no_driver):
     message = failure(f"{KERNEL}[1, 1](x)", no_driver, CUDRV_DEVICE=None)
     assert re.match("NoDeviceError .*driver could not be loaded.*Install the driver.*CUDRV_DEVICE=sim", message)
@@ -60,6 +78,20 @@ def test_no_nvrtc(failure, no_nvrtc):
 def test_no_host_compiler_for_the_simulator(failure, variables):
     message = failure(f"{KERNEL}[1, 1](x)", CUDRV_DEVICE="sim", **variables)
     assert re.match(r"CompileError The simulator needs a C\+\+ compiler.*apt install g\+\+.*CXX", message)
+
+
+def test_a_python_built_for_an_old_c_library(failure):
+    """As conda's is."""
+    prelude = """
+import os
+def posix_spawn(*arguments, setsid=False, real=os.posix_spawn, **options):
+    if setsid:
+        raise NotImplementedError("posix_spawn: setsid unavailable on this platform")
+    return real(*arguments, **options)
+os.posix_spawn = posix_spawn
+vars(os).pop("memfd_create", None)
+"""
+    assert failure(f"y = x.copy(); {KERNEL}[1, 1](y); print(y[0])", prelude, CUDRV_DEVICE="sim") == "1.0\n"
 
 
 def test_no_dask(failure):

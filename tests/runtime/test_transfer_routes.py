@@ -10,6 +10,7 @@ from shared_kernels import SHAPE, copy, counting, inc, kernels, ramp
 
 import cudrv
 from cudrv._driver.abi import Status
+from cudrv._transfer import ring
 
 pytestmark = pytest.mark.usefixtures("state")
 
@@ -28,7 +29,7 @@ def sweep(arrays, turns=3):
             inc(a)
 
 
-@pytest.mark.parametrize("nbytes", [1, MIB, MIB + 1, 3 * MIB - 5, 33 * MIB + 3])
+@pytest.mark.parametrize("nbytes", [1, MIB, MIB + 1, 3 * MIB - 5, 33 * MIB + 3, 100 * MIB + 1])
 def test_every_byte_makes_the_round_trip(nbytes):
     a = noise(nbytes)
     d = cudrv.asarray(a)
@@ -38,15 +39,15 @@ def test_every_byte_makes_the_round_trip(nbytes):
 
 
 @pytest.mark.sim
-def test_small_arguments_share_one_copy_each_way_and_start_no_thread(simulator):
-    threads, x, y = set(threading.enumerate()), ramp(1024), ramp(1024)
+def test_small_arguments_share_one_copy_each_way_and_start_no_thread(state, simulator):
+    x, y = ramp(1024), ramp(1024)
     assert simulator.pinned_bytes() == 0
     inc(ramp(1024))
     for_one = simulator.calls.copy()
     kernels["inc_both"][SHAPE](x, y, 1024)
     for symbol in ("cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2"):
         assert simulator.calls[symbol] == 2 * for_one[symbol] > 0
-    assert set(threading.enumerate()) <= threads
+    assert state._memory.storage.transfer._ring._helpers == 0
     assert_array_equal(y - x, 9)
 
 
@@ -84,6 +85,58 @@ def test_large_strided_arrays_are_packed_and_scattered(view_of):
     kernels["copy_bytes"][SHAPE](view_of(source).copy(), cudrv.packed(view_of(target)), nbytes)
     view_of(expected)[...] = view_of(source)
     assert np.array_equal(target, expected)
+
+
+@pytest.mark.parametrize("part", [slice(0, MIB + 4096), slice(MIB + 4096, None)])
+def test_memory_that_another_library_has_partly_locked_is_copied(state, part):
+    a, driver = noise(5 * MIB), state._memory.driver
+    expected, address = a.copy(), a[part].ctypes.data
+    assert driver.host_register(address, a[part].nbytes)
+    try:
+        kernels["inc_byte"][1, 1](a, 7)
+    finally:
+        driver.host_unregister(address)
+    expected[7:8] += 1
+    assert np.array_equal(a, expected)
+
+
+@pytest.mark.gpu
+def test_large_copies_do_not_wait_for_a_kernel_that_does_not_use_their_arrays():
+    source = """__global__ void watch(unsigned long long flag, int* saw) {
+        for (long long start = clock64(); !*saw && clock64() - start < 40000000000;) *saw = *(volatile char*)flag;
+    }"""
+    watch, ones = cudrv.kernel(source, "watch"), np.ones(100 * MIB, np.uint8)
+    other, flags, saw = cudrv.asarray(ones), cudrv.asarray(0 * ones), cudrv.zeros(1, np.int32)
+    address = flags.ptr
+    cudrv.synchronize()
+    watch[1, 1](address, saw)
+    flags[...] = np.asarray(other)
+    assert saw.item() == 1
+
+
+def test_a_second_interrupt_leaves_no_helper_at_the_array(monkeypatch):
+    monkeypatch.setattr(ring.os, "sched_getaffinity", lambda _: {0, 1})
+    d, main, interrupts = cudrv.zeros(4 * MIB, np.uint8), threading.get_ident(), [KeyboardInterrupt] * 2
+    at_work, released, finished = threading.Event(), threading.Event(), []
+
+    def unload(*_):
+        if threading.get_ident() == main:
+            at_work.wait()
+            raise interrupts.pop()
+        at_work.set()
+        finished.append(released.wait(5))
+
+    def under(*arguments, real=ring.under):
+        if interrupts:
+            raise interrupts.pop()
+        released.set()
+        real(*arguments)
+
+    monkeypatch.setattr(ring._Job, "_unload", unload)
+    monkeypatch.setattr(ring, "under", under)
+    with pytest.raises(KeyboardInterrupt):
+        np.asarray(d)
+    assert finished and all(finished)
 
 
 def test_a_large_strided_view_passed_twice_is_written_once():

@@ -1,9 +1,23 @@
-"""Small plain arrays obey every rule on a kernel that has already taken others like them."""
+"""Small plain arrays, and views of held ones, obey every rule on a kernel that has already taken others like them."""
+
+import itertools
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from shared_kernels import CHUNK, SHAPE, chunks, copy, counting, inc, kernels, late_copy, nothing_happens, ramp
+from shared_kernels import (
+    CHUNK,
+    SHAPE,
+    addresses,
+    chunks,
+    copy,
+    counting,
+    inc,
+    kernels,
+    late_copy,
+    nothing_happens,
+    ramp,
+)
 
 import cudrv
 
@@ -102,3 +116,89 @@ def test_a_scratch_block_is_not_reused_while_its_call_still_reads_it():
     kernels["iota"].configure(*SHAPE, stream=cudrv.Stream())(reused, reused.size)
     assert reused[7].item() == 7
     assert (np.asarray(y) == 2).all()
+
+
+WAYS = {
+    "plain": lambda held, device: (ramp(), ramp(), ramp()),
+    "promised": lambda held, device: (cudrv.packed(ramp()), cudrv.readonly(ramp()), cudrv.writeonly(ramp())),
+    "mixed": lambda held, device: (held, ramp(), cudrv.writeonly(device)),
+    "views": lambda held, device: (held[:16], held[16:], device),
+    "a view and a plain array": lambda held, device: (device, held[16:], ramp()),
+    "promises alone": lambda held, device: (cudrv.readonly(held), held, cudrv.writeonly(device)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_repeated_call_leaves_the_general_path(state, monkeypatch, way):
+    held, device = ramp(32), cudrv.asarray(ramp())
+    with cudrv.run(held):
+        for turn in range(5):
+            x, y, out = arguments = WAYS[way](held, device)
+            bare = [getattr(each, "array", each) for each in arguments]
+            expected = np.array(bare[0])[:16] + np.array(bare[1])[:16]
+            if turn == 3:
+                monkeypatch.setattr(state._memory, "call", None)
+            kernels["add"][SHAPE](x, y, out, 16)
+            assert_array_equal(bare[2], expected)
+
+
+def test_calls_of_many_kinds_and_sizes_alternate():
+    wrappers = [np.asarray, cudrv.asarray, cudrv.readonly, cudrv.packed]
+    for n in (3, 700, 64, 5000):
+        for first, second in itertools.product(wrappers, repeat=2):
+            for _ in range(3):
+                kernels["add"][SHAPE](first(ramp(n)), second(2 * ramp(n + 1)), out := np.zeros(n + 2, np.float32), n)
+                assert out.tolist() == [*(3 * ramp(n)), 0, 0]
+
+
+def test_none_and_an_array_alternate():
+    for _ in range(4):
+        assert addresses(ramp(), None)[1] == 0
+        assert addresses(ramp(), ramp())[1] != 0
+
+
+def test_readonly_does_not_vouch_for_a_read_only_array():
+    fixed, other = np.frombuffer(bytes(64), np.float32), cudrv.zeros(16, np.float32)
+    with cudrv.run(fixed, held := ramp()):
+        for _ in range(3):
+            inc(held)
+            kernels["inc_both"][SHAPE](cudrv.readonly(fixed), other, 0)
+        with pytest.raises(ValueError, match="read-only"):
+            kernels["inc_both"][SHAPE](fixed, other, 0)
+
+
+def test_views_are_still_checked():
+    a = np.zeros(64, np.float32)
+    locked = a[:16]
+    locked.flags.writeable = False
+    with cudrv.run(a, locked):
+        for _ in range(3):
+            kernels["inc4"][SHAPE](a[16:], 1)
+        with pytest.raises(ValueError, match="read-only"):
+            kernels["inc4"][SHAPE](locked[4:], 1)
+        with pytest.raises(TypeError, match="int32"):
+            kernels["inc4"][SHAPE](a[16:].view(np.int32), 1)
+        kernels["inc4"][SHAPE](a[17:], 1)  # misaligned in the block
+        kernels["inc4"][SHAPE](a[32:].view(">f4"), 1)
+    assert (a[19], a[20], a[35:36].view(">f4")[0]) == (3, 1, 1)
+
+
+def test_a_new_array_at_a_dead_ones_address_is_not_taken_for_a_view_of_it():
+    memory, out = bytearray(64), cudrv.zeros(16, np.float32)
+    for value in range(4):
+        a = np.frombuffer(memory, np.float32)
+        a[:] = value
+        copy(a[:], out)
+        assert out[0].item() == value
+        cudrv.use(a)
+        for _ in range(2):
+            copy(a[:], out)
+        del a
+
+
+@pytest.mark.parametrize("place", [cudrv.asarray, cudrv.use, np.asarray])
+def test_an_empty_view_is_still_a_null_pointer(place):
+    array = place(ramp())
+    for _ in range(4):
+        assert addresses(array[:4])[0] != 0
+        assert addresses(array[:0])[0] == 0

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from cudrv import _trace
 from cudrv._errors import Error
+from cudrv._locks import Arguments
 from cudrv._residency.core import Core, operation
 from cudrv._residency.model import Buffer, Span
 from cudrv._residency.plan import freed_error
@@ -34,8 +35,8 @@ class Operations(Core):
             raise Error(f"{call} cannot be captured, since it involves the host. Move it out of the capture block.")
 
     @operation
-    def exclusively(self, action: Callable[[], T]) -> T:
-        return action()
+    def exclusively(self, action: Callable[[*Arguments], T], *args: *Arguments) -> T:
+        return action(*args)
 
     @operation
     def refresh(self) -> None:

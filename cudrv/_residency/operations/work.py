@@ -1,14 +1,16 @@
 """Submitting work, with other libraries' arrays too; capturing it; and pinning what it points to."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from cudrv import _trace
 from cudrv._driver.abi import CU_STREAM_LEGACY
 from cudrv._errors import Error
+from cudrv._locks import under
 from cudrv._residency.core import operation
 from cudrv._residency.model import Buffer, Pin, PinKind, Span
-from cudrv._residency.operations.base import Operations
+from cudrv._residency.operations.base import Operations, T
 from cudrv._residency.storage import next_key
 from cudrv._residency.work import Guests, Recording, Work
 from cudrv._streams import Timeline
@@ -27,7 +29,7 @@ class WorkOperations(Operations):
         name, spans, submit, timeline, launches, extras, guests = work
         if timeline is None:
             timeline = self.streams.home if guests is None else self.streams.foreign(next(iter(guests.streams)))
-        if timeline.foreign:
+        if timeline.foreign and timeline.handle not in (guests.streams if guests else ()):
             self._refuse_foreign_capture(name, timeline)
         if _trace.on:
             _trace.emit("op/call", **self.call_fields(name, spans, timeline, launches))
@@ -35,7 +37,7 @@ class WorkOperations(Operations):
             if guests is None:
                 self.calls.call(spans, submit, timeline, extras)
             else:
-                self._call_with_guests(work, timeline, guests)
+                self.with_guests(name, timeline, guests, lambda: self.calls.call(spans, submit, timeline, extras))
         except BaseException as error:
             self._note_failure(error)
             raise
@@ -55,16 +57,20 @@ class WorkOperations(Operations):
             "launches": launches,
         }
 
-    def _call_with_guests(self, work: Work, timeline: Timeline, guests: Guests) -> None:
-        producers = [other for other in map(self.streams.foreign, guests.streams) if other is not timeline]
-        for producer in producers:
-            self._refuse_foreign_capture(work.name, producer)
+    def with_guests(self, name: str, timeline: Timeline, guests: Guests, call: Callable[[], T]) -> T:
+        """Inside an operation: order `call` against the guests' producers, and hold the guests until it is done."""
+        producers = []
+        for handle in guests.streams:
+            self._refuse_foreign_capture(name, producer := self.streams.foreign(handle))
+            if producer is not timeline:
+                producers.append(producer)
         # Arrays that their library has dropped must not pile up behind the GPU.
         while self.guest_calls >= _GUEST_CALLS and self.guest_bytes > _GUEST_BYTES and self.lingering:
             self.finish_oldest()
         for producer in producers:
             timeline.follow(producer, producer.advance())
-        table, entries = self.lru.table, list[_RemoteArray]()
+        table = self.lru.table
+        entries: list[_RemoteArray] = []
 
         def let_go() -> None:
             self.guest_calls -= 1
@@ -79,7 +85,7 @@ class WorkOperations(Operations):
                 entry.key = next_key()
                 table._insert_unmanaged(entry, ptr)
                 entries.append(entry)
-            self.calls.call(work.spans, work.submit, timeline, work.extras)
+            result = call()
         finally:
             self.guest_calls += 1
             self.guest_bytes += guests.nbytes
@@ -90,6 +96,7 @@ class WorkOperations(Operations):
         if guests.must_wait:
             timeline.wait(timeline.tick)
             self.catch_up()
+        return result
 
     def _record(self, recording: Recording, work: Work) -> None:
         if work.guests is not None:
@@ -114,12 +121,14 @@ class WorkOperations(Operations):
         recording.steps.append((work, pointers, [buffer for buffer, _ in places]))
 
     def set_recording(self, thread: int, recording: Recording | None) -> None:
-        with self.lock:
+        def change() -> None:
             if recording is None:
                 self.recordings.pop(thread, None)
             else:
                 self.recordings[thread] = recording
             self.update_quick()
+
+        under(self.lock, change)
 
     # Pins
 

@@ -112,6 +112,23 @@ def cuMemcpyDtoDAsync_v2(machine: Machine, destination: int, source: int, size: 
     return machine.enqueue(stream, Copy(destination, source, size, regions))
 
 
+def cuMemcpyAsync(machine: Machine, destination: int, source: int, size: int, handle: int) -> Outcome:
+    """From host to host, which blocks."""
+    stream = machine.stream(handle)
+    if not size:
+        return None
+    for address in (destination, source):
+        region = machine.memory.find(address)
+        require(not (region and region.kind is Kind.REGISTERED and address + size > region.start + region.size))
+        _locked_region(machine, address, size, written=address == destination)
+        _check_pageable(stream, address)
+
+    def copy() -> None:
+        ctypes.memmove(destination, source, size)
+
+    return Then(stream.mark(), copy)
+
+
 def cuMemsetD8Async(machine: Machine, destination: int, value: int, count: int, handle: int) -> Outcome:
     return _fill(machine, destination, value, 1, count, handle)
 

@@ -1,0 +1,24 @@
+"""What goes into a build. It stands apart from `model`, since defining a kernel needs nothing else."""
+
+from typing import NamedTuple
+
+
+class Request(NamedTuple):
+    """One translation unit, as it stood when the user asked for it."""
+
+    source: str
+    path: str | None  # absolute; None for text
+    names: tuple[str, ...]
+    options: tuple[str, ...]
+    include_dirs: tuple[str, ...]
+    compiler: str
+    headers: tuple[tuple[str, str], ...]  # every user header reached: absolute path and text
+    certain: bool  # False where `headers` may be incomplete, which rules out the disk cache
+    links: tuple[tuple[str, str, str], ...] = ()  # includer ("" is the source), operand as spelt, header
+    preincludes: tuple[str, ...] = ()  # operands, from -include options
+    nonce: str = ""  # keeps uncertain requests apart, since equal text does not make them equal
+
+    @property
+    def label(self) -> str:
+        """What messages and `__FILE__` call the source."""
+        return self.path or "<kernel>"

@@ -1,0 +1,39 @@
+"""A head start for the driver, which takes several times as long to start as cudrv takes to import.
+
+Failures are ignored here: the state makes the same calls again, and reports them.
+"""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Iterator
+
+SONAME = "libcuda.so.1"  # the unversioned name may be a link stub
+
+# Imports beside the driver's first steps slow it by 10 to 20 ms. Later ones cost it next to nothing.
+_UNDISTURBED_SECONDS = 0.05
+
+
+@contextlib.contextmanager
+def head_start(ordinal: int | None) -> Iterator[None]:
+    """Start the driver on another thread, and the device's context too unless there is a device to choose."""
+    count, device, context = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
+
+    def start() -> None:
+        if library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count)):
+            return
+        if (ordinal is not None or count.value == 1) and not library.cuDeviceGet(ctypes.byref(device), ordinal or 0):
+            library.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+
+    thread = threading.Thread(target=start, name="cudrv-start")
+    try:
+        with contextlib.suppress(OSError, RuntimeError):  # no driver; or no thread, as in an exit hook
+            library = ctypes.CDLL(SONAME)
+            thread.start()
+            thread.join(_UNDISTURBED_SECONDS)
+        yield
+    finally:
+        if thread.is_alive():
+            thread.join()
+        if context.value:
+            library.cuDevicePrimaryCtxRelease_v2(device)
