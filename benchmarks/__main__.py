@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import re
 import sys
 import time
 from importlib import metadata, util
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import cudrv
 from benchmarks import allocation, harness, jobs, launches, plain_calls, report, startup, steadiness, transfers
-from cudrv._driver.api import show_version
+from cudrv._compile.arch import show_driver
 
 ROWS = {row.key: row for group in (launches, allocation, plain_calls, transfers, jobs, startup) for row in group.ROWS}
 PACKAGES = ("numpy", "cupy", "torch", "numba-cuda", "cuda-core", "pycuda", "rmm")
@@ -21,7 +22,10 @@ def machine() -> dict[str, object]:
     installed = {(each.name or "").lower().replace("_", "-"): each.version for each in metadata.distributions()}
     return {
         "device": cudrv.device().name,
-        "driver": show_version(cudrv.state.get_state()._memory.driver.api.version),
+        "driver": show_driver(cudrv.state.get_state()._memory.driver.api.version),
+        "processor": next(
+            iter(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())), platform.machine()
+        ),
         "cores": len(os.sched_getaffinity(0)),
         "python": platform.python_version(),
         "packages": {

@@ -2,6 +2,7 @@
 
 import gc
 import importlib.util
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -38,6 +39,7 @@ class Row:
     targets: list[Target] = field(default_factory=list)
     nbytes: int | None = None  # moved in a unit of work, where a rate says more than a time
     warm_up: int = 1
+    patience: float = math.inf  # after three rounds, a peer that has used this many seconds sits the rest out
     contenders: list[Contender] = field(default_factory=list)
 
     def add(self, name: str, role: Role, module: str | None = None) -> Callable[[Callable[[], Iterator[Round]]], Any]:
@@ -83,10 +85,14 @@ def measure(row: Row) -> dict[str, Any]:
                 raise
             absent[contender.name] = f"failed: {type(error).__name__}: {error}"[:300]
     samples: dict[str, list[float]] = {name: [] for name in rounds}
-    names = list(rounds)
+    names, spent = list(rounds), dict.fromkeys(rounds, 0.0)
+    peers = {contender.name for contender in row.contenders if contender.role == "peer"}
     for turn in range(row.rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            samples[name].append(rounds[name]())
+            if turn < 3 or name not in peers or spent[name] < row.patience:
+                began = time.perf_counter()
+                samples[name].append(rounds[name]())
+                spent[name] += time.perf_counter() - began
     results = {}
     for name, role, _, _ in row.contenders:
         if name in rounds:
@@ -109,7 +115,7 @@ def measure(row: Row) -> dict[str, Any]:
 
 def _summary(seconds: list[float]) -> dict[str, Any]:
     low, median, high = statistics.quantiles(seconds, method="inclusive") if len(seconds) > 1 else seconds * 3
-    return {"median": median, "quartiles": [low, high]}
+    return {"median": median, "quartiles": [low, high], "samples": seconds}
 
 
 def _judge(target: Target, results: dict[str, dict[str, Any]]) -> dict[str, Any] | None:

@@ -6,7 +6,7 @@ import tempfile
 import numpy as np
 
 import cudrv
-from benchmarks import peers
+from benchmarks import by_hand, peers
 from benchmarks.harness import Row, timed
 from benchmarks.peers import BLOCK, blocks, ours, same
 from benchmarks.transfers import limited
@@ -102,6 +102,20 @@ def _():
     yield from _checked(job, _diffused)
 
 
+@heat.add("cuda.core", "peer", "cuda.core")
+def _():
+    from cuda.core import LaunchConfig, launch
+
+    (_, stream, module), hands = peers.core(), by_hand.core()
+    diffuse, config, side = module.get_kernel("diffuse"), LaunchConfig(grid=GRID, block=BLOCK), np.int32(SIDE)
+
+    def job():
+        u, v = hands.sent(START), hands.sent(START)
+        return hands.fetched(_alternate(lambda old, new: launch(stream, config, diffuse, old, new, side), u, v), START)
+
+    yield from _checked(job, _diffused)
+
+
 FRAMES, PIXELS = 16, 4096 * 4096
 stack = Row("stack", "Calibrate 16 memory-mapped big-endian 4096 x 4096 images, under a limit of 256 MiB", rounds=3)
 
@@ -157,6 +171,19 @@ def _():
         dark, gain = from_numpy(dark).cuda(), from_numpy(gain).cuda()
         for frame, result in zip(raw, out, strict=True):
             from_numpy(result).copy_(from_numpy(frame.astype(np.uint16)).cuda().float().sub_(dark).mul_(gain))
+
+    yield from _calibrating(job)
+
+
+@by_hand.add_each(stack, launches=True)
+def _(hands):
+    def job(raw, dark, gain, out):
+        dark, gain, page = hands.sent(dark), hands.sent(gain), hands.empty_like(out[0])
+        image = hands.empty_like(np.empty(PIXELS, np.uint16))
+        for frame, result in zip(raw, out, strict=True):
+            hands.put(image, np.asarray(frame, np.uint16))
+            hands.launch("calibrate", image, dark, gain, page, PIXELS)
+            hands.get(page, result)
 
     yield from _calibrating(job)
 

@@ -3,15 +3,13 @@
 import ctypes
 import subprocess
 import tempfile
-from pathlib import Path
 
 import numpy as np
 
 import cudrv
 from benchmarks import peers
 from benchmarks.harness import Row, Target, timed
-from benchmarks.peers import BLOCK, ours, same, synchronize
-from cudrv._driver import abi
+from benchmarks.peers import BLOCK, ours, same, synchronize, traced
 
 N, GRID, LAUNCHES = 1024, 4, 500
 X, Y = peers.random(N), peers.random(N)
@@ -46,7 +44,7 @@ def _our_loop(x, y, out):
 
 
 @launch.add("cudrv", "ours")
-def _():
+def _on_device_arrays():
     x, y, out = _device_arrays()
     yield _our_loop(x, y, out)
     same(out, X + Y)
@@ -81,16 +79,7 @@ def _():
 
 @launch.add("cudrv, tracing to a file", "ours")
 def _():
-    x, y, out = _device_arrays()
-    loop = _our_loop(x, y, out)
-    with tempfile.TemporaryDirectory() as directory:
-
-        def one_round():
-            with cudrv.tracing(Path(directory, "trace.jsonl")):
-                return loop()
-
-        yield one_round
-    same(out, X + Y)
+    yield from traced(_on_device_arrays())
 
 
 def _cupy_loop(x, y, out, count):
@@ -184,12 +173,9 @@ def _():
 
 def _raw_launch():
     """The driver's function with its arguments prebuilt, and what keeps them alive."""
-    arrays, memory = _device_arrays(), cudrv.state.get_state()._memory
+    arrays = _device_arrays()
     values = [*(ctypes.c_uint64(array.ptr) for array in arrays), ctypes.c_int(N)]
-    config = abi.LaunchConfig(GRID, 1, 1, BLOCK, 1, 1, 0, memory.streams.home.handle)
-    function = ours["add"]._cache().bound.function.reference
-    arguments = (ctypes.byref(config), function, ctypes.byref((ctypes.c_void_p * 4)(*map(ctypes.addressof, values))))
-    return memory.driver.launch_unbound, arguments, (arrays, values)
+    return *peers.bare_launch("add", GRID, values), (arrays, values)
 
 
 @launch.add("bare ctypes", "limit")
@@ -320,6 +306,22 @@ def _():
             torch.add(x, y, out=out)
     yield _replays(captured.replay)
     same(out.cpu(), X + Y)
+
+
+@graph.add("cuda.core", "peer", "cuda.core")
+def _():
+    from cuda.core import LaunchConfig
+    from cuda.core import launch as core_launch
+
+    (device, stream, module), arrays = peers.core(), _device_arrays()
+    add, config, pointers = module.get_kernel("add"), LaunchConfig(grid=GRID, block=BLOCK), [a.ptr for a in arrays]
+    synchronize()
+    builder = device.create_graph_builder().begin_building()
+    for _ in range(KERNELS):
+        core_launch(builder, config, add, *pointers, np.int32(N))
+    captured = builder.end_building().complete()
+    yield _replays(lambda: captured.launch(stream))
+    same(arrays[2], X + Y)
 
 
 ROWS = [launch, tensors, graph]

@@ -1,12 +1,18 @@
 """Starting each peer on the primary context, and giving it a kernel as its own manual does."""
 
 import atexit
+import ctypes
 import functools
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import cudrv
+from benchmarks.harness import Round
+from cudrv._driver import abi
 
 SOURCE = r"""
 #define INDEX (blockIdx.x * (long long)blockDim.x + threadIdx.x)
@@ -51,6 +57,27 @@ def same(found: Any, expected: Any) -> None:
 def synchronize() -> None:
     """Every library's work, since all share the primary context."""
     cudrv.state.get_state()._memory.driver.synchronize_context()
+
+
+def traced(session: Iterator[Round]) -> Iterator[Round]:
+    """One of our contenders, with each round written to a trace file."""
+    with tempfile.TemporaryDirectory() as directory:
+        for untraced in session:
+
+            def one_round(untraced: Round = untraced) -> float:
+                with cudrv.tracing(Path(directory, "trace.jsonl")):
+                    return untraced()
+
+            yield one_round
+
+
+def bare_launch(name: str, grid: int, values: list[Any]) -> tuple[Any, tuple[Any, ...]]:
+    """The driver's function, and its first three arguments. The caller keeps the ctypes `values` alive."""
+    memory = cudrv.state.get_state()._memory
+    config = abi.LaunchConfig(grid, 1, 1, BLOCK, 1, 1, 0, memory.streams.home.handle)
+    parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    function = ours[name]._cache().bound.function.reference
+    return memory.driver.launch_unbound, (ctypes.byref(config), function, ctypes.byref(parameters))
 
 
 @functools.cache
@@ -113,4 +140,16 @@ def numba() -> Any:
         if 0 < i // n < n - 1 and 0 < i % n < n - 1:
             following[i] = u[i] + np.float32(0.2) * (u[i - 1] + u[i + 1] + u[i - n] + u[i + n] - np.float32(4) * u[i])
 
-    return cuda, {"add": add, "axpy": axpy, "diffuse": diffuse}
+    @cuda.jit
+    def increment(x, n):
+        i = cuda.grid(1)
+        if i < n:
+            x[i] += np.float32(1)
+
+    @cuda.jit
+    def calibrate(raw, dark, gain, out, n):
+        i = cuda.grid(1)
+        if i < n:
+            out[i] = (np.float32(raw[i]) - dark[i]) * gain[i]
+
+    return cuda, {"add": add, "axpy": axpy, "diffuse": diffuse, "increment": increment, "calibrate": calibrate}

@@ -1,5 +1,6 @@
 """NumPy in and out: out = 2 x + y, into an array that exists."""
 
+import ctypes
 import functools
 
 import numpy as np
@@ -7,7 +8,8 @@ import numpy as np
 import cudrv
 from benchmarks import peers
 from benchmarks.harness import Row, Target, timed
-from benchmarks.peers import BLOCK, blocks, ours, same
+from benchmarks.peers import BLOCK, blocks, ours, same, traced
+from cudrv._host import bytes_at
 
 
 def _cudrv(x, y, out):
@@ -61,6 +63,24 @@ def _pycuda(x, y, out):
     return call
 
 
+def _core(x, y, out):
+    from cuda.core import Buffer, LaunchConfig, launch
+
+    device, stream, module = peers.core()
+    axpy, config = module.get_kernel("axpy"), LaunchConfig(grid=blocks(x.size), block=BLOCK)
+    allocate, a, n = device.memory_resource.allocate, np.float32(2), np.int32(x.size)
+
+    def call():
+        on_x, on_y, result = (allocate(x.nbytes, stream=stream) for _ in range(3))
+        on_x.copy_from(Buffer.from_handle(x.ctypes.data, x.nbytes), stream=stream)
+        on_y.copy_from(Buffer.from_handle(y.ctypes.data, y.nbytes), stream=stream)
+        launch(stream, config, axpy, a, on_x, on_y, result, n)
+        result.copy_to(Buffer.from_handle(out.ctypes.data, out.nbytes), stream=stream)
+        stream.sync()
+
+    return call
+
+
 def _row(key, size, n, calls, rounds, targets):
     row = Row(key, f"NumPy in and out, axpy on 3 x {size}", rounds, targets)
     inputs = functools.cache(lambda: (peers.random(n), peers.random(n)))
@@ -80,7 +100,32 @@ def _row(key, size, n, calls, rounds, targets):
     row.add("cudrv", "ours")(functools.partial(session, _cudrv))
     for name, make_call in {"CuPy": _cupy, "PyTorch": _torch, "Numba": _numba, "PyCUDA": _pycuda}.items():
         row.add(name, "peer", make_call.__name__[1:])(functools.partial(session, make_call))
+    row.add("cuda.core", "peer", "cuda.core")(functools.partial(session, _core))
+    if calls > 1:
+        row.add("cudrv, tracing to a file", "ours")(lambda: traced(session(_cudrv)))
+        row.add("bare ctypes", "limit")(functools.partial(session, _bare))
     return row
+
+
+def _bare(x, y, out):
+    """One copy each way through pinned memory, with no checks and nothing to look up."""
+    memory = cudrv.state.get_state()._memory
+    functions, stream = memory.driver.api.functions, memory.streams.home.handle
+    upload, download = functions["cuMemcpyHtoDAsync_v2"], functions["cuMemcpyDtoHAsync_v2"]
+    block, staged, nbytes = cudrv.empty(3 * x.size, np.float32), memory.driver.host_malloc(3 * x.nbytes), x.nbytes
+    ptr, (to_x, to_y, result) = block.ptr, bytes_at(staged, 3 * nbytes).view(np.float32).reshape(3, -1)
+    values = [ctypes.c_float(2), *(ctypes.c_uint64(ptr + i * nbytes) for i in range(3)), ctypes.c_int(x.size)]
+    launch, arguments = peers.bare_launch("axpy", blocks(x.size), values)
+
+    def call(_alive=(block, values)):
+        to_x[...], to_y[...] = x, y
+        upload(ptr, staged, 2 * nbytes, stream)
+        launch(*arguments, None)
+        download(staged + 2 * nbytes, ptr + 2 * nbytes, nbytes, stream)
+        functions["cuStreamSynchronize"](stream)
+        out[...] = result
+
+    return call
 
 
 ROWS = [

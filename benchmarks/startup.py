@@ -18,6 +18,16 @@ from cudrv import embed
 
 SOURCE = 'extern "C" __global__ void twice(float* x) { x[threadIdx.x] *= 2; }'
 FLOOR = "import NumPy, make a context"
+WITH_NUMBA = """
+import warnings, numpy
+numpy.row_stack = numpy.vstack
+from numba import cuda
+warnings.simplefilter("ignore")
+
+@cuda.jit(cache=True)
+def twice(x):
+    x[cuda.threadIdx.x] *= 2
+"""
 SCRIPTS = {
     ("cudrv", "ours", None): 'import cudrv; cudrv.kernel(SOURCE, "twice")[1, 32](x)',
     ("cudrv, embedded", "ours", None): "import embedded; embedded.twice[1, 32](x)",
@@ -29,6 +39,17 @@ SCRIPTS = {
         "import pycuda.autoinit, pycuda.driver; from pycuda.compiler import SourceModule; "
         'SourceModule(SOURCE, no_extern_c=True).get_function("twice")(pycuda.driver.InOut(x), block=(32, 1, 1))'
     ),
+    ("cuda.core", "peer", "cuda.core"): (
+        "from cuda.core import Buffer, Device, LaunchConfig, Program, ProgramOptions, launch; "
+        "from cuda.core.utils import FileStreamProgramCache; "
+        "device = Device(); device.set_current(); stream = device.create_stream(); "
+        'program = Program(SOURCE, code_type="c++", options=ProgramOptions(arch=f"sm_{device.arch}")); '
+        'twice = program.compile("cubin", cache=FileStreamProgramCache("core")).get_kernel("twice"); '
+        "host, d = Buffer.from_handle(x.ctypes.data, x.nbytes), device.allocate(x.nbytes, stream=stream); "
+        "d.copy_from(host, stream=stream); launch(stream, LaunchConfig(grid=1, block=32), twice, d); "
+        "d.copy_to(host, stream=stream); stream.sync()"
+    ),
+    ("Numba", "peer", "numba"): "import with_numba; with_numba.twice[1, 32](x)",
     (FLOOR, "limit", None): (
         'import ctypes; cuda = ctypes.CDLL("libcuda.so.1"); context = ctypes.c_void_p(); '
         "x *= 2 + cuda.cuInit(0) + cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)"
@@ -37,7 +58,8 @@ SCRIPTS = {
 start = Row(
     "start",
     "Process start to first result, warm cache",
-    rounds=9,
+    rounds=25,
+    patience=1,
     targets=[Target("cudrv", (FLOOR,), 1.1), Target("cudrv, embedded", (FLOOR,), 1.1)],
 )
 
@@ -50,6 +72,7 @@ def _starting(script):
     path = os.pathsep.join(filter(None, [str(package.parent), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as directory:
         Path(directory, "twice.cu").write_text(SOURCE)
+        Path(directory, "with_numba.py").write_text(WITH_NUMBA)
         arch = "sm_{}{}".format(*cudrv.device().compute_capability)
         embed.write(Path(directory, "twice.cu"), ["twice"], Path(directory, "embedded.py"), arch=[arch])
 

@@ -63,21 +63,27 @@ def table_sizes():
 
 
 def collection_share(seconds=5):
-    collecting = []
+    """Over whole periods, from the start of one full collection to the start of a later one."""
+    began, spent, periods = 0.0, 0.0, []
 
-    def note(phase, _info):
-        collecting.append(time.perf_counter() * (1 if phase == "stop" else -1))
+    def note(phase, info):
+        nonlocal began, spent
+        if phase == "stop":
+            spent += time.perf_counter() - began
+        else:
+            began = time.perf_counter()
+            if info["generation"] == 2:
+                periods.append((began, spent))
 
     with limited(4 << 20) as state, state:
-        arrays = [cudrv.zeros(1 << 18, np.float32) for _ in range(16)]
         gc.callbacks.append(note)
-        start = time.perf_counter()
-        while time.perf_counter() - start < seconds:
+        arrays = [cudrv.zeros(1 << 18, np.float32) for _ in range(16)]
+        while periods[-1][0] - periods[0][0] < seconds:
             for array in arrays:
                 ours["increment"].over(array.size)(array, array.size)
-        share = sum(collecting) / (time.perf_counter() - start)
         gc.callbacks.remove(note)
-        return {"per cent": round(100 * share, 2), "evictions": cudrv.stats().evictions}
+        elapsed, collecting = np.subtract(periods[-1], periods[0])
+        return {"per cent": round(100 * collecting / elapsed, 2), "evictions": cudrv.stats().evictions}
 
 
 def size_classes(allocations=5000):

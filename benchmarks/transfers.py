@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 
 import cudrv
-from benchmarks import peers
+from benchmarks import by_hand, peers
 from benchmarks.harness import Row, Target, timed
 from benchmarks.peers import BLOCK, blocks, ours, same, synchronize
 from cudrv._host import bytes_at
@@ -26,8 +26,8 @@ def _targets(over_peers, of_pinned):
     ]
 
 
-upload = Row("upload", "Upload 1 GiB from an ordinary array, never seen before", 5, _targets(4, 0.85), GIB)
-download = Row("download", "Download 1 GiB into an existing array", 5, _targets(2.3, 0.8), GIB)
+upload = Row("upload", "Upload 1 GiB from an ordinary array, never seen before", 9, _targets(4, 0.85), GIB, patience=1)
+download = Row("download", "Download 1 GiB into an existing array", 9, _targets(2.3, 0.8), GIB, patience=0.5)
 fresh = Row("fresh", "Download 1 GiB into a fresh array", 3, nbytes=GIB)
 
 
@@ -167,44 +167,19 @@ def _():
     yield from _fetching(torch.from_numpy(data()).cuda().cpu)
 
 
-@upload.add("Numba", "peer", "numba")
-def _():
-    yield from _uploading(peers.numba()[0].to_device, lambda array: array.copy_to_host())
+@by_hand.add_each(upload)
+def _(hands):
+    yield from _uploading(hands.sent, lambda block: hands.fetched(block, data()))
 
 
-@download.add("Numba", "peer", "numba")
-def _():
-    yield from _downloading(peers.numba()[0].to_device(data()).copy_to_host)
+@by_hand.add_each(download)
+def _(hands):
+    yield from _downloading(functools.partial(hands.get, hands.sent(data())))
 
 
-@upload.add("PyCUDA", "peer", "pycuda")
-def _():
-    driver, _ = peers.pycuda()
-
-    def send(source):
-        block = driver.mem_alloc(source.nbytes)
-        driver.memcpy_htod(block, source)
-        return block
-
-    yield from _uploading(send, lambda block: driver.from_device_like(block, data()))
-
-
-@download.add("PyCUDA", "peer", "pycuda")
-def _():
-    driver, _ = peers.pycuda()
-    source = driver.mem_alloc(GIB)
-    driver.memcpy_htod(source, data())
-    yield from _downloading(lambda out: driver.memcpy_dtoh(out, source))
-
-
-@upload.add("RMM", "peer", "rmm")
-def _():
-    from rmm import DeviceBuffer
-
-    yield from _uploading(
-        lambda source: DeviceBuffer.to_device(source.view(np.uint8)),
-        lambda block: block.copy_to_host().view(np.float32),
-    )
+@by_hand.add_each(fresh)
+def _(hands):
+    yield from _fetching(functools.partial(hands.fetched, hands.sent(data()), data()))
 
 
 @contextmanager
@@ -250,7 +225,8 @@ BOTH_WAYS = "pinned, both ways at once"
 sweep = Row(
     "sweep",
     "Update 16 x 128 MiB in place, under a limit of 512 MiB",
-    rounds=3,
+    rounds=7,
+    patience=3,
     targets=[Target("cudrv", ("CuPy",), 1 / 4), Target("cudrv", (BOTH_WAYS,), 1 / 0.8, goal=True)],
     nbytes=ARRAYS * EACH * 4,
 )
@@ -325,6 +301,18 @@ def _():
     from torch import from_numpy
 
     yield from _sweeping(lambda array: from_numpy(array).copy_(from_numpy(array).cuda().add_(1)), synchronize, _nothing)
+
+
+@by_hand.add_each(sweep, launches=True)
+def _(hands):
+    page = hands.empty_like(np.empty(EACH, np.float32))
+
+    def update(array):
+        hands.put(page, array)
+        hands.launch("increment", page, EACH)
+        hands.get(page, array)
+
+    yield from _sweeping(update, synchronize, _nothing)
 
 
 @sweep.add(BOTH_WAYS, "limit")
