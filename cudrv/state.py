@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Self, TypeVar
 
-from cudrv import _config, _device, _kernels, _trace
+from cudrv import _config, _device, _kernels, _trace, _workers
 from cudrv._compile import builds
 from cudrv._driver import libcuda
 from cudrv._driver.abi import Library
@@ -101,6 +101,7 @@ class State:
         _open.add(self)
         memory, kernels = self._memory, self.kernel_table
         weakref.finalize(self, _orphans.append, lambda: _close(memory, kernels)).atexit = False
+        _workers.at_forked_exit(_deliver_all)
         self._memory.announce()
         self._apply(settings)
         self.kernel_table.start_waiting()
@@ -224,8 +225,14 @@ def _at_exit() -> None:
 
     Queued work is waited for only if results or printf output depend on it. The driver frees the rest.
     """
+    try:
+        _deliver_all()
+    finally:
+        sinks.finish([memory.counters() for memory in everyone])
+
+
+def _deliver_all() -> None:
     with contextlib.ExitStack() as steps:  # so that one state's failure costs no other its results
-        steps.callback(lambda: sinks.finish([memory.counters() for memory in everyone]))
         for memory in everyone:
             steps.callback(_deliver, memory)
 

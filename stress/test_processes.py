@@ -157,6 +157,43 @@ def test_exit_delivers_what_a_hook_from_before_the_first_launch_writes(output, t
     assert np.fromfile(tmp_path / "results", np.int32).tolist() == [1, 1]
 
 
+def test_exit_hooks_that_follow_ours_still_reach_a_file(python, tmp_path):
+    first = "import atexit\natexit.register(lambda: (held[1:].fill(7), bump(mapped), graph.launch(), bump(held)))\n"
+    rest = """
+        held = cudrv.use(mapped := np.memmap("results", np.int32, "w+", shape=2))
+        with cudrv.capture() as graph:
+            bump(mapped)
+        bump(bump(mapped))
+    """
+    result = python(first + PRELUDE + textwrap.dedent(rest))
+    assert (result.returncode, result.stderr) == (0, "")
+    assert np.fromfile(tmp_path / "results", np.int32).tolist() == [5, 10]
+
+
+@pytest.mark.parametrize(
+    ("method", "on_import"), [("spawn", False), ("fork", False), ("forkserver", False), ("forkserver", True)]
+)
+def test_a_worker_delivers_results_to_a_file(output, tmp_path, method, on_import):
+    output(f"""
+        import multiprocessing
+
+        def work():
+            cudrv.use(mapped := np.memmap("results", np.int32, "w+", shape=2))
+            bump(mapped)
+            # A thread that outlives the worker's function, which the worker waits for after its finalizers.
+            threading.Timer(0.2, bump, [mapped]).start()
+
+        if __name__ == "__main__":
+            multiprocessing.set_forkserver_preload([])
+            worker = multiprocessing.get_context({method!r}).Process(target=work)
+            worker.start()
+            worker.join()
+        elif {on_import}:
+            cudrv.device()
+    """)
+    assert np.fromfile(tmp_path / "results", np.int32).tolist() == [2, 2]
+
+
 @pytest.mark.parametrize("start", ["bump(np.zeros(2, np.int32))", "cudrv.state.get_state()"])
 def test_a_finalizer_at_shutdown_can_still_call(output, start):
     printed = output(f"""

@@ -17,7 +17,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from cudrv import _trace
 from cudrv._config import show_bytes
 from cudrv._errors import CudaError, Error
-from cudrv._locks import let_go
+from cudrv._locks import Arguments, let_go
 from cudrv._residency import everyone, freeze
 from cudrv._residency.calls import Calls
 from cudrv._residency.holds import Holds, holds_of
@@ -48,9 +48,11 @@ def operation(method: Callable[Concatenate[C, P], T]) -> Callable[Concatenate[C,
             raise reentered()
         try:
             self.acquire()
-            if self.dead or self.lingering or self.driver.fault:
+            if self.dead or self.lingering or self.driver.fault or not self.quick:
                 self.catch_up()
             result = method(self, *args, **kwargs)
+            if self.exiting:
+                self.write_back_outliving()
             self.release_lock()
         except BaseException as error:
             self.abort(error)
@@ -76,6 +78,7 @@ class Core:
         self.recordings: dict[int, Any] = {}  # captures in progress, by thread
         self.launches = 0
         self.quick = True  # may launches take the quick path?
+        self.exiting = False  # the exit hook has run, so any operation may be the last
         self.lost: list[Hold] | None = None  # after a sticky error
         self._cyclic: set[int] = set()  # while tracing: ids in `dead` that a collection put there
         self._dead_before_collection = 0
@@ -98,8 +101,30 @@ class Core:
         """Could waiting for the lock deadlock? A finalizer may run while its thread holds any other."""
         return self.nested() or freeze.busy() or any(other.busy() for other in everyone)
 
+    def exclusively_or_later(self, action: Callable[[], None]) -> None:
+        """For what a finalizer may ask for."""
+        if self.must_defer():
+            self.storage.enqueue(action)
+            self.quick = False  # the quick path does not look at the queue
+        else:
+            self.exclusively(action)
+
+    @operation
+    def exclusively(self, action: Callable[[*Arguments], T], *args: *Arguments) -> T:
+        return action(*args)
+
     def update_quick(self) -> None:
-        self.quick = not (self.storage.checking or self.storage.edits or self.recordings or self.driver.fault)
+        """It calls nothing, so no other thread can put an action off between the test and the store."""
+        storage = self.storage
+        self.quick = not (
+            storage.checking or storage.edits or self.recordings or self.driver.fault or self.dead or self.exiting
+        )
+
+    def write_back_outliving(self) -> None:
+        """Deliver the results for memory that NumPy does not own, which may outlive the process."""
+        for buffer in list(self.holds.ranges.buffers.values()):
+            if not all(hold.owned for hold in holds_of(buffer)):
+                self.storage.write_back(buffer)
 
     def after(self, tasks: list[tuple[Timeline, int]], action: Callable[[], object]) -> None:
         """Run `action` in the first operation that finds the tasks finished."""
@@ -121,6 +146,8 @@ class Core:
                 dead.popleft()  # only now: burying is idempotent, so an interrupted one is made again
             else:
                 dead.popleft()()
+        if not self.quick:
+            self.update_quick()
         while self.lingering:
             for timeline, tick in self.lingering[0][0]:
                 if not timeline.done(tick):

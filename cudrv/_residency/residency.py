@@ -9,7 +9,6 @@ from cudrv._locks import under
 from cudrv._lru import Lease
 from cudrv._residency import everyone
 from cudrv._residency.core import operation
-from cudrv._residency.holds import holds_of
 from cudrv._residency.model import DIRTY, Buffer, Hold, HoldKind, Span
 from cudrv._residency.operations.arrays import ArrayOperations
 from cudrv._residency.operations.holding import HoldOperations
@@ -119,12 +118,10 @@ class Residency(ArrayOperations, WorkOperations, HoldOperations):
 
     @operation
     def flush(self) -> None:
-        """At exit: write back what is due to memory that may outlive the process."""
+        """At exit. This operation, and every later one, ends by writing back what may outlive the process."""
         if _trace.on:
             self._note("exit")
-        for buffer in list(self.holds.ranges.buffers.values()):
-            if not all(hold.owned for hold in holds_of(buffer)):
-                self.storage.write_back(buffer)
+        self.quick, self.exiting = False, True
 
     @operation
     def release_all(self) -> None:

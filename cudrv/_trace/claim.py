@@ -8,17 +8,17 @@ import fcntl
 import itertools
 import os
 import stat
-import sys
 import time
 from pathlib import Path
+
+from cudrv import _workers
 
 _IMPORTED_BY = os.getpid()
 _claimed: set[str] = set()
 
 
 def is_worker() -> bool:
-    multiprocessing = sys.modules.get("multiprocessing")
-    return os.getpid() != _IMPORTED_BY or (multiprocessing is not None and multiprocessing.parent_process() is not None)
+    return os.getpid() != _IMPORTED_BY or _workers.in_worker()
 
 
 def _job_start() -> float:

@@ -5,7 +5,7 @@ import mmap
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -459,6 +459,27 @@ def test_free_is_put_off_while_the_thread_holds_another_lock(state):
                 assert not a.flags.writeable
             cudrv.stats()
             assert a.flags.writeable
+
+
+@pytest.mark.parametrize("hold", ["use", "run"])
+@pytest.mark.parametrize("then_edit", [False, True])
+def test_a_hold_whose_end_was_put_off_ends_before_a_warm_launch(state, hold, then_edit):
+    a, block, memory = ramp(), ExitStack(), state._memory
+    if hold == "use":
+        block.callback(cudrv.free, a)
+        cudrv.use(a)
+    else:
+        block.enter_context(cudrv.run(a))
+    for _ in range(3):
+        inc(a)
+    with memory.lock:  # as when a collection runs a finalizer inside a call
+        block.close()
+        if then_edit:
+            memory.update_quick()  # as the end of an edit or a capture does
+    inc(a)
+    assert_array_equal(a, ramp() + 4)
+    assert a.flags.writeable
+    assert memory.quick
 
 
 def test_an_unpickled_array_is_let_go_with_its_results():

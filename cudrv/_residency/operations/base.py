@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from cudrv import _trace
 from cudrv._errors import Error
-from cudrv._locks import Arguments
 from cudrv._residency.core import Core, operation
 from cudrv._residency.model import Buffer, Span
 from cudrv._residency.plan import freed_error
@@ -33,10 +32,6 @@ class Operations(Core):
     def refuse_if_capturing(self, call: str) -> None:
         if self.recordings and threading.get_ident() in self.recordings:
             raise Error(f"{call} cannot be captured, since it involves the host. Move it out of the capture block.")
-
-    @operation
-    def exclusively(self, action: Callable[[*Arguments], T], *args: *Arguments) -> T:
-        return action(*args)
 
     @operation
     def refresh(self) -> None:

@@ -27,10 +27,7 @@ class HoldOperations(Operations):
 
     def release(self, holds: list[Hold]) -> None:
         """End a `run`."""
-        if self.must_defer():
-            self.storage.enqueue(lambda: self._release(holds))
-        else:
-            self.exclusively(lambda: self._release(holds))
+        self.exclusively_or_later(lambda: self._release(holds))
 
     def _release(self, holds: list[Hold]) -> None:
         stray = None
@@ -95,10 +92,7 @@ class HoldOperations(Operations):
             self.storage.write_back(buffer, low, high)
 
     def free(self, span: Span) -> None:
-        if self.must_defer():
-            self.storage.enqueue(lambda: self._free(span))
-        else:
-            self.exclusively(lambda: self._free(span))
+        self.exclusively_or_later(lambda: self._free(span))
 
     def _free(self, span: Span) -> None:
         if span.buffer is not None:
