@@ -113,6 +113,9 @@ class FunctionAttribute(IntEnum):
     LOCAL_SIZE_BYTES = 3
     NUM_REGS = 4
     MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+    REQUIRED_CLUSTER_WIDTH = 11
+    REQUIRED_CLUSTER_HEIGHT = 12
+    REQUIRED_CLUSTER_DEPTH = 13
 
 
 # These keep the header's names, by which the tests find them in cuda.bindings.

@@ -120,6 +120,8 @@ class Launch:
         def submit(pointers: list[int], handle: int) -> None:
             for position, pointer in zip(positions, pointers):  # noqa: B905 (the rest are those of `uses`)
                 values[position] = pointer
+            for slot in marshaller.overaligned:
+                slot.check_address(values[slot.position])
             marshaller.pack_into(marshaller.buffer, 0, *values)
             self.config.hStream = handle
             driver.launch(
@@ -127,7 +129,8 @@ class Launch:
             )
 
         memory.call(Work(bound.name, spans, submit, timeline, 1, bound.extras, checked.guests))
-        under(memory.lock, self._learn, args, checked, stream is None and not uses and checked.guests is None)
+        if not marshaller.overaligned:  # no shortcut checks addresses
+            under(memory.lock, self._learn, args, checked, stream is None and not uses and checked.guests is None)
 
     def _learn(self, args: tuple[Any, ...], checked: Arguments, on_home: bool) -> None:
         """Let the shortcuts know what has just passed."""

@@ -1,5 +1,6 @@
 """Shapes on a device: checking one, and choosing one by occupancy (Accelerate's launchConfig)."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,6 +11,11 @@ from cudrv._kernels import Function
 from cudrv._launch.shape import Dims, Shape
 
 _PORTABLE_CLUSTER = 8
+_CLUSTER_ATTRIBUTES = (
+    abi.FunctionAttribute.REQUIRED_CLUSTER_WIDTH,
+    abi.FunctionAttribute.REQUIRED_CLUSTER_HEIGHT,
+    abi.FunctionAttribute.REQUIRED_CLUSTER_DEPTH,
+)
 
 
 def launch_config(shape: Shape, stream: int) -> abi.LaunchConfig:
@@ -38,6 +44,14 @@ class Shaper:
         self._driver = driver
         self._best_threads: dict[int, int] = {}  # by dynamic shared bytes
 
+    @functools.cached_property
+    def _own_cluster(self) -> Dims | None:
+        """From the kernel's `__cluster_dims__`."""
+        if not self._device.cluster_launch:
+            return None
+        x, y, z = (self._driver.function_attribute(self._function.handle, each) for each in _CLUSTER_ATTRIBUTES)
+        return (x, y, z) if x * y * z else None
+
     def check(self, shape: Shape) -> None:
         device, attributes = self._device, self._function.attributes
         threads = math.prod(shape.block)
@@ -56,8 +70,11 @@ class Shaper:
                 raise ValueError(f"{device.name} cannot launch clusters: they need compute capability 9.0.")
             if not 0 < math.prod(shape.cluster) <= _PORTABLE_CLUSTER:
                 raise ValueError(f"The cluster {shape.cluster} must have 1 to {_PORTABLE_CLUSTER} blocks.")
-            if any(length % size for length, size in zip(shape.grid, shape.cluster, strict=True)):
-                raise ValueError(f"The grid {shape.grid} must be a multiple of the cluster {shape.cluster}.")
+            if self._own_cluster not in (None, shape.cluster):
+                raise ValueError(f"The cluster {shape.cluster} differs from {self._name}'s own, {self._own_cluster}.")
+        cluster = shape.cluster or self._own_cluster
+        if cluster and any(length % size for length, size in zip(shape.grid, cluster, strict=True)):
+            raise ValueError(f"The grid {shape.grid} must be a multiple of the cluster {cluster}.")
         if shape.cooperative:
             most = self._resident_blocks(threads, shape.shared) if device.cooperative_launch else 0
             if math.prod(shape.grid) > most:
@@ -116,9 +133,11 @@ class Shaper:
             raise ValueError(f"The block {block} has no threads.")
         x, y, z = (-(-length // size) for length, size in zip(extent, block, strict=True))
         if grid_stride and x * y * z:
-            self.check(Shape((1, 1, 1), block, shared))
+            self.check(Shape(self._own_cluster or (1, 1, 1), block, shared))
             most = max(self._resident_blocks(math.prod(block), shared), 1)
             x = min(x, most)
             y = min(y, most // x)
             z = min(z, most // (x * y))
+        if self._own_cluster:
+            x, y, z = (length + -length % size for length, size in zip((x, y, z), self._own_cluster, strict=True))
         return Shape((x, y, z), block, shared)

@@ -88,6 +88,7 @@ class Marshaller:
         self._memory = memory
         self.ordinal = ordinal
         self.slots = [PointerSlot(each, kernel) if each.pointer else ScalarSlot(each) for each in signature]
+        self.overaligned = [slot for slot in self.slots if isinstance(slot, PointerSlot) and slot.overaligned]
         layout, offsets = "=", []
         for slot in self.slots:
             layout += "x" * (-struct.calcsize(layout) % slot.alignment)

@@ -11,7 +11,7 @@ from cudrv._compile.model import CType, Parameter
 from cudrv._errors import LayoutWarning
 from cudrv._host import Array, is_native
 from cudrv._residency import freeze
-from cudrv._residency.model import READ, WRITE
+from cudrv._residency.model import BLOCK_ALIGNMENT, READ, WRITE
 
 
 def _lane_dtypes(dtype: np.dtype[Any]) -> set[np.dtype[Any]]:
@@ -57,6 +57,7 @@ class PointerSlot:
         self.parameter = parameter
         self.position = parameter.position
         self.access = READ if parameter.const else READ | WRITE
+        self.overaligned = parameter.element.alignment > BLOCK_ALIGNMENT  # then no offset is sure to suit
         self.alignments: dict[np.dtype[Any], int] = {}  # of the dtypes that have passed `alignment_for`
         self.native: set[np.dtype[Any]] = set()  # those of them that need no byte swap
         self.forms: set[int] = set()  # of the resident arrays that have passed every check
@@ -84,6 +85,13 @@ class PointerSlot:
             if is_native(dtype):
                 self.native.add(dtype)
         return self.alignments[dtype]
+
+    def check_address(self, ptr: int) -> None:
+        if ptr % (alignment := self.parameter.element.alignment):
+            raise ValueError(
+                f"{self}: its type needs an address that is a multiple of {alignment}, but device memory is only "
+                f"sure to be aligned to {BLOCK_ALIGNMENT}. Lower the type's alignas, and pad it instead."
+            )
 
     def check_host(self, array: Array, access: int, packed: bool) -> None:
         flags = array.flags

@@ -255,6 +255,22 @@ def test_a_misaligned_device_view_is_refused_on_a_warm_kernel():
     assert d[7].item() == 3
 
 
+@pytest.mark.parametrize("place", [np.asarray, cudrv.asarray])
+def test_a_struct_that_needs_more_alignment_than_a_block_has_is_never_misaligned(place):
+    source = """
+    struct alignas(8192) Page { char bytes[8192]; };
+    __global__ void k(const char* before, const Page* page, size_t* out) { *out = (size_t)page; }
+    """
+    k, out, kept = cudrv.kernel(source, "k"), np.zeros(1, np.uint64), []
+    for length in [1, 300, 600, 5000] * 3:
+        kept += [place(np.zeros(length, np.uint8)), place(np.zeros(1, k.signature[1].dtype))]
+        try:
+            k[1, 1](*kept[-2:], out)
+        except ValueError as error:
+            assert "Parameter 1" in str(error) and "alignas" in str(error)
+        assert out[0] % 8192 == 0
+
+
 def test_a_misaligned_view_of_a_used_array_works_on_a_warm_kernel():
     d = cudrv.use(np.zeros(16, np.float32))
     shifted = d[1:]

@@ -7,6 +7,7 @@ import pytest
 from shared_kernels import nothing_happens
 
 import cudrv
+from cudrv._compile import toolkit
 
 pytestmark = pytest.mark.usefixtures("state")
 
@@ -200,6 +201,20 @@ def test_a_cluster_must_divide_the_grid():
     for cluster in (3, 0, 32):
         with pytest.raises(ValueError, match="cluster"):
             shape.configure(32, 32, cluster=cluster)
+
+
+def test_a_kernels_own_cluster_is_checked_and_covered():
+    if not cudrv.device().cluster_launch or toolkit.find_nvrtc() is None:
+        pytest.skip("it needs a device with clusters, and NVRTC")
+    paired = cudrv.kernel("__global__ void __cluster_dims__(2, 1, 1) k(int* out) { *out = gridDim.x; }", "k")
+    out = np.zeros(1, np.int32)
+    with nothing_happens(), pytest.raises(ValueError, match=r"multiple of the cluster \(2, 1, 1\)"):
+        paired[3, 1](out)
+    with pytest.raises(ValueError, match="differs from k's own"):
+        paired.configure(4, 1, cluster=4)
+    for grid_stride in (False, True):
+        paired.over(96, block=32, grid_stride=grid_stride)(out)
+        assert out[0] == 4
 
 
 def test_more_shapes_than_are_remembered_all_work():

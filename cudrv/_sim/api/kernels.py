@@ -69,6 +69,7 @@ def cuModuleGetGlobal_v2(
 
 def cuFuncGetAttribute(machine: Machine, value: c_int, attribute: int, handle: int) -> None:
     function = _function(machine, handle)
+    width, height, depth = function.footprint.cluster or (0, 0, 0)
     attributes: dict[int, int] = {
         FunctionAttribute.MAX_THREADS_PER_BLOCK: function.footprint.max_threads,
         FunctionAttribute.SHARED_SIZE_BYTES: function.footprint.shared_bytes,
@@ -76,6 +77,9 @@ def cuFuncGetAttribute(machine: Machine, value: c_int, attribute: int, handle: i
         FunctionAttribute.LOCAL_SIZE_BYTES: function.footprint.local_bytes,
         FunctionAttribute.NUM_REGS: function.footprint.registers,
         FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES: function.max_dynamic_shared,
+        FunctionAttribute.REQUIRED_CLUSTER_WIDTH: width,
+        FunctionAttribute.REQUIRED_CLUSTER_HEIGHT: height,
+        FunctionAttribute.REQUIRED_CLUSTER_DEPTH: depth,
     }
     require(attribute in attributes)
     value.value = attributes[attribute]
