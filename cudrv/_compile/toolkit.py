@@ -43,7 +43,11 @@ class HeaderSet(NamedTuple):
     minor: int | None
 
     def has(self, name: str) -> bool:
-        return any(os.path.isfile(os.path.join(directory, name)) for directory in self.directories)
+        return _holds(self.directories, name)
+
+
+def _holds(directories: Iterable[str], name: str) -> bool:
+    return any(os.path.isfile(os.path.join(directory, name)) for directory in directories)
 
 
 def _list(directory: str) -> list[str]:
@@ -186,7 +190,7 @@ def header_stamps(directories: Iterable[str]) -> list[str]:
 
 def missing_headers(directories: Sequence[str]) -> list[str]:
     """What cannot be included with only these."""
-    return [need for part, need in _PARTS.items() if not any(os.path.isfile(f"{each}/{part}") for each in directories)]
+    return [need for part, need in _PARTS.items() if not _holds(directories, part)]
 
 
 def header_advice(name: str, compiler: str) -> str:
