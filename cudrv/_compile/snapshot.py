@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cudrv._compile.request import Request
 
-_GAP = r"(?:[ \t]|\\\n|/\*(?:[^*]|\*(?!/))*\*/)*"
+_GAP = r"(?:[ \t\f\v]|\\\n|/\*(?:[^*]|\*(?!/))*\*/)*"
 _OPERAND = r"""(?:"[^"\n]*"|<[^>\n]*>)"""
 COMMENT_OR_LITERAL = r"""
     //(?:\\\n|[^\n])* | /\*.*?\*/
@@ -20,8 +20,8 @@ COMMENT_OR_LITERAL = r"""
   | "(?:\\.|[^"\\\n])*" | '(?:\\.[0-9a-fA-F]*|[^'\\\n])'
 """
 _INCLUDES = rf"""
-    (?: ^{_GAP}\#{_GAP}(?P<directive>include(?:_next)?|import|embed)\b | __has_include{_GAP}\( )
-    {_GAP}(?P<operand>{_OPERAND}|(?=\w))
+    (?: ^{_GAP}(?:\#|%:){_GAP}(?P<directive>include(?:_next)?|import|embed)\b | __has_include(?P<next>_next)?{_GAP}\( )
+    {_GAP}(?P<operand>{_OPERAND}|(?=[\w$]))
   | {COMMENT_OR_LITERAL}
 """
 
@@ -42,8 +42,29 @@ def includes(text: str) -> Iterator[Include]:
         return
     for match in re.finditer(_INCLUDES, text, re.VERBOSE | re.MULTILINE | re.DOTALL):
         if match["operand"] is not None:
-            plain = match["directive"] in (None, "include")
+            plain = match["directive"] in (None, "include") and not match["next"]
             yield Include(match["operand"] if plain else "", *match.span("operand"))
+
+
+def _operands(text: str) -> list[str]:
+    """Those of `includes`, and an empty one if a trigraph or a spliced line hides another from it."""
+    found = [include.operand for include in includes(text)]
+    if "\\" in text or "??" in text:
+        lines = text.replace("??=", "#").replace("??/", "\\").split("\n")
+        joined = "\n".join(line.rstrip(" \t\f\v") for line in lines).replace("\\\n", "")
+        if joined != text and [include.operand for include in includes(joined)] != found:
+            found.append("")
+    return found
+
+
+def _wide_encoding(data: bytes) -> str:
+    """For a file with no byte-order mark: the one that gives the most ASCII, of those that give no NUL."""
+
+    def score(encoding: str) -> int:
+        text = data.decode(encoding, "replace")
+        return 0 if "\0" in text else len(text.encode("ascii", "ignore"))
+
+    return max(("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"), key=score)
 
 
 def decode(data: bytes) -> str:
@@ -52,10 +73,8 @@ def decode(data: bytes) -> str:
         encoding = "utf-32"
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"
-    elif data[1::2].count(0) > len(data) / 4:
-        encoding = "utf-16-le"
-    elif data[::2].count(0) > len(data) / 4:
-        encoding = "utf-16-be"
+    elif data.count(0) > min(len(data) / 4, 8):  # fewer are strays
+        encoding = _wide_encoding(data)
     else:
         encoding = "utf-8"
     try:
@@ -126,7 +145,7 @@ def take(
     certain = not any(re.search(_OPAQUE_OPTIONS, option) for option in rest)
     headers: dict[str, str] = {}
     links: list[tuple[str, str, str]] = []
-    pending = [("", [*preincludes, *(include.operand for include in includes(source))])]
+    pending = [("", [*preincludes, *_operands(source)])]
     for includer, operands in pending:
         for operand in dict.fromkeys(operands):
             header = operand and _resolve(operand, os.path.dirname(includer) or home, include_dirs)
@@ -136,7 +155,7 @@ def take(
             links.append((includer, operand, header))
             if header not in headers:
                 headers[header] = read(header)
-                pending.append((header, [include.operand for include in includes(headers[header])]))
+                pending.append((header, _operands(headers[header])))
     return Request(
         source,
         path,

@@ -52,6 +52,8 @@ def test_bad_arguments(arguments, error, message):
         lambda text: text.encode("utf-16-le"),
         lambda text: text.encode("utf-16-be"),
         lambda text: text.encode("utf-32"),
+        lambda text: text.encode("utf-32-le"),
+        lambda text: text.encode("utf-32-be"),
         lambda text: text.encode("latin-1"),
     ],
 )
@@ -63,12 +65,30 @@ def test_files_as_people_save_them(tmp_path, encode):
     assert (request.source, request.headers) == (source, ((str(tmp_path / "real.h"), header),))
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_a_wide_file_with_no_mark_may_be_mostly_other_scripts(tmp_path, encoding):
+    source = f"// {'向量の和😀' * 40}\n{KERNEL}"
+    (tmp_path / "k.cu").write_bytes(source.encode(encoding))
+    assert from_source(tmp_path / "k.cu", ["k"]).request.source == source
+
+
 @pytest.mark.parametrize(
     ("line", "reached", "certain"),
     [
         ('  #  include /* why */ "a.h" // note', True, True),
         ('/* two\nlines */ #include \\\n "a.h"', True, True),
         ('#if __has_include("a.h")\n#endif', True, True),
+        ('\f#include "a.h"', True, True),
+        ('\v#\finclude\v"a.h"', True, True),
+        ('%:include "a.h"', True, True),
+        ('#define TWO \\\n 2\n#include "a.h"', True, True),
+        ('#inc\\\nlude "a.h"', False, False),
+        ('#include "a\\\n.h"', False, False),
+        ('#include \\ \n"a.h"', False, False),
+        ('/* note *\\\n/\n#include "a.h"\n/* */', False, False),
+        ('??=include "a.h"', False, False),
+        ("#include $MACRO", False, False),
+        ('#if __has_include_next("a.h")\n#endif', False, False),
         ('// #include "a.h"', False, True),
         ("/*\n#include MACRO\n*/", False, True),
         ('auto s = R"x(\n#include "a.h"\n)x";', False, True),
@@ -83,6 +103,13 @@ def test_which_includes_count(tmp_path, monkeypatch, line, reached, certain):
     monkeypatch.chdir(tmp_path)
     request = from_source(f"{line}\n{KERNEL}", ["k"]).request
     assert (bool(request.headers), request.certain) == (reached, certain)
+
+
+@pytest.mark.parametrize("directive", ["\f#include", "%:include", "#inc\\\nlude"])
+def test_an_edit_is_seen_however_the_include_is_spelt(tmp_path, compiler, directive):
+    for name in ("float", "int"):
+        (tmp_path / "real.h").write_text(f"typedef {name} Real;")
+        assert element(from_source(f'{directive} "{tmp_path}/real.h"\n{KERNEL}', ["k"], compiler=compiler)) == name
 
 
 def test_a_program_outlives_its_files(tmp_path, compiler):
