@@ -86,6 +86,8 @@ class Build:
             outcome = (str(error), error.log)
         except Exception as error:
             outcome = (f"{request.label} could not be built: {type(error).__name__}: {error}", "")
+        if not isinstance(outcome, Binary):
+            outcome = (_harmless(outcome[0]), _harmless(outcome[1]))
         try:
             if _trace.on:
                 _trace.emit(
@@ -138,6 +140,12 @@ class Build:
                     f"Kernels cannot be cached in {directory} ({error.strerror}), so every run compiles them "
                     "again. Set CUDRV_CACHE_DIR to a writable directory with free space."
                 )
+
+
+def _harmless(text: str) -> str:
+    """Errors quote the source, and a terminal would obey its control characters. Columns stay in place."""
+    controls = [*range(9), *range(11, 32), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)]
+    return text.translate(dict.fromkeys(controls, "?"))
 
 
 def start(request: Request, target: Target) -> Build:

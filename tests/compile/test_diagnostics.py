@@ -26,6 +26,14 @@ def test_errors_show_the_users_file_line_and_text(build, compiler, tmp_path):
         assert part in message
 
 
+def test_an_error_holds_nothing_that_a_terminal_would_obey(build, compiler):
+    with pytest.raises(CompileError) as caught:
+        build("__global__ void k() {\n\tbad; // é \x1b[31m \x07\x08\x7f\x9b\u202e\n}", compiler=compiler)
+    for text in (str(caught.value), caught.value.log):
+        assert "bad; // é" in text
+        assert all(c.isprintable() or c in "\n\t" for c in text)
+
+
 def test_an_unknown_name_lists_the_kernels(build, compiler):
     source = """
     #define MAKE(name) __global__ void name##_made() {}
