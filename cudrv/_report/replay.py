@@ -57,6 +57,17 @@ def _play(script: Script, limit: Limit, most_evictions: int = sys.maxsize) -> Ou
     return Outcome({name: sum(counters[name] for counters in each) for name in COUNTERS}, failed_at)
 
 
+def _changes_its_limit(script: Script) -> bool:
+    """After a state's first work, that is. A limit from before it is the one that the replay stands in for."""
+    working = set()
+    for step in script.steps:
+        if step.kind == "op/limit" and step.state in working:
+            return True
+        if step.kind.startswith("op/") and step.kind not in ("op/state", "op/limit"):
+            working.add(step.state)
+    return False
+
+
 def _read(trace: Trace) -> Script:
     script = read_script(trace)
     if not trace.states:
@@ -66,6 +77,8 @@ def _read(trace: Trace) -> Script:
             f"{script.recorded.failures} call(s) raised an error in the recording. The replay tries them, and goes on "
             "as the program did after the error."
         )
+    if _changes_its_limit(script):
+        trace.notes.append("The program changed its memory limit midway. The replay keeps to one limit throughout.")
     if script.recorded.before:
         trace.notes.append(
             "The trace began in mid-program. The limit applies from there; the counters include the past."

@@ -215,6 +215,17 @@ def test_garbage_that_a_collection_found_is_found_again(state, tmp_path):
     assert (prediction["evictions"], prediction["nursery_hits"], prediction["live_bytes"]) == (0, 1, kept.nbytes)
 
 
+@pytest.mark.sim
+@pytest.mark.parametrize("midway", [False, True])
+def test_a_limit_that_the_program_changed_midway_draws_a_note(state, tmp_path, midway):
+    with cudrv.tracing(tmp_path / "trace.jsonl"):
+        cudrv.configure(memory_limit=8 * CHUNK)
+        cudrv.empty(CHUNK, np.uint8)
+        cudrv.configure(memory_limit=(4 if midway else 8) * CHUNK)
+    notes = predict(trace_of(tmp_path / "trace.jsonl"), Limit(8 * CHUNK))["notes"]
+    assert any("changed its memory limit" in note for note in notes) == midway
+
+
 def test_a_limit_that_is_too_small_names_the_line(format1, trace_command):
     status, out, _ = trace_command("replay", format1, "--limit", "16 KiB")
     assert status == 0
