@@ -57,8 +57,7 @@ def _replay(memory: Residency, recording: Recording, executable: int) -> Work:
     driver = memory.driver
 
     def submit(_pointers: list[int], stream: int) -> None:
-        if driver.last_kernel is not name:
-            driver.note_kernel(name)
+        driver.note_kernel(name)
         driver.launch_graph(executable, stream)
 
     spans = [_whole(buffer, access) for buffer, access in accesses.items()]

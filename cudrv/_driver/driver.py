@@ -291,13 +291,13 @@ class Driver:
         return self._integer("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, shared)
 
     def note_kernel(self, name: str) -> None:
-        """For the message of a sticky error. Needless if `last_kernel` is that already."""
-        self._recent_kernels.append(name)
-        self.last_kernel = name
+        """For the message of a sticky error."""
+        if self.last_kernel is not name:
+            self._recent_kernels.append(name)
+            self.last_kernel = name
 
     def launch(self, name: str, config: object, function: object, parameters: object, stream: int) -> None:
-        if self.last_kernel is not name:
-            self.note_kernel(name)
+        self.note_kernel(name)
         self._queue("cuLaunchKernelEx", stream, config, function, parameters, None)
 
     def check_unbound_launch(self, status: int) -> None:

@@ -7,8 +7,7 @@ One copy runs at a time, under the state's lock, which the helpers never take.
 
 Every call in a lane hands the GIL over, and waking a thread for it can take 30 us. So lanes make few calls, and
 the more lanes there are the larger their chunks must be. Each slot has a stream, on which the driver can make the
-host's copy too: one call then both waits and copies, with stores that pass the cache by. Only the largest uploads
-do better with `memmove`.
+host's copy too: one call then both waits and copies. Only the largest uploads do better with `memmove`.
 """
 
 import _thread
