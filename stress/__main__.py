@@ -2,7 +2,6 @@
 
 import argparse
 import multiprocessing
-import os
 import random
 import sys
 import time
@@ -10,8 +9,8 @@ import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-import cudrv
 from stress.cache_machine import CacheMachine
+from stress.device import device_name
 from stress.law.machine import LawMachine
 from stress.machine import reached, search
 from stress.table_machine import TableMachine
@@ -38,16 +37,6 @@ def parse_arguments():
     options.seconds = options.seconds or (float("inf") if options.steps else 60)
     options.steps = options.steps or float("inf")
     return options
-
-
-def device_name():
-    try:
-        return cudrv.device().name
-    except cudrv.NoDeviceError as error:
-        print(f"{str(error).partition('. ')[0]}. Using the simulator.")
-        os.environ["CUDRV_DEVICE"] = "sim"
-        cudrv.configure(device="sim")
-        return cudrv.device().name
 
 
 def run_machine(name, job, options):

@@ -1,6 +1,7 @@
 """The device under test, with a meter between the runtime and the driver."""
 
 import functools
+import os
 
 import cudrv
 from cudrv._driver import libcuda
@@ -9,6 +10,17 @@ from cudrv._sim import Simulator
 from cudrv.state import State
 
 UNBOUNDED = 1 << 62
+
+
+def device_name():
+    """Starts the GPU or, where there is none, the simulator."""
+    try:
+        return cudrv.device().name
+    except cudrv.NoDeviceError as error:
+        print(f"{str(error).partition('. ')[0]}. Using the simulator.")
+        os.environ["CUDRV_DEVICE"] = "sim"
+        cudrv.configure(device="sim")
+        return cudrv.device().name
 
 
 def on_simulator():

@@ -4,6 +4,7 @@ The model is what a user of the table can know: each live array's pointer, and t
 RemoteMemory has handed out.
 """
 
+import contextlib
 import gc
 import weakref
 from typing import NamedTuple
@@ -73,6 +74,7 @@ class TableMachine(Machine):
     """To test a RemoteMemory of your own, override `make_remote`."""
 
     must_reach = (*MALLOC_LADDER, "finalise", "insertUnmanaged", "array at a dead one's address")
+    frees_show = False  # set it if `available_memory` must return to where it began: not on a shared device
 
     def make_remote(self):
         return cudrv.state.get_state().remote
@@ -90,7 +92,8 @@ class TableMachine(Machine):
         remote = self.make_remote()
         self.cleanup.enter_context(tuning.quiet_collector())
         self.cleanup.enter_context(listening(count_event))
-        self.chunk = remote.chunk_size
+        self.unmanaged = self.cleanup.enter_context(contextlib.ExitStack())
+        self.chunk, self.available_at_first = remote.chunk_size, remote.available_memory()
         self.ledger = Ledger(remote, capacity * self.chunk)
         self.table = MemoryTable(self.ledger)
         # Arrays are made in fixed places, so that a new one is sure to get a dead one's address.
@@ -150,7 +153,7 @@ class TableMachine(Machine):
         place = self._new_array(2) if pick is None or not self.arrays else self.place(pick)
         if place is None or (ptr := self.ledger.remote.malloc(self.chunk)) is None:
             return
-        self.cleanup.callback(self.ledger.remote.free, ptr)
+        self.unmanaged.callback(self.ledger.remote.free, ptr)
         try:
             self.table.insert_unmanaged(self.arrays[place], ptr)
         except ValueError:
@@ -223,3 +226,7 @@ class TableMachine(Machine):
         del self.table
         assert not self.ledger.blocks, "a dropped table kept its blocks"
         assert not self.ledger.misuse, self.ledger.misuse
+        self.unmanaged.close()
+        if self.frees_show:
+            lost = self.available_at_first - self.ledger.remote.available_memory()
+            assert lost <= 0, f"the RemoteMemory has {lost} bytes less, although every block was freed"

@@ -27,25 +27,32 @@ class Addresses:
 
     chunk_size = 1024
 
-    def __init__(self, stride):
+    def __init__(self, stride, leaky):
         self._addresses = itertools.count(stride, stride)
+        self._leaky = leaky
+        self._sizes = {}
 
     def malloc(self, nbytes):
-        return next(self._addresses)
+        self._sizes[ptr := next(self._addresses)] = nbytes
+        return ptr
 
     def free(self, ptr):
-        pass
+        if not self._leaky:
+            del self._sizes[ptr]
 
     def total_memory(self):
         return 1 << 30
 
-    available_memory = total_memory
+    def available_memory(self):
+        return self.total_memory() - sum(self._sizes.values())
 
 
-def machine_over(stride):
+def machine_over(stride, leaky=False):
     class OwnMachine(TableMachine):
+        frees_show = True
+
         def make_remote(self):
-            return Addresses(stride)
+            return Addresses(stride, leaky)
 
     return OwnMachine
 
@@ -54,6 +61,11 @@ def test_a_sound_remote_memory_passes():
     reached.clear()
     search(machine_over(stride=1 << 20), seed=1, programs=20)
     assert reached["malloc/new"]
+
+
+def test_a_remote_memory_that_leaks_fails():
+    with pytest.raises(AssertionError, match="although every block was freed"):
+        search(machine_over(stride=1 << 20, leaky=True), seed=1, programs=20, shrink=False)
 
 
 def test_a_failure_gives_its_shrunk_program_seed_and_trace():

@@ -3,6 +3,7 @@
 Each has arrays and a model of its own, and a slice of arrays that all share. A watchdog ends a deadlock.
 """
 
+import argparse
 import faulthandler
 import gc
 import random
@@ -14,7 +15,7 @@ import numpy as np
 import cudrv
 from stress import kernels, tuning
 from stress.audit import audit_state
-from stress.device import Meter, on_simulator
+from stress.device import Meter, device_name, on_simulator
 
 THREADS = 8
 WORDS = 1024
@@ -79,7 +80,7 @@ def work(state, rounds, *arguments):
             faulthandler.dump_traceback_later(PATIENCE, exit=True)
 
 
-def main(route, rounds=100):
+def main(route, rounds):
     kernels.module()
     meter = Meter(on_simulator())
     state = meter.open_state()
@@ -93,7 +94,7 @@ def main(route, rounds=100):
         gc.set_threshold(1, 1, 1)
         sys.setswitchinterval(1e-4)
         with ThreadPoolExecutor(THREADS) as pool:
-            for job in [pool.submit(work, state, int(rounds), n, common, *slices[n]) for n in range(THREADS)]:
+            for job in [pool.submit(work, state, rounds, n, common, *slices[n]) for n in range(THREADS)]:
                 job.result()
         gc.set_threshold(700)
         assert common.flags.writeable and host.flags.writeable, "a shared array was left frozen"
@@ -108,4 +109,9 @@ def main(route, rounds=100):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(prog="python -m stress.threads", description="Eight threads on one small device.")
+    parser.add_argument("route", choices=tuning.ROUTES, help="how copies travel")
+    parser.add_argument("rounds", type=int, nargs="?", default=100)
+    options = parser.parse_args()
+    print(f"On {device_name()}")
+    main(options.route, options.rounds)

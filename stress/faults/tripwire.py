@@ -16,7 +16,8 @@ FAULTS = {"interrupt": None, "error": Status.INVALID_VALUE, "no memory": Status.
 FAULTS["sticky error"] = Status.ILLEGAL_ADDRESS
 
 _PACKAGE = os.path.dirname(cudrv.__file__) + os.sep
-_START = bytes([dis.opmap["RESUME"], 0])
+# From Python 3.13, closing a generator looks like resuming it, so only a function's start counts there.
+_ENTRY = bytes([dis.opmap["RESUME"], *[0] * (sys.version_info >= (3, 13))])
 
 
 class Tripwire(Meter):
@@ -46,8 +47,8 @@ class Tripwire(Meter):
         return True
 
     def _profile(self, frame, event, _argument):
-        """CPython looks for signals when a function starts and after a C call, but not when it closes a generator."""
-        if event == "c_return" or (event == "call" and frame.f_code.co_code.startswith(_START, frame.f_lasti)):
+        """CPython looks for signals on entering a frame and after a C call, but not when it closes a generator."""
+        if event == "c_return" or (event == "call" and frame.f_code.co_code.startswith(_ENTRY, frame.f_lasti)):
             ours = not self._in_driver and frame.f_code.co_filename.startswith(_PACKAGE)
             if ours and self._due():
                 raise KeyboardInterrupt

@@ -160,6 +160,7 @@ class LawMachine(Machine):
     # Calls
 
     def _call(self, effect, x, y, stream="home", indirect=False, besides=0):
+        """False if it was refused, or ran out of memory."""
         world, salt = self.world, next(self.world.salts)
         written = [y, x] if effect == "both" else [y]
         read_only = not all(part.array.writeable for part in written)
@@ -174,6 +175,8 @@ class LawMachine(Machine):
             kernels.launch_on_host(effect, x.truth, y.truth, salt)
             for part in written:
                 world.wrote(part)
+            return True
+        return False
 
     @step(effect=effects, x=views, y=views, stream=streams, indirect=flags)
     def call(self, effect, x, y, stream, indirect):
@@ -293,6 +296,26 @@ class LawMachine(Machine):
             self._call(effect, self.part(self.resident(x)), self.part(whole.view._replace(window=window)))
         if len(self.runs) > depth:
             self._leave(-1, failing=False)
+
+    @step(effect=effects, slot=slots, x=picks)
+    def run_that_a_finalizer_ends(self, effect, slot, x):
+        """Inside another call, so that its end is put off. The next launch must find the array plain."""
+        whole, depth = self._holdable(View(slot)), len(self.runs)
+        self._enter([whole])
+        if len(self.runs) == depth:
+            return
+        if not (whole.array.on_host and whole.nbytes):
+            self._leave(-1, failing=False)
+            return
+        other = self.part(self.resident(x))
+        for _ in range(_WARM):
+            self._call(effect, other, whole)
+        with self.world.state._memory.lock:
+            self.runs.pop()[0].__exit__(None, None, None)
+        whole.array.runs.remove(whole.extent)
+        if self._call(effect, other, whole) and not whole.array.holds():
+            self.world.expect_current(whole, "an array whose run a finalizer ended")
+        self.world.settle()
 
     def _use(self, part):
         array, handle = part.array, None

@@ -108,6 +108,13 @@ MUTANTS = [
         '< n{other}" for other in plain',
         '< n{other}" for other in ()',
     ),
+    Mutant(
+        "the quick path overtakes a free that was put off",
+        "law",
+        "_residency/core.py",
+        "self.quick = False  # the quick path",
+        "pass  # the quick path",
+    ),
     Mutant("an inner run thaws", "law", "_residency/freeze.py", "if not frozen.claims:", "if True:"),
     Mutant(
         "a sticky error names no losses", "faults", "_residency/core.py", "(message + verdict, code)", "(message, code)"
