@@ -88,11 +88,22 @@ def translate(request: Request, after: str, arch: Arch) -> Output:
         options += ["--no-cache"]  # NVRTC's own cache would start the driver
         if not any("frandom-seed" in option for option in options):
             options += ["--frandom-seed=1"]
+    unit = unit._replace(headers=shims.HEADERS | unit.headers, options=tuple(options))
+    output = _run(found, request, unit, arch)
+    if not output.image and (remedies := shims.remedies(output.log)):
+        second = _run(found, request, unit._replace(options=(*options, *remedies)), arch)
+        # An old libcu++ may lack a name that the other form needs.
+        if second.image or "cudrv_std.h(" not in second.log:
+            return second
+    return output
+
+
+def _run(found: toolkit.Library, request: Request, unit: staging.Unit, arch: Arch) -> Output:
     job = (
         _encode(_NOWHERE + staging.SOURCE),
         _encode(unit.source),
-        {_encode(name): _encode(text) for name, text in (shims.HEADERS | unit.headers).items()},
-        [os.fsencode(option) for option in options],
+        {_encode(name): _encode(text) for name, text in unit.headers.items()},
+        [os.fsencode(option) for option in unit.options],
         [_encode(probe.address(name)) for name in request.names],
     )
     reply = _ask(found, job)
