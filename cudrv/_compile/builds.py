@@ -14,12 +14,14 @@ import weakref
 from collections import deque
 
 from cudrv import _config, _trace
-from cudrv._compile import process
+from cudrv._compile import process, snapshot
 from cudrv._compile.model import Binary, Request, Target
 from cudrv._errors import CompileError
 
+_Job = tuple[Request, Target, tuple[str, ...], int]  # what equal builds have in common; see `start`
+
 _lock = threading.RLock()  # re-entrant, since a collection inside it may run code that builds a kernel
-_table: "weakref.WeakValueDictionary[tuple[Request, Target], Build]" = weakref.WeakValueDictionary()
+_table: "weakref.WeakValueDictionary[_Job, Build]" = weakref.WeakValueDictionary()
 _queue: "deque[weakref.ref[Build]]" = deque()
 _running: "set[Build]" = set()
 _compiles = 0
@@ -30,7 +32,7 @@ _unwritable: set[str] = set()
 class Build:
     """A binary that may not exist yet."""
 
-    def __init__(self, job: tuple[Request, Target] | None) -> None:
+    def __init__(self, job: _Job | None) -> None:
         self._job = job
         self._cache_dir = _config.cache_dir()
         self._outcome: Binary | tuple[str, str] | None = None  # a failure is its message and log
@@ -76,7 +78,7 @@ class Build:
 
     def _run(self) -> None:
         assert self._job is not None
-        request, target = self._job
+        request, target, _, _ = self._job
         began = time.perf_counter()
         outcome: Binary | tuple[str, str]
         cached = False
@@ -112,8 +114,10 @@ class Build:
         from cudrv._compile import cache  # here, off the main thread and out of `import cudrv`
 
         disk = cache.Cache(self._cache_dir)
-        if request.certain:
-            identity = target.identity(request)
+        # In this order, a change of the environment meanwhile cannot let an unrepeatable build be stored.
+        identity = _identity(request, target) if request.certain else ""
+        cacheable = repeatable(request, target)
+        if cacheable:
             if binary := disk.load(cache.key(request, identity)):
                 with _lock:
                     _cache_hits += 1
@@ -123,10 +127,10 @@ class Build:
         with _lock:
             _compiles += 1
         binary = target.build(request)
-        if request.certain:
+        if cacheable:
             try:
                 # A compiler that was replaced during the build leaves it unclear which one ran.
-                if target.identity(request) == identity:
+                if _identity(request, target) == identity:
                     disk.store(cache.key(request, identity), binary)
             except OSError as error:
                 self._warn_once(self._cache_dir, error)
@@ -148,12 +152,30 @@ def _harmless(text: str) -> str:
     return text.translate(dict.fromkeys(controls, "?"))
 
 
+def _environment(request: Request, target: Target) -> tuple[str, ...]:
+    """The settings of the variables that reach this build's compilers."""
+    names = [*getattr(target, "environment", ()), *(process.NVCC_VARIABLES if request.compiler == "nvcc" else ())]
+    return tuple(f"{name}={value}" for name in names if (value := os.environ.get(name)))
+
+
+def repeatable(request: Request, target: Target) -> bool:
+    """Whether the request holds every file of the user's that its build will read."""
+    return request.certain and not any(map(snapshot.reads_files, _environment(request, target)))
+
+
+def _identity(request: Request, target: Target) -> str:
+    return " ".join([target.identity(request), *_environment(request, target)])
+
+
 def start(request: Request, target: Target) -> Build:
     """The build of `request` for `target`, which is begun unless somebody already holds it."""
+    # Where a build reads more than the request holds, an equal request that was made later needs its own.
+    shared = bool(request.nonce) or repeatable(request, target)
+    job = (request, target, _environment(request, target), 0 if shared else id(request))
     with _lock:
-        build = _table.get((request, target))
+        build = _table.get(job)
         if build is None:
-            build = _table[request, target] = Build((request, target))
+            build = _table[job] = Build(job)
             _queue.append(weakref.ref(build))
         _dispatch()
     return build

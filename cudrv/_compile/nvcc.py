@@ -11,7 +11,6 @@ from cudrv._errors import CompileError
 
 NAME = "nvcc"
 
-_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 _answers: dict[tuple[str, str], str] = {}
 
 
@@ -23,12 +22,13 @@ def _program() -> str:
 
 
 def identity() -> str:
-    programs = [_program(), os.environ.get("NVCC_CCBIN") or toolkit.on_path("gcc") or "gcc"]
+    host = os.environ.get("NVCC_CCBIN") or "gcc"
+    programs = [_program(), toolkit.on_path(host) or host]
     with open(programs[0], "rb") as file:
         start = file.read(4096)
     if start.startswith(b"#!"):  # a wrapper, which stays the same when the real one is upgraded
         programs += re.findall(r"/[\w./+-]*/nvcc\b", start.decode(errors="replace"))
-    return " ".join([*map(toolkit.stamp, programs), *(os.environ.get(name, "") for name in _VARIABLES)])
+    return repr([*map(toolkit.stamp, programs), *map(os.environ.get, process.NVCC_VARIABLES)])
 
 
 def _ask(option: str) -> str:

@@ -15,6 +15,12 @@ from cudrv._errors import CompileError
 
 _SIGKILL = 9  # importing `signal` would cost every start-up
 
+# nvcc adds these to its own command line or to those of its tools, or finds its tools by them.
+NVCC_VARIABLES = (
+    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "INCLUDES", "SYSTEM_INCLUDES"),
+    *("CUDAFE_FLAGS", "NVVM_FLAGS", "PTXAS_FLAGS", "OCG_FLAGS", "NV_NVVM_VERSION", "GCC_EXEC_PREFIX", "COMPILER_PATH"),
+)
+
 _lock = threading.RLock()
 _children: set[int] = set()
 _directories: set[str] = set()

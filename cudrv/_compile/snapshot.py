@@ -27,8 +27,13 @@ _INCLUDES = rf"""
 
 _DIRECTORY_OPTIONS = ("--include-path", "--system-include", "-isystem", "-I")
 _FILE_OPTIONS = ("--pre-include", "-include")
-# These make the compiler read files that the scan never sees.
-_OPAQUE_OPTIONS = r"^@|^--options-file|^-optf|^-+(use-)?pch|[=, ]-(I|i[a-z]{5,})"
+_READING_OPTIONS = (
+    *_DIRECTORY_OPTIONS,
+    *_FILE_OPTIONS,
+    *("@", "--options-file", "-optf", "-specs", "--specs", "--config"),
+    *("-pch", "--pch", "-use-pch", "--use-pch"),
+    *("--include", "-iquote", "-idirafter", "-imacros", "--imacros", "-iprefix", "-iwithprefix", "-isysroot"),
+)
 
 
 class Include(NamedTuple):
@@ -93,6 +98,12 @@ def read(path: str) -> str:
         return decode(file.read())
 
 
+def reads_files(flags: str) -> bool:
+    """Whether these make a compiler, or a tool that it hands them to, read files that the scan never sees."""
+    words = flags.replace(",", " ").replace("=", " ").split()
+    return any(word.lstrip("\"'").startswith(_READING_OPTIONS) for word in words)
+
+
 def _split_options(options: tuple[str, ...]) -> tuple[list[str], list[str], list[str]]:
     """The options proper, the directories of -I and its kin, and the files of -include."""
     rest: list[str] = []
@@ -142,7 +153,7 @@ def take(
     include_dirs = tuple(os.path.abspath(os.path.expanduser(d)) for d in (*include_dirs, *directories))
     preincludes = tuple(f'"{os.path.abspath(file) if os.path.isfile(file) else file}"' for file in files)
     home = os.path.dirname(path) if path else _working_directory()
-    certain = not any(re.search(_OPAQUE_OPTIONS, option) for option in rest)
+    certain = not any(map(reads_files, rest))
     headers: dict[str, str] = {}
     links: list[tuple[str, str, str]] = []
     pending = [("", [*preincludes, *_operands(source)])]

@@ -1,13 +1,17 @@
 import argparse
 import errno
 import os
+import shlex
 import warnings
 
 import pytest
 
 from cudrv._cli import cache as command
-from cudrv._compile import builds, cache
+from cudrv._compile import builds, cache, nvrtc
+from cudrv._compile.cuda import CudaTarget
 from cudrv._compile.program import from_source
+from cudrv._sim import toolchain
+from cudrv._sim.target import HostTarget
 
 
 @pytest.fixture
@@ -126,3 +130,57 @@ def test_a_hit_is_the_same_and_loads_no_compiler(python, output, compiler):
     cold, warm = (output(python(script)).splitlines() for _ in range(2))
     assert cold[0] == warm[0]
     assert (cold[1], warm[1]) == ("(1, 0) True False", "(0, 1) False False")
+
+
+@pytest.mark.parametrize("variable", ["NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS", "INCLUDES", "SYSTEM_INCLUDES"])
+def test_a_header_that_nvcc_finds_through_the_environment_is_read_anew(tmp_path, monkeypatch, needs_nvcc, variable):
+    monkeypatch.setenv(variable, f"-I {tmp_path}")
+    held = []
+    for name in ("float", "int"):
+        (tmp_path / "real.h").write_text(f"typedef {name} Real;")
+        program = from_source("#include <real.h>\n__global__ void k(Real x) {}", ["k"], compiler="nvcc")
+        held.append(program.start(CudaTarget("compute_90")))
+        assert program.start(CudaTarget("compute_90")) is held[-1]
+        assert held[-1].wait().kernels["k"].signature[0].ctype == name
+
+
+@pytest.mark.parametrize(
+    ("flags", "cached"),
+    [
+        ("-ccbin g++ -allow-unsupported-compiler", True),
+        ("-I/x", False),
+        ('"-isystem" "/x"', False),
+        ("--include-path=/x", False),
+        ("--pre-include /x.h", False),
+        ("-Xcompiler -O2,-iquote,/x", False),
+        ("--options-file /x", False),
+    ],
+)
+def test_only_flags_that_name_files_cost_the_cache(get, monkeypatch, flags, cached):
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", flags)
+    assert [get(compiler="nvcc"), get(compiler="nvcc")] == [True, not cached]
+    assert [get(), get()] == [True, False]
+
+
+def test_an_option_for_the_host_compiler_can_name_files_too(get):
+    assert all(get(options=["-Xcompiler", "-iquote/x"], compiler="nvcc") for _ in range(2))
+
+
+@pytest.mark.parametrize("variable", ["NVCC_APPEND_FLAGS", "PTXAS_FLAGS", "NVVM_FLAGS", "CUDAFE_FLAGS"])
+def test_a_change_of_nvccs_environment_is_a_new_build(echo, monkeypatch, variable):
+    held = []
+    for flags in ("-O1", "-O2"):
+        monkeypatch.setenv(variable, flags)
+        held.append(from_source("a;", ["k"], compiler="nvcc").start(echo))
+        held[-1].wait()
+    assert len(echo.built) == 2
+
+
+def test_a_header_that_the_simulator_finds_through_cxx_is_read_anew(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", shlex.join([*toolchain.command(), f"-I{tmp_path}"]))
+    monkeypatch.setattr(nvrtc, "available", lambda: False)
+    held = []
+    for name in ("float", "int"):
+        (tmp_path / "real.h").write_text(f"typedef {name} Real;")
+        held.append(from_source("#include <real.h>\n__global__ void k(Real x) {}", ["k"]).start(HostTarget()))
+        assert held[-1].wait().kernels["k"].signature[0].ctype == name
