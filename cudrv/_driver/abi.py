@@ -212,7 +212,7 @@ PROTOTYPES: dict[str, tuple[Any, ...] | None] = {
     "cuEventDestroy_v2": (_handle,),
     "cuEventRecord": (_handle, _handle),
     "cuEventQuery": (_handle,),
-    "cuEventSynchronize": (_handle,),
+    "cuEventSynchronize": (_handle,),  # for tests: the runtime polls, so that Ctrl-C works
     "cuEventElapsedTime": (POINTER(c_float), _handle, _handle),
     "cuModuleLoadData": (_out_handle, c_char_p),
     "cuModuleUnload": (_handle,),

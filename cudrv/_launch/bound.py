@@ -14,7 +14,7 @@ from cudrv._launch.memo import NOTHING, Launcher, remember
 from cudrv._launch.shape import Shape
 from cudrv._launch.shaper import Shaper, launch_config
 from cudrv._launch.small import Small
-from cudrv._launch.standins import NOWHERE
+from cudrv._launch.standins import NOWHERE, finder
 from cudrv._locks import under
 from cudrv._marshal import Arguments, Marshaller
 from cudrv._marshal.pointers import PointerSlot
@@ -44,8 +44,9 @@ class Bound:
         self.extras = loaded.uses()
         self.shaper = Shaper(name, self.function, state.device, memory.driver)
         self.marshaller = marshaller = Marshaller(name, self.function.signature, memory, state.device.ordinal)
-        self.direct = Direct(memory, name, self.function.reference, marshaller, loaded)
-        names = unrolled.names_for(memory, name, self.function.reference, marshaller, loaded)
+        self.stand_in = finder(memory)
+        self.direct = Direct(memory, name, self.function.reference, marshaller, loaded, self.stand_in)
+        names = unrolled.names_for(memory, name, self.function.reference, marshaller, loaded, self.stand_in)
         self.small = Small(memory, marshaller, loaded.binary.stateful, names)
         self.make_quick = quick.maker(state, marshaller, loaded.binary.stateful, names, self.small, self.direct)
         self._traced: dict[Hashable, dict[str, Any]] = {}
@@ -138,7 +139,7 @@ class Launch:
         for position, span in zip(checked.positions, checked.spans):  # noqa: B905
             arg, slot = args[position], bound.marshaller.slots[position]
             array = arg.array if type(arg) is Promise else arg
-            view = array if type(array) is DeviceArray else bound.direct.stand_in(array)
+            view = array if type(array) is DeviceArray else bound.stand_in(array)
             if view is NOWHERE:
                 plain.add(position)
                 nbytes += span.nbytes

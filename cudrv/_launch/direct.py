@@ -12,7 +12,7 @@ from cudrv._array import DeviceArray
 from cudrv._driver.abi import LaunchConfig
 from cudrv._errors import OutOfMemoryError
 from cudrv._kernels import Loaded
-from cudrv._launch import standins
+from cudrv._launch.standins import Finder
 from cudrv._launch.unrolled import REFUSALS
 from cudrv._lru import CLOSED
 from cudrv._marshal import Marshaller
@@ -26,13 +26,15 @@ from cudrv._streams import Timeline
 
 
 class Direct:
-    def __init__(self, memory: Residency, name: str, function: object, marshaller: Marshaller, loaded: Loaded) -> None:
+    def __init__(
+        self, memory: Residency, name: str, function: object, marshaller: Marshaller, loaded: Loaded, stand_in: Finder
+    ) -> None:
         self._extras = loaded.uses()
         self._memory = memory
         self._name = name
         self._function = function
         self._marshaller = marshaller
-        self.stand_in = standins.finder(memory)
+        self._stand_in = stand_in
         self._pointers = [(i, slot) for i, slot in enumerate(marshaller.slots) if isinstance(slot, PointerSlot)]
         self._scalars = [(i, slot) for i, slot in enumerate(marshaller.slots) if isinstance(slot, ScalarSlot)]
 
@@ -61,7 +63,7 @@ class Direct:
                     values[position], guests = ptr, guests or Guests()
                     guests.add(ptr, arg.nbytes, arg)
                 else:
-                    view = arg if type(arg) is DeviceArray else self.stand_in(arg)
+                    view = arg if type(arg) is DeviceArray else self._stand_in(arg)
                     buffer = view._buffer
                     if buffer not in memory.lru.order or view._form not in slot.forms or buffer.shared:
                         return False

@@ -12,6 +12,8 @@ from cudrv._residency.forms import form_of
 from cudrv._residency.freeze import writeable
 from cudrv._residency.residency import Residency
 
+Finder = Callable[[Any], Any]
+
 
 class _Place:
     __slots__ = ("_buffer", "_form", "_offset")
@@ -28,7 +30,7 @@ class _NoBuffer:
 NOWHERE = _Place(_NoBuffer(), 0, 0)
 
 
-def finder(memory: Residency) -> Callable[[Any], Any]:
+def finder(memory: Residency) -> Finder:
     by_array, ranges, dead = memory.holds.by_array, memory.holds.ranges, memory.dead
 
     def stand_in(arg: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 from cudrv import _trace
 from cudrv._array import DeviceArray
 from cudrv._kernels import Loaded
-from cudrv._launch import standins
+from cudrv._launch.standins import Finder
 from cudrv._lru import WRITEABLE
 from cudrv._marshal import Marshaller
 from cudrv._marshal.pointers import PointerSlot
@@ -68,7 +68,9 @@ def inner_code(code: CodeType) -> CodeType:
     return next(constant for constant in code.co_consts if isinstance(constant, CodeType))
 
 
-def names_for(memory: Residency, name: str, function: object, marshaller: Marshaller, loaded: Loaded) -> dict[str, Any]:
+def names_for(
+    memory: Residency, name: str, function: object, marshaller: Marshaller, loaded: Loaded, stand_in: Finder
+) -> dict[str, Any]:
     """The globals that one kernel's functions have in common."""
     names = {
         "DeviceArray": DeviceArray,
@@ -82,7 +84,7 @@ def names_for(memory: Residency, name: str, function: object, marshaller: Marsha
         "name": name,
         "pack": marshaller.pack_into,
         "pointers": marshaller.parameters,
-        "stand_in": standins.finder(memory),
+        "stand_in": stand_in,
         "touch": memory.lru.order.move_to_end,
         "trace": _trace,
         "variables": loaded,
