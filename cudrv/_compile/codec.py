@@ -12,7 +12,8 @@ def describe(binary: Binary) -> dict[str, Any]:
     """Everything but the image, as JSON values."""
     return {
         "kernels": dict(binary.kernels),
-        "variables": dict(binary.variables),
+        "variables": {name: (v.symbol, v.element, v.shape, v.constant) for name, v in binary.variables.items()},
+        "fixed": [name for name, variable in binary.variables.items() if variable.fixed],
         "stateful": binary.stateful,
         "prints": binary.prints,
     }
@@ -24,7 +25,7 @@ def restore(image: bytes, description: dict[str, Any]) -> Binary:
         for name, (symbol, signature) in description["kernels"].items()
     }
     variables = {
-        name: Variable(symbol, CType(*element), tuple(shape), constant)
+        name: Variable(symbol, CType(*element), tuple(shape), constant, name in description.get("fixed", ()))
         for name, (symbol, element, shape, constant) in description["variables"].items()
     }
     return Binary(image, kernels, variables, description["stateful"], description["prints"])

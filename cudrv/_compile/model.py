@@ -93,7 +93,8 @@ class Variable(NamedTuple):
     symbol: str  # for cuModuleGetGlobal
     element: CType
     shape: tuple[int, ...]
-    constant: bool
+    constant: bool  # in `__constant__` memory
+    fixed: bool = False  # const and not volatile, so the compiler may have put its value in the code
 
 
 class Binary(NamedTuple):
@@ -107,7 +108,8 @@ class Binary(NamedTuple):
 class Target(Protocol):
     """Something to build for: a GPU architecture, or the simulator.
 
-    Targets are hashable, and equal ones share their builds.
+    Targets are hashable, and equal ones share their builds. One whose tools take options from environment
+    variables names them in an attribute, `environment`.
     """
 
     @property

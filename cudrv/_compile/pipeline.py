@@ -145,7 +145,8 @@ def _variables(
     compiler: Compiler, request: Request, arch: Arch, found: list[ptx.Global]
 ) -> tuple[dict[str, Variable], bool]:
     """The variables by name, and whether a kernel can write any. Their types take a second compile."""
-    names = {variable.symbol: name for variable in found if (name := ptx.variable_name(variable.symbol))}
+    instances = {variable.symbol: name for variable in found if (name := ptx.instance_name(variable.symbol))}
+    names = instances | {variable.symbol: name for variable in found if (name := ptx.variable_name(variable.symbol))}
     rows = _probe_variables(compiler, request, arch, list(names.values()))
     variables = {}
     stateful = False
@@ -153,11 +154,13 @@ def _variables(
         name = names.get(symbol, symbol)
         row = rows.get(name)
         stateful |= not constant and not (row and probe.is_const(row))
+        opaque = Variable(symbol, CType(f"struct of {size} bytes", "struct", size, alignment), (), constant)
         if row:
             variables[name] = probe.variable(symbol, row, constant)
+            if symbol in instances:  # every instance also answers to its mangled name
+                variables[symbol] = opaque._replace(fixed=variables[name].fixed)
         elif not symbol.startswith("_ZZ"):  # a function's static has no name outside it
-            opaque = CType(f"struct of {size} bytes", "struct", size, alignment)
-            variables[name] = Variable(symbol, opaque, (), constant)
+            variables[symbol if symbol in instances else name] = opaque
     return variables, stateful
 
 

@@ -52,7 +52,7 @@ _TYPES = _UNNAMED + _SCALARS + _STRUCTS
 
 # A type takes three words. The first holds its place in _TYPES, these flags, its pointer depth and its
 # alignment; the second is its size; the third is the number of elements, where it is an array.
-_CONST, _REFERENCE, _ENUM, _DEPTH, _ALIGNMENT = 1 << 8, 1 << 9, 1 << 10, 1 << 16, 1 << 32
+_CONST, _REFERENCE, _ENUM, _VOLATILE, _DEPTH, _ALIGNMENT = 1 << 8, 1 << 9, 1 << 10, 1 << 11, 1 << 16, 1 << 32
 
 # The table begins with these. NVRTC and nvcc need them before the source instead: a later redeclaration hides
 # a type from the templates above it.
@@ -98,7 +98,8 @@ template <class $T, decltype(sizeof(0)) $N> struct $bare<$T[$N]>
 template <class $T> struct $strip {{ typedef $T $plain; enum : $word {{ $const = 0 }}; }};
 template <class $T> struct $strip<volatile $T> {{ typedef $T $plain; enum : $word {{ $const = 0 }}; }};
 template <class $T> struct $strip<const $T> {{ typedef $T $plain; enum : $word {{ $const = {_CONST} }}; }};
-template <class $T> struct $strip<const volatile $T> : $strip<const $T> {{}};
+template <class $T> struct $strip<const volatile $T>
+{{ typedef $T $plain; enum : $word {{ $const = {_CONST | _VOLATILE} }}; }};
 template <class $T> struct $type : $bare<typename $strip<$T>::$plain> {{}};
 template <class $T> struct $argument {{ enum : $word {{ $flags = $type<$T>::$flags }}; }};
 template <class $T> struct $argument<$T*>
@@ -197,7 +198,8 @@ def not_a_kernel(name: str) -> CompileError:
 def variable(symbol: str, row: Sequence[int], constant: bool) -> Variable:
     """Decodes a variable's row, with its count. `constant` says that it is `__constant__`."""
     flags, size, *shape = row[1 : 1 + row[0]]
-    return Variable(symbol, _ctype(flags, size, 0, _depth(flags)), tuple(shape), constant)
+    fixed = is_const(row) and not flags & _VOLATILE
+    return Variable(symbol, _ctype(flags, size, 0, _depth(flags)), tuple(shape), constant, fixed)
 
 
 def is_const(row: Sequence[int]) -> bool:

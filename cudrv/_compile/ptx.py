@@ -10,6 +10,23 @@ _VARIABLE = re.compile(
     re.MULTILINE,
 )
 
+_MANGLED_TYPES = {
+    "b": "bool",
+    "c": "char",
+    "a": "signed char",
+    "h": "unsigned char",
+    "f": "float",
+    "d": "double",
+    "s": "short",
+    "i": "int",
+    "l": "long",
+    "x": "long long",
+    "t": "unsigned short",
+    "j": "unsigned int",
+    "m": "unsigned long",
+    "y": "unsigned long long",
+}
+
 
 class Global(NamedTuple):
     symbol: str
@@ -78,3 +95,22 @@ def variable_name(symbol: str) -> str | None:
     """As source code outside any scope would write it. None for a function's static, or a template's instance."""
     names, rest = scopes(symbol)
     return "::".join(names) if names and rest in ("", "E") else None
+
+
+def instance_name(symbol: str) -> str | None:
+    """`vt<int, 4>`, for a variable template's instance whose arguments are numbers or types with plain names."""
+    names, rest = scopes(symbol)
+    if not names or not rest.startswith("I"):
+        return None
+    arguments, rest = [], rest[1:]
+    code = f"[{''.join(_MANGLED_TYPES)}]"
+    while match := re.match(rf"L(?![fd])({code})(n?\d+)E|(\d+)|{code}", rest):
+        end = match.end() + int(match[3] or 0)
+        if match[1] == "b":
+            arguments.append("false" if match[2] == "0" else "true")
+        elif match[1]:
+            arguments.append(match[2].replace("n", "-"))
+        else:
+            arguments.append(rest[match.end() : end] or _MANGLED_TYPES[match[0]])
+        rest = rest[end:]
+    return f"{'::'.join(names)}<{', '.join(arguments)}>" if arguments and rest in ("E", "EE") else None

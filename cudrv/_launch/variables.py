@@ -19,6 +19,8 @@ def _find(memory: Residency, loaded: Loaded, symbol: str, call: str) -> tuple[Va
     """The variable, its address and its size."""
     memory.refuse_if_capturing(call)
     known = loaded.binary.variables
+    if symbol not in known and isinstance(symbol, str):  # template arguments may be spaced in any way
+        symbol = next((name for name in known if name.replace(" ", "") == symbol.replace(" ", "")), symbol)
     if symbol not in known:
         advice = _config.suggest(str(symbol), known) if known else "It has none."
         raise KeyError(f"{symbol!r} is not a __device__ or __constant__ variable of this module. {advice}")
@@ -54,6 +56,11 @@ def _bytes_of(value: object, variable: Variable) -> Array:
 
 def write(memory: Residency, loaded: Loaded, symbol: str, value: object) -> None:
     variable, ptr, nbytes = _find(memory, loaded, symbol, "Module.set")
+    if variable.fixed:
+        raise ValueError(
+            f"{symbol} cannot be set: it is const, so its value may be compiled into the kernels. "
+            "Remove `const` or `constexpr` from its definition; `__constant__` alone keeps kernels from writing it."
+        )
     try:
         data = _bytes_of(value, variable)
     except (TypeError, OverflowError) as error:

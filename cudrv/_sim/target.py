@@ -24,6 +24,8 @@ _DEVICE_VARIABLE = r"\b(__device__|__constant__|__managed__)\b(?:[^;(){}]|\([^()
 
 @dataclass(frozen=True)
 class HostTarget:
+    environment = ("CXX",)
+
     @property
     def arch(self) -> str:
         return "host"
@@ -97,9 +99,10 @@ def _find_variables(request: Request, text: str) -> dict[str, bool]:
         code = toolchain.compile_object(stage.source, stage.options, stage.directory, optimize=False)
     found = {}
     for symbol in code.symbols:
-        if symbol.kind == elf.OBJECT and symbol.section and (name := ptx.variable_name(symbol.name)):
+        name = ptx.variable_name(symbol.name) or ptx.instance_name(symbol.name)
+        if symbol.kind == elf.OBJECT and symbol.section and name:
             for declaration in declared:
-                if re.search(rf"\b{re.escape(name.rpartition('::')[2])}\s*([\[=,]|$)", declaration):
+                if re.search(rf"\b{declarations.base_name(name)}\s*([\[=,]|$)", declaration):
                     found[name] = "__constant__" in declaration
     return found
 

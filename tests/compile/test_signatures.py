@@ -108,6 +108,7 @@ def test_variables_have_types_and_shapes(build, compiler):
         "ns::z": ("double2", (), False),
         "hidden": ("int*", (), False),
         "shadowed": ("struct of 2 bytes", (), False),
+        "generic<long>": ("long", (), False),
         "_Z7genericIlE": ("struct of 8 bytes", (), False),
     }
     assert all(variable.symbol.encode() in binary.image for variable in binary.variables.values())

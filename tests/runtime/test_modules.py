@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 from shared_kernels import inc, ramp
 
 import cudrv
+from cudrv._compile import nvrtc
 
 pytestmark = pytest.mark.usefixtures("state")
 
@@ -123,6 +124,53 @@ def test_a_bad_value_is_refused_and_changes_nothing(m, symbol, value, error, mes
     with pytest.raises(error, match=f"{symbol}.*{message}"):
         m.set(symbol, value)
     assert (m.get("weights").sum(), m.get("count")) == (10, 5)
+
+
+@pytest.fixture(params=["nvrtc", pytest.param("nvcc", marks=needs_nvcc), "host compiler alone"])
+def compiler(request, monkeypatch):
+    if request.param == "nvcc":
+        return "nvcc"
+    if request.param != "nvrtc":
+        monkeypatch.setattr(nvrtc, "available", lambda: False)
+    return "nvrtc"
+
+
+def test_a_const_variable_can_be_read_but_not_set(compiler):
+    source = """
+    __constant__ const int table[2] = {1, 2};
+    __device__ const int one = 1;
+    __device__ constexpr int two = 2;
+    __device__ int* const nowhere = nullptr;
+    template <class T> __device__ const T three = 3;
+    __device__ const int* pointer;
+    __device__ const volatile int watched = 0;
+    __global__ void sum(float* out) {
+        const void* volatile keep[] = {table, &one, &two, &nowhere, &three<int>, pointer};
+        *out = table[1] + watched + !keep[0];
+    }"""
+    m = cudrv.module(source, ["sum"], compiler=compiler)
+    for name in ("table", "one", "two", "nowhere", "three<int>"):
+        before = m.get(name)
+        with pytest.raises(ValueError, match=f"{name} cannot be set: it is const.*Remove"):
+            m.set(name, before + 1)
+        assert_array_equal(m.get(name), before)
+    m.set("pointer", np.zeros((), np.uint64))
+    m.set("watched", 10)
+    assert result(m["sum"]) == 12
+
+
+def test_a_variable_templates_instance_has_its_cxx_name(compiler):
+    source = """
+    struct Tag {};
+    template <class T> __device__ T vt = T(3);
+    namespace ns { template <class T, int N, bool B> __constant__ float row[2] = {N, B}; }
+    __global__ void sum(float* out) { *out = vt<int>++ + vt<unsigned char> + ns::row<Tag, -4, true>[0]; }
+    """
+    m = cudrv.module(source, ["sum"], compiler=compiler)
+    assert_array_equal(m.get("ns::row<Tag,-4,true>"), np.array([-4, 1], np.float32), strict=True)
+    m.set("vt<int>", 10)
+    m.set("vt<unsigned char>", 20)
+    assert (result(m["sum"]), m.get("vt<int>")) == (26, 11)
 
 
 def test_a_misspelt_kernel_lists_those_that_exist(m):
