@@ -53,8 +53,13 @@ def pack_binary(binary: "Binary") -> str:
     return _pack(codec.describe(binary), binary.image)
 
 
+def request_fields(request: Request) -> dict[str, Any]:
+    """Those that format 1 has."""
+    return {field: value for field, value in request._asdict().items() if field != "home"}
+
+
 def pack_request(request: Request) -> str:
-    return _pack(request._asdict())
+    return _pack(request_fields(request))
 
 
 def _tuples(value: Any) -> Any:

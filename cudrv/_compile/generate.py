@@ -81,9 +81,13 @@ def architectures(given: Iterable[str], request: Request) -> list[Arch]:
     return found
 
 
+def _home(request: Request) -> str:
+    return os.path.realpath(os.path.dirname(request.path) if request.path else os.getcwd())
+
+
 def _portable(request: Request) -> Request:
     """The request with its paths relative to the source, so that it is the same in every checkout."""
-    home = os.path.realpath(os.path.dirname(request.path) if request.path else os.getcwd())
+    home = _home(request)
 
     def relative(path: str) -> str:
         return path and os.path.relpath(path, home)
@@ -100,8 +104,17 @@ def _portable(request: Request) -> Request:
     )
 
 
+def _to_build(request: Request) -> Request:
+    """As `_portable`, but an uncertain request still reaches its directories, by their relative names."""
+    if request.certain:
+        return _portable(request)
+    home = _home(request)
+    directories = tuple(os.path.relpath(os.path.realpath(directory), home) for directory in request.include_dirs)
+    return _portable(request)._replace(include_dirs=directories, certain=False, nonce=request.nonce, home=home)
+
+
 def _digest(request: Request, archs: list[Arch], with_source: bool) -> str:
-    inputs = [_portable(request), list(map(str, archs)), with_source]
+    inputs = [list(embedded.request_fields(_portable(request)).values()), list(map(str, archs)), with_source]
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
 
@@ -118,8 +131,9 @@ def _code(request: Request, archs: list[Arch]) -> dict[str, str]:
                 continue
             raise
         # A target falls back on older PTX, which is right for a device in hand but not for a typing error.
-        if not arch.virtual and not binary.image.startswith(b"\x7fELF"):
-            known = ", ".join(f"sm_{number}" for number in pipeline.COMPILERS[request.compiler].architectures())
+        supported = pipeline.COMPILERS[request.compiler].architectures()
+        if arch.number not in supported:
+            known = ", ".join(str(Arch(number, virtual=arch.virtual)) for number in supported)
             raise CompileError(f"{request.compiler} cannot build for {arch}. It knows {known}.")
         code[str(arch)] = embedded.pack_binary(binary)
     return code
@@ -146,19 +160,18 @@ def _render(data: dict[str, Any], kernels: dict[str, str]) -> str:
 
 
 def module_text(request: Request, kernels: dict[str, str], archs: list[Arch], with_source: bool) -> str:
-    portable = _portable(request)
     data = {
         "inputs": _digest(request, archs, with_source),
-        "code": _code(portable if request.certain else request, archs),
+        "code": _code(_to_build(request), archs),
         "cuda": list(pipeline.COMPILERS[request.compiler].version()),
-        "source": embedded.pack_request(portable) if with_source else None,
+        "source": embedded.pack_request(_portable(request)) if with_source else None,
     }
     return _render(data, kernels)
 
 
 def is_current(text: str, request: Request, kernels: dict[str, str], archs: list[Arch], with_source: bool) -> bool:
     """Whether `text` was generated from these inputs and is intact. It is parsed, never run."""
-    if not request.certain:  # only a build can tell what such a source includes
+    if not builds.repeatable(request, cuda.CudaTarget(str(archs[0]))):  # only a build can tell what it includes
         return text == module_text(request, kernels, archs, with_source)
     with suppress(SyntaxError, ValueError, LookupError, TypeError, AttributeError, CompileError):
         calls = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)]

@@ -11,6 +11,8 @@ from cudrv._errors import CompileError
 
 NAME = "nvcc"
 
+# Debugging information records the working directory, by this name if $PWD gives it.
+_HERE = "/proc/self/cwd"
 _answers: dict[tuple[str, str], str] = {}
 
 
@@ -64,6 +66,18 @@ def _words(options: Sequence[str]) -> list[str]:
     ]
 
 
+def _without_directory(text: str, directory: str) -> str:
+    """The PTX without the temporary path, or the hash of it in internal symbols, which differ in every build."""
+    for prefix in (directory, _HERE, staging.HOME):
+        text = text.replace(prefix + os.sep, "")
+    text = re.sub(r"_[0-9a-f]{8}(?=_\d+_cudrv_source_cu)", "_00000000", text)
+    # Debugging information spells the same symbols in decimal bytes, over several lines.
+    gap = r"(?:,|\s+\.b8 )"
+    ending = gap.join(map(str, b"_cudrv_source_cu"))
+    hashed = rf"(?<=\b95)(?:{gap}\d+){{8}}(?={gap}95(?:{gap}\d\d){{2}}{gap}{ending})"
+    return re.sub(hashed, lambda match: re.sub(r"\b\d+", str(ord("0")), match[0]), text)
+
+
 def translate(request: Request, after: str, arch: Arch) -> Output:
     # Taking a kernel's address instantiates it, and puts its lowered name in the PTX.
     after += "".join(
@@ -78,13 +92,12 @@ def translate(request: Request, after: str, arch: Arch) -> Output:
     with staging.staged(request, probe.DECLARATIONS + macros, after) as stage:
         listing = os.path.join(stage.directory, "cudrv_source.ptx")
         step = [*command, *stage.options, "-ptx", stage.source, "-o", os.path.basename(listing)]
-        status, log = process.run(step, stage.directory)
+        status, log = process.run(step, stage.directory, {**os.environ, "PWD": _HERE})
+        log = log.replace(staging.HOME + os.sep, "")
         if status:
             return Output(_explain(log))
         with open(listing, encoding="utf-8", errors="replace") as file:
-            text = file.read().replace(stage.directory + os.sep, "")
-        # Internal symbols carry a hash of the temporary path, which would make every build differ.
-        text = re.sub(r"_[0-9a-f]{8}(?=_\d+_cudrv_source_cu)", "_00000000", text)
+            text = _without_directory(file.read(), stage.directory)
         found = ptx.variables(text)
         symbols = tuple(found[_address_row(index)].value.strip() for index in range(len(request.names)))
         lean = ptx.without_variables(text, probe.PREFIX).encode()

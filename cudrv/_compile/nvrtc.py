@@ -30,11 +30,11 @@ def available() -> bool:
     return toolkit.find_nvrtc() is not None
 
 
-def _ask(found: toolkit.Library | None, job: tuple[Any, ...] | None) -> Any:
+def _ask(found: toolkit.Library | None, job: tuple[Any, ...] | None, directory: str = "") -> Any:
     with process.undisturbed():
         from cudrv._compile import nvrtc_pool
 
-    return nvrtc_pool.ask(found.files if found else [], job)
+    return nvrtc_pool.ask(found.files if found else [], job, directory)
 
 
 def _loaded() -> _Facts:
@@ -77,11 +77,12 @@ def _as_nvrtc_spells(options: list[str]) -> list[str]:
 
 def translate(request: Request, after: str, arch: Arch) -> Output:
     with process.undisturbed():
-        from cudrv._compile import shims
+        from cudrv._compile import nvrtc_pool, shims
 
     found = library()
     given, macros = staging.macros(request.options)
-    unit = staging.unit(request, probe.DECLARATIONS + macros, after, directory=_NOWHERE)
+    home = "" if nvrtc_pool.has_children() else request.home  # only a child can change its directory
+    unit = staging.unit(request, probe.DECLARATIONS + macros, after, directory=_NOWHERE, home=home)
     options = [f"-arch={arch}", *_as_nvrtc_spells(given), *unit.options]
     options += [f"-I{directory}" for directory in toolkit.header_directories(found)]
     if version() >= (12, 9):
@@ -106,7 +107,7 @@ def _run(found: toolkit.Library, request: Request, unit: staging.Unit, arch: Arc
         [os.fsencode(option) for option in unit.options],
         [_encode(probe.address(name)) for name in request.names],
     )
-    reply = _ask(found, job)
+    reply = _ask(found, job, request.home)
     if isinstance(reply, str):
         raise CompileError(f"NVRTC failed on {request.label}: {reply}")
     log, ptx, cubin, symbols = reply

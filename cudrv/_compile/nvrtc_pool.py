@@ -58,8 +58,12 @@ def _python() -> str | None:
     return None
 
 
-def ask(libraries: list[str], job: tuple[Any, ...] | None) -> Any:
-    """`nvrtc_server.answer`, from a child. It runs in this process only where there is no Python to start."""
+def has_children() -> bool:
+    return _python() is not None
+
+
+def ask(libraries: list[str], job: tuple[Any, ...] | None, directory: str = "") -> Any:
+    """`nvrtc_server.answer`, from a child. With no Python to start, it runs here, and ignores `directory`."""
     python = _python()
     if python is None:
         return nvrtc_server.answer(libraries, job)
@@ -68,7 +72,7 @@ def ask(libraries: list[str], job: tuple[Any, ...] | None) -> Any:
             reused = bool(_idle)
             server = _idle.popitem()[0] if reused else _Server(python)
         try:
-            nvrtc_server.send(server.jobs, (libraries, job))
+            nvrtc_server.send(server.jobs, (libraries, job, directory))
             reply = nvrtc_server.receive(server.replies)
         except (EOFError, BrokenPipeError):
             server.retire()

@@ -8,7 +8,7 @@ import ctypes
 import marshal
 import os
 import sys
-from contextlib import suppress
+from contextlib import chdir, nullcontext, suppress
 from typing import Any
 
 
@@ -80,11 +80,12 @@ def translate(
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def answer(libraries: list[str], job: tuple[Any, ...] | None) -> Any:
-    """The result of `translate(*job)`, or of `load` where there is no job. A string is a failure."""
+def answer(libraries: list[str], job: tuple[Any, ...] | None, directory: str = "") -> Any:
+    """The result of `translate(*job)` in `directory`, or of `load` where there is no job. A string is a failure."""
     try:
         facts = load(libraries)
-        return facts if job is None else translate(*job)
+        with chdir(directory) if directory else nullcontext():
+            return facts if job is None else translate(*job)
     except (ImportError, OSError, RuntimeError) as error:
         return f"{type(error).__name__}: {error}"
 
@@ -92,6 +93,7 @@ def answer(libraries: list[str], job: tuple[Any, ...] | None) -> Any:
 def main() -> None:
     os.closerange(3, os.sysconf("SC_OPEN_MAX"))
     os.chdir("/")
+    os.environ["PWD"] = "/proc/self/cwd"  # debugging information then names the working directory this way
     replies = os.dup(1)
     os.dup2(2, 1)  # so that nothing that NVRTC prints can garble a reply
     with suppress(EOFError, BrokenPipeError):

@@ -17,6 +17,7 @@ class Request(NamedTuple):
     links: tuple[tuple[str, str, str], ...] = ()  # includer ("" is the source), operand as spelt, header
     preincludes: tuple[str, ...] = ()  # operands, from -include options
     nonce: str = ""  # keeps uncertain requests apart, since equal text does not make them equal
+    home: str = ""  # where an uncertain request's files are, if `path` and the rest are relative for embedding
 
     @property
     def label(self) -> str:

@@ -23,6 +23,7 @@ from cudrv._compile.model import Request
 
 SOURCE = "cudrv_source.cu"
 OURS = "cudrv_generated"  # the file name that diagnostics give to text that the user did not write
+HOME = "cudrv_home"  # in a stage, the link to a request's `home`
 
 
 class Unit(NamedTuple):
@@ -78,14 +79,16 @@ def unit(
     after: str = "",
     rewrite: Callable[[str], str] | None = None,
     directory: str = "",
+    home: str = "",
 ) -> Unit:
     """The source between `before` and `after`, and its headers.
 
     `rewrite` is applied to each of the user's files, and should keep their lines where they are.
-    `directory` is put before each header's name.
+    `directory` is put before each header's name, and `home` before each relative include directory.
     """
     # A computed include may reach the original of a header, and `#pragma once` cannot match it to a copy.
-    live = not request.certain and not rewrite and all(_unchanged(*header) for header in request.headers)
+    originals = ((os.path.join(request.home, path), text) for path, text in request.headers)
+    live = not request.certain and not rewrite and all(_unchanged(*header) for header in originals)
     headers = () if live else request.headers
     names = {path: f"{directory}cudrv_header_{index}.h" for index, (path, _) in enumerate(headers)}
     links = {(includer, spelt): f'"{names[to]}"' for includer, spelt, to in request.links if to in names}
@@ -101,7 +104,7 @@ def unit(
     return Unit(
         f"{ours}{before}\n{forced}{relink('', request.source)}{ours}{after}\n",
         {names[path]: relink(path, text) for path, text in headers},
-        () if request.certain else tuple(f"-I{directory}" for directory in request.include_dirs),
+        () if request.certain else tuple(f"-I{os.path.join(home, each)}" for each in request.include_dirs),
     )
 
 
@@ -110,8 +113,10 @@ def staged(
     request: Request, before: str = "", after: str = "", rewrite: Callable[[str], str] | None = None
 ) -> Iterator[Stage]:
     """`unit`, written to a private directory that is removed afterwards."""
-    source, headers, options = unit(request, before, after, rewrite)
+    source, headers, options = unit(request, before, after, rewrite, home=HOME)
     with process.private_directory() as directory:
+        if request.home:
+            os.symlink(request.home, os.path.join(directory, HOME))
         for name, text in {SOURCE: source, **headers}.items():
             with open(os.path.join(directory, name), "w", encoding="utf-8", errors="replace") as file:
                 file.write(text)

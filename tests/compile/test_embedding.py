@@ -80,16 +80,73 @@ def test_damage_and_later_formats_are_refused(load):
         embedded.load(2, {})
 
 
-def test_output_is_the_same_from_any_directory(project, tmp_path, compiler, load):
+@pytest.mark.parametrize("options", [[], ["-G"], ["-lineinfo"]])
+def test_output_is_the_same_from_any_directory(project, tmp_path, compiler, load, options):
     with (project / "sample.cu").open("a") as file:
-        file.write("namespace { __global__ void local(int i) { assert(i); } }\n")
+        file.write("namespace { __device__ int n; __global__ void local(int i) { assert(i + n++); } }\n")
     (project / "sample.h").write_text("#include <assert.h>\n" + (DATA / "sample.h").read_text())
     other = Path(shutil.copytree(project, tmp_path / "some where/else"))
     for folder in (project, other):
         _config.install(_config.changed({"cache_dir": folder / "cache"}))
-        embed.write(folder / "sample.cu", ["local"], folder / "k.py", arch=["sm_90"], compiler=compiler)
+        settings = {"arch": ["sm_90"], "compiler": compiler, "options": options}
+        embed.write(folder / "sample.cu", ["local"], folder / "k.py", **settings)
     assert (project / "k.py").read_bytes() == (other / "k.py").read_bytes()
     assert str(tmp_path).encode() not in image(load(project / "k.py")[0], "sm_90")
+
+
+@pytest.mark.parametrize("options", [[], ["-lineinfo"]])
+def test_a_computed_include_leaves_no_directory_in_the_output(tmp_path, compiler, load, options):
+    files = {
+        "src/k.cu": '#include "once.h"\n#include NEAR\n#include FAR\n__global__ void k(int i) { assert(f(i) + g(i)); }',
+        "src/once.h": "#pragma once\n#include <assert.h>\nstruct Once {};\n",
+        "src/sub/near.h": '#include "../once.h"\n__device__ int f(int i) { assert(i > 1); return i; }',
+        "lib/far.h": "__device__ int g(int i) { assert(i > 2); return FORCED; }",
+        "forced.h": "#define FORCED 1\n",
+    }
+
+    def write(folder, **more):
+        flags = [
+            *options,
+            '-DNEAR="sub/near.h"',
+            "-DFAR=<far.h>",
+            f"-I{folder}/lib",
+            f"--pre-include={folder}/forced.h",
+        ]
+        settings = {"arch": ["sm_90"], "compiler": compiler, "options": flags, "include_source": False}
+        return embed.write(folder / "src/k.cu", ["k"], folder / "k.py", **settings, **more)
+
+    first = tmp_path / "first"
+    for name, text in files.items():
+        (first / name).parent.mkdir(parents=True, exist_ok=True)
+        (first / name).write_text(text)
+    write(first)
+    assert str(tmp_path).encode() not in image(load(first / "k.py")[0], "sm_90")
+    moved = Path(shutil.move(first, tmp_path / "some where"))
+    assert write(moved, check=True)
+    (moved / "lib/far.h").write_text(files["lib/far.h"].replace("2", "3"))
+    assert not write(moved, check=True)
+
+
+def test_the_check_sees_a_header_that_nvcc_finds_through_the_environment(tmp_path, monkeypatch, needs_nvcc):
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", f"-I{tmp_path}")
+    arguments = ("#include <real.h>\n__global__ void k(Real x) {}", ["k"], tmp_path / "k.py")
+    (tmp_path / "real.h").write_text("typedef float Real;")
+    embed.write(*arguments, arch=["compute_90"], compiler="nvcc")
+    (tmp_path / "real.h").write_text("typedef int Real;")
+    assert not embed.write(*arguments, arch=["compute_90"], compiler="nvcc", check=True)
+
+
+def test_format_1_stays_up_to_date():
+    assert embed.write(DATA / "sample.cu", KERNELS, DATA / "format1.py", arch=["sm_80", "sm_90"], check=True)
+
+
+def test_constness_is_embedded_where_older_readers_ignore_it(project, load):
+    source = "__constant__ const int c[2] = {1, 2}; __constant__ int d; __global__ void k(int* o) { *o = c[*o] + d; }"
+    embed.write(source, ["k"], project / "k.py", arch=["sm_90"])
+    program, _ = load(project / "k.py")
+    variables = program.start(CudaTarget("sm_90")).wait().variables
+    assert (variables["c"].fixed, variables["d"].fixed) == (True, False)
+    assert set(map(len, embedded.unpack(program.code["sm_90"])[0]["variables"].values())) == {4}
 
 
 def test_the_command_and_its_check(project, monkeypatch, capsys, load, echo):
@@ -151,6 +208,8 @@ def test_device_specific_code_goes_without_ptx(project, load):
         ({"arch": []}, ValueError, "no architecture"),
         ({"arch": ["90"]}, ValueError, "not a GPU architecture"),
         ({"arch": ["sm_91"]}, CompileError, "cannot build for sm_91"),
+        ({"arch": ["compute_999"]}, CompileError, "cannot build for compute_999"),
+        ({"arch": ["sm_90", "compute_91"]}, CompileError, "cannot build for compute_91"),
         ({"options": ["-arch=sm_80"]}, ValueError, "--arch"),
         ({"output": "sample.h"}, ValueError, "one of the inputs"),
         ({"output": "nowhere/k.py"}, FileNotFoundError, "no directory"),
