@@ -59,6 +59,14 @@ def is_native(dtype: np.dtype[Any]) -> bool:
     return dtype.isnative and (dtype.kind != "V" or dtype == dtype.newbyteorder("="))
 
 
+def has_gaps(dtype: np.dtype[Any]) -> bool:
+    """Does some byte of a structured dtype belong to no field?"""
+    fields = [dtype.base[name] for name in dtype.base.names or ()]
+    return bool(fields) and (
+        sum(field.itemsize for field in fields) < dtype.base.itemsize or any(map(has_gaps, fields))
+    )
+
+
 def whole_number(value: Any) -> int:
     """For lengths. 4.0 passes, as it would anyway wherever a cache has 4 for a key."""
     return int(value) if isinstance(value, float | np.floating) and value.is_integer() else operator.index(value)

@@ -3,6 +3,7 @@
 A view keeps its root alive, and the buffer is buried when the root dies.
 """
 
+import contextlib
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from cudrv import _foreign, _trace
 from cudrv._array import export
 from cudrv._array.layout import Layout, check_index, layout_of, parse, parsed
 from cudrv._foreign import dlpack
-from cudrv._host import Array, geometry, is_native
+from cudrv._host import Array, geometry, has_gaps, is_native
 from cudrv._marshal import Resident, misaligned
 from cudrv._marshal.pointers import read_only
 from cudrv._residency.forms import form_of
@@ -168,7 +169,8 @@ class DeviceArray(Resident):
         return float(self.item())
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, int | float | complex):  # False would be a wrong answer
+        elements = isinstance(other, DeviceArray) and not (self.shape or other.shape) and self._root is not None
+        if elements or isinstance(other, int | float | complex):  # False would be a wrong answer
             raise TypeError("A DeviceArray has no arithmetic. Compare d.item() or np.asarray(d).")
         return NotImplemented
 
@@ -177,8 +179,30 @@ class DeviceArray(Resident):
     def fill(self, value: object) -> None:
         """Set every element."""
         element = np.zeros((), self.dtype)
+        if not np.isscalar(value):
+            with contextlib.suppress(TypeError):  # NumPy takes more than can be held, such as a masked array
+                _up_to_date(value)
         element[()] = value
-        self._fill(element.tobytes())
+        if self._has_others_fields():
+            self._assign_fields(element)
+        else:
+            self._fill(element.tobytes())
+
+    def _underlying_dtype(self) -> np.dtype[Any]:
+        return (self if self._root is None else self._root).dtype
+
+    def _has_others_fields(self) -> bool:
+        """Might the gaps in its elements hold data, as in `a[["x", "z"]]`?"""
+        if self.dtype.names is None or not has_gaps(self.dtype):
+            return False
+        return (underlying := self._underlying_dtype()).names is not None and underlying != self.dtype
+
+    def _assign_fields(self, value: object) -> None:
+        """By way of the host, since the device's copies and fills take whole elements."""
+        raw = self.reshape(-1).view(np.uint8)
+        data = np.asarray(raw)
+        data.view(self.dtype).reshape(self.shape)[...] = value
+        raw._write(data)
 
     def _fill(self, pattern: bytes) -> None:
         span, driver = self._target(), self._state._memory.driver
@@ -203,9 +227,15 @@ class DeviceArray(Resident):
 
     def __setitem__(self, key: object, value: object) -> None:
         target = self[key]
+        if isinstance(value, np.generic):  # a conversion to an array would wrap where NumPy's assignment raises
+            target.fill(value)
+            return
         if not isinstance(value, DeviceArray) and _foreign.on_device(value):
             with self._state:
                 value = asarray(value)
+        if target._has_others_fields():
+            target._assign_fields(np.asarray(_up_to_date(value), self.dtype))
+            return
         if isinstance(value, DeviceArray):
             if value._state is self._state and (value.shape, value.dtype) == (target.shape, target.dtype):
                 target._copy_from(value)

@@ -1,13 +1,13 @@
 """The DeviceArray that `use` returns: a view of a hold, since the buffer behind a hold can change."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from cudrv._array import DeviceArray
 from cudrv._array.layout import layout_of
-from cudrv._host import Array, address_of
+from cudrv._host import Array, address_of, chain_of
 from cudrv._residency.model import READ, Hold, Span, host_span
 from cudrv._residency.plan import freed_error
 from cudrv.state import State
@@ -37,6 +37,9 @@ class HeldArray(DeviceArray):
         if (host.shape, host.dtype) != (self.shape, self.dtype):
             host = host.reshape(-1).view(self.dtype).reshape(self.shape)
         return host
+
+    def _underlying_dtype(self) -> np.dtype[Any]:
+        return chain_of(self._host)[-1].dtype
 
     def _span(self, access: int = READ, alignment: int = 1, name: object = "This array") -> Span:
         if self._hold._buffer is None:

@@ -82,6 +82,8 @@ def _lane(value: Any, element: CType, width: int) -> bytes:
 
 def _record(value: object, element: CType) -> bytes | None:
     """The bytes of a struct, or None if `value` is not one."""
+    if isinstance(value, ctypes.BigEndianStructure):  # NumPy knows how to swap its fields
+        value = np.frombuffer(bytes(value), np.dtype(type(value)))[0]
     if isinstance(value, ctypes.Structure | ctypes.Union):
         data = bytes(value)
     elif isinstance(value, np.void) and not value.dtype.hasobject:

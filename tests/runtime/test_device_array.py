@@ -170,9 +170,40 @@ def test_fill_sets_exactly_the_views_elements(place, dtype, value):
     assert np.asarray(d).tobytes() == expected.tobytes()
 
 
-def test_fill_refuses_a_value_out_of_range():
+@pytest.mark.parametrize("value", [300, np.int64(300)])
+def test_a_value_out_of_range_is_refused(value):
+    d = cudrv.zeros(4, np.int8)
     with pytest.raises(OverflowError):
-        cudrv.zeros(4, np.uint8).fill(256)
+        d.fill(value)
+    with pytest.raises(OverflowError):
+        d[0] = value
+
+
+@pytest.mark.parametrize("value", [np.ma.array(4), np.array(4, object)])
+def test_fill_takes_values_that_could_not_be_held(value):
+    d = cudrv.zeros(2, np.int32)
+    d.fill(value)
+    assert np.asarray(d).tolist() == [4, 4]
+
+
+def test_fill_reads_a_held_value_as_the_device_has_it():
+    d, value = cudrv.zeros(2, np.float32), np.zeros((), np.float32)
+    with cudrv.run(value):
+        inc(value)
+        d.fill(value)
+    assert np.asarray(d).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_assignment_to_some_fields_keeps_the_others(held):
+    a = np.ones(4, [("x", "i4"), ("y", "i4"), ("z", "i4")])
+    whole = a if held else cudrv.asarray(a)
+    some = cudrv.use(a[["x", "z"]]) if held else whole.view(a[["x", "z"]].dtype)
+    some.fill((2, 3))
+    some[1] = (4, 5)
+    some[2:] = [(6, 7), (8, 9)]
+    some[3] = some[0]
+    assert np.asarray(cudrv.peek(whole)).tolist() == [(2, 1, 3), (4, 1, 5), (6, 1, 7), (2, 1, 3)]
 
 
 @pytest.mark.parametrize(
@@ -221,7 +252,9 @@ def test_one_element_converts_to_python_values(place):
         d.item()
 
 
-@pytest.mark.parametrize("operation", [lambda d: d + 1, lambda d: -d, lambda d: d == 0, lambda d: d != 0])
+@pytest.mark.parametrize(
+    "operation", [lambda d: d + 1, lambda d: -d, lambda d: d == 0, lambda d: d != 0, lambda d: d[0] == d[0]]
+)
 def test_there_is_no_arithmetic(operation):
     with pytest.raises(TypeError):
         operation(cudrv.zeros(1))

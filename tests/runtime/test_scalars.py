@@ -133,14 +133,19 @@ class Record(ctypes.Structure):
     _fields_ = (("tag", ctypes.c_byte), ("weight", ctypes.c_double), ("counts", ctypes.c_short * 2))
 
 
+class SwappedRecord(ctypes.BigEndianStructure):
+    _fields_ = Record._fields_
+
+
 @pytest.mark.parametrize(
     "value",
     [
         np.array((1, 2.5, [3, 4]), RECORD)[()],
         np.array((1, 2.5, [3, 4]), RECORD.newbyteorder(">"))[()],
         Record(1, 2.5, (3, 4)),
+        SwappedRecord(1, 2.5, (3, 4)),
     ],
-    ids=["numpy", "byte-swapped", "ctypes"],
+    ids=["numpy", "byte-swapped", "ctypes", "big-endian ctypes"],
 )
 def test_a_struct_passes_by_value(value):
     result = echo("Record", value, RECORD)
