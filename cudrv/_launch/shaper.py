@@ -65,16 +65,8 @@ class Shaper:
         _within("block", shape.block, device.max_block)
         _within("grid", shape.grid, device.max_grid)
         self._allow_shared(shape.shared)
-        if shape.cluster is not None:
-            if not device.cluster_launch:
-                raise ValueError(f"{device.name} cannot launch clusters: they need compute capability 9.0.")
-            if not 0 < math.prod(shape.cluster) <= _PORTABLE_CLUSTER:
-                raise ValueError(f"The cluster {shape.cluster} must have 1 to {_PORTABLE_CLUSTER} blocks.")
-            if self._own_cluster not in (None, shape.cluster):
-                raise ValueError(f"The cluster {shape.cluster} differs from {self._name}'s own, {self._own_cluster}.")
-        cluster = shape.cluster or self._own_cluster
-        if cluster and any(length % size for length, size in zip(shape.grid, cluster, strict=True)):
-            raise ValueError(f"The grid {shape.grid} must be a multiple of the cluster {cluster}.")
+        if (cluster := shape.cluster or self._own_cluster) and 0 not in shape.grid:
+            self._check_cluster(cluster, shape.grid)
         if shape.cooperative:
             most = self._resident_blocks(threads, shape.shared) if device.cooperative_launch else 0
             if math.prod(shape.grid) > most:
@@ -82,6 +74,16 @@ class Shaper:
                     f"A cooperative grid must fit on the device at once: {math.prod(shape.grid)} blocks were asked "
                     f"for, and {most} of this size fit. Use a grid-stride loop."
                 )
+
+    def _check_cluster(self, cluster: Dims, grid: Dims) -> None:
+        if not self._device.cluster_launch:
+            raise ValueError(f"{self._device.name} cannot launch clusters: they need compute capability 9.0.")
+        if not 0 < math.prod(cluster) <= _PORTABLE_CLUSTER:
+            raise ValueError(f"The cluster {cluster} must have 1 to {_PORTABLE_CLUSTER} blocks.")
+        if self._own_cluster not in (None, cluster):
+            raise ValueError(f"The cluster {cluster} differs from {self._name}'s own, {self._own_cluster}.")
+        if any(length % size for length, size in zip(grid, cluster, strict=True)):
+            raise ValueError(f"The grid {grid} must be a multiple of the cluster {cluster}.")
 
     def _allow_shared(self, dynamic: int) -> None:
         function, device = self._function, self._device

@@ -212,6 +212,11 @@ def test_a_kernels_own_cluster_is_checked_and_covered():
         paired[3, 1](out)
     with pytest.raises(ValueError, match="differs from k's own"):
         paired.configure(4, 1, cluster=4)
+    flat = cudrv.kernel("__global__ void __cluster_dims__(1, 2, 1) k(int* out) { *out = 1; }", "k")
+    with nothing_happens():
+        flat[0, 1](out)
+    with pytest.raises(ValueError, match="1 to 8 blocks"):
+        cudrv.kernel("__global__ void __cluster_dims__(16, 1, 1) k() {}", "k")[16, 1]
     for grid_stride in (False, True):
         paired.over(96, block=32, grid_stride=grid_stride)(out)
         assert out[0] == 4
