@@ -14,7 +14,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Self, TypeVar
 
-from cudrv import _config, _device, _kernels, _trace, _workers
+from cudrv import _config, _device, _kernels, _process, _trace
 from cudrv._compile import builds
 from cudrv._driver import libcuda
 from cudrv._driver.abi import Library
@@ -22,6 +22,7 @@ from cudrv._driver.api import FORKED, Api
 from cudrv._driver.driver import Driver, DriverMemory
 from cudrv._errors import CudaError, Error
 from cudrv._residency import core, everyone, snapshot
+from cudrv._residency.model import DIRTY
 from cudrv._residency.residency import Residency
 from cudrv._streams import Streams
 from cudrv._trace import sinks
@@ -33,7 +34,7 @@ __all__ = ["State", "eval_cuda", "get_state", "run_cuda", "run_cuda_with"]
 
 T = TypeVar("T")
 
-_EXIT_PATIENCE = 2.0  # seconds to wait at exit for a daemon thread to leave its call
+_EXIT_PATIENCE = 2.0  # seconds to wait at exit for a daemon thread to leave its call, unless results are due
 
 _making = threading.RLock()
 _global: "State | None" = None
@@ -101,9 +102,11 @@ class State:
         _open.add(self)
         memory, kernels = self._memory, self.kernel_table
         weakref.finalize(self, _orphans.append, lambda: _close(memory, kernels)).atexit = False
-        _workers.at_forked_exit(_deliver_all)
         self._memory.announce()
         self._apply(settings)
+        _process.at_forked_exit(_deliver_all)
+        if _process.is_ending():
+            self._memory.flush()
         self.kernel_table.start_waiting()
 
     def _apply(self, settings: _config.Settings) -> None:
@@ -238,15 +241,20 @@ def _deliver_all() -> None:
 
 
 def _deliver(memory: Residency) -> None:
-    if memory.driver.fault is None and memory.lock.acquire(timeout=_EXIT_PATIENCE):
-        memory.lock.release()
-        memory.flush()
-        with contextlib.suppress(CudaError):  # nothing that anybody waits for is lost
-            pending = memory.exclusively(memory.streams.unfinished)
-            if memory.driver.prints:
-                memory.wait(pending)
-            if not pending:
-                memory.exclusively(memory.lru.table.purge)
+    if memory.driver.fault is not None:
+        return
+    memory.begin_exit()  # for a call that another thread has begun
+    while not memory.lock.acquire(timeout=_EXIT_PATIENCE):
+        if not any(buffer.current is DIRTY for buffer in memory.outliving()):
+            return
+    memory.lock.release()
+    memory.flush()
+    with contextlib.suppress(CudaError):  # nothing that anybody waits for is lost
+        pending = memory.exclusively(memory.streams.unfinished)
+        if memory.driver.prints:
+            memory.wait(pending)
+        if not pending:
+            memory.exclusively(memory.lru.table.purge)
 
 
 def _after_fork() -> None:

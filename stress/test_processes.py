@@ -170,6 +170,42 @@ def test_exit_hooks_that_follow_ours_still_reach_a_file(python, tmp_path):
     assert np.fromfile(tmp_path / "results", np.int32).tolist() == [5, 10]
 
 
+def test_an_exit_hook_that_makes_the_first_state_reaches_a_file(python, tmp_path):
+    hook = "bump(cudrv.use(np.memmap('results', np.int32, 'w+', shape=2)))"
+    result = python(f"import atexit\natexit.register(lambda: {hook})\n{PRELUDE}")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert np.fromfile(tmp_path / "results", np.int32).tolist() == [1, 1]
+
+
+def test_exit_outwaits_another_threads_call_if_results_are_due(output, tmp_path):
+    output("""
+        def long_call():
+            begun.set()
+            time.sleep(0.5)
+
+        cudrv.state._EXIT_PATIENCE, begun = 0.01, threading.Event()
+        bump(cudrv.use(np.memmap("results", np.int32, "w+", shape=2)))
+        threading.Thread(target=cudrv.state.get_state()._memory.exclusively, args=[long_call], daemon=True).start()
+        begun.wait()
+    """)
+    assert np.fromfile(tmp_path / "results", np.int32).tolist() == [1, 1]
+
+
+def test_a_forked_workers_late_thread_may_make_the_first_state(output, tmp_path):
+    output("""
+        import multiprocessing
+
+        def job():
+            threading.main_thread().join()
+            bump(cudrv.use(np.memmap("results", np.int32, "w+", shape=2)))
+
+        worker = multiprocessing.get_context("fork").Process(target=lambda: threading.Thread(target=job).start())
+        worker.start()
+        worker.join()
+    """)
+    assert np.fromfile(tmp_path / "results", np.int32).tolist() == [1, 1]
+
+
 @pytest.mark.parametrize(
     ("method", "on_import"), [("spawn", False), ("fork", False), ("forkserver", False), ("forkserver", True)]
 )

@@ -49,6 +49,9 @@ def _start() -> "State":
 
 @atexit.register  # from here, so that it follows every hook that was registered after `import cudrv`
 def _at_exit() -> None:
+    from cudrv import _process
+
+    _process.hook_has_run = True
     try:
         if _imported():
             sys.modules["cudrv.state"]._at_exit()

@@ -1,6 +1,7 @@
 """A kernel that is loaded in one state, and the general path of a launch."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -121,16 +122,15 @@ class Launch:
         def submit(pointers: list[int], handle: int) -> None:
             for position, pointer in zip(positions, pointers):  # noqa: B905 (the rest are those of `uses`)
                 values[position] = pointer
-            for slot in marshaller.overaligned:
-                slot.check_address(values[slot.position])
             marshaller.pack_into(marshaller.buffer, 0, *values)
             self.config.hStream = handle
             driver.launch(
                 bound.name, ctypes.byref(self.config), bound.function.reference, marshaller.parameters, handle
             )
 
-        memory.call(Work(bound.name, spans, submit, timeline, 1, bound.extras, checked.guests))
-        if not marshaller.overaligned:  # no shortcut checks addresses
+        vet = functools.partial(marshaller.check_addresses, positions) if marshaller.overaligned else None
+        memory.call(Work(bound.name, spans, submit, timeline, 1, bound.extras, checked.guests, vet))
+        if vet is None:  # no shortcut checks addresses
             under(memory.lock, self._learn, args, checked, stream is None and not uses and checked.guests is None)
 
     def _learn(self, args: tuple[Any, ...], checked: Arguments, on_home: bool) -> None:

@@ -88,7 +88,9 @@ class Marshaller:
         self._memory = memory
         self.ordinal = ordinal
         self.slots = [PointerSlot(each, kernel) if each.pointer else ScalarSlot(each) for each in signature]
-        self.overaligned = [slot for slot in self.slots if isinstance(slot, PointerSlot) and slot.overaligned]
+        self.overaligned = {
+            slot.position: slot for slot in self.slots if isinstance(slot, PointerSlot) and slot.overaligned
+        }
         layout, offsets = "=", []
         for slot in self.slots:
             layout += "x" * (-struct.calcsize(layout) % slot.alignment)
@@ -130,6 +132,11 @@ class Marshaller:
         if not dense:
             _reconcile(checked.spans)
         return checked
+
+    def check_addresses(self, positions: list[int], pointers: list[int]) -> None:
+        for position, pointer in zip(positions, pointers):  # noqa: B905 (the rest are those of `uses`)
+            if position in self.overaligned:
+                self.overaligned[position].check_address(pointer)
 
     def _pointer(self, slot: PointerSlot, arg: Any, checked: Arguments) -> Span | int:
         access, packed = slot.access, False

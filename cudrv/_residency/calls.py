@@ -20,6 +20,7 @@ from cudrv._streams import Timeline, Used
 from cudrv._transfer.staging import Piece
 
 Submit = Callable[[list[int], int], None]  # takes each span's pointer, and a stream
+Vet = Callable[[list[int]], None]  # may refuse those pointers, before any data has moved
 Extras = Sequence[tuple[Used, bool]]  # other memory that the work uses, and whether it writes it
 
 
@@ -41,7 +42,9 @@ class Calls:
         self._lru = storage.lru
         self._streams = storage.streams
 
-    def call(self, spans: list[Span], submit: Submit, timeline: Timeline, extras: Extras = ()) -> None:
+    def call(
+        self, spans: list[Span], submit: Submit, timeline: Timeline, extras: Extras = (), vet: Vet | None = None
+    ) -> None:
         storage = self._storage
         if storage.edits:
             _claim_edit_views(spans)
@@ -52,10 +55,12 @@ class Calls:
         try:
             if plan.wanting:
                 plan = self._make_room(spans, plan, lease)
+            if vet is not None:
+                vet(plan.pointers(spans, lease.scratch))
+            if plan.wanting:
                 self._fill(plan, lease.scratch, timeline)
             if storage.edits:
-                for buffer in plan.shared:
-                    storage.move_edits(buffer, upload=True)
+                storage.move_reachable_edits(plan.shared, upload=True)
             watched = self._watch(plan, lease.scratch, timeline) if storage.checking else None
             try:
                 self._submit(spans, plan, lease.scratch, submit, timeline, extras)
@@ -67,9 +72,8 @@ class Calls:
             if plan.downloads and lease.scratch is not None:
                 self._bring_back(plan, lease.scratch, timeline)
             if storage.edits:
-                for buffer, access in plan.shared.items():
-                    if access & WRITE:
-                        storage.move_edits(buffer, upload=False)
+                written = [buffer for buffer, access in plan.shared.items() if access & WRITE]
+                storage.move_reachable_edits(written, upload=False)
         finally:
             lease.release()
 
@@ -189,12 +193,7 @@ class Calls:
         if scratch is not None:
             uses.append((scratch, True))
         plan.contested = streams.begin_all(timeline, uses)
-        base = 0 if scratch is None else scratch.ptr
-        pointers = []
-        for span in spans:
-            holder, offset = plan.places[span]
-            pointers.append((base if holder is None else holder.ptr) + offset)
-        submit(pointers, timeline.handle)
+        submit(plan.pointers(spans, scratch), timeline.handle)
 
     def _submitted(self, plan: Plan, timeline: Timeline) -> None:
         storage, streams = self._storage, self._streams

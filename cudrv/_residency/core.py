@@ -9,6 +9,7 @@ import functools
 import gc
 import os
 import threading
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -41,6 +42,16 @@ def reentered() -> Error:
     )
 
 
+def _without_refusal(action: Callable[[], None]) -> None:
+    """The call that runs an action for a finalizer has done nothing wrong, so it must not fail in its place."""
+    try:
+        action()
+    except Error as error:
+        if type(error) is not Error:
+            raise
+        warnings.warn(f"A finalizer's call was put off, and then refused: {error}", RuntimeWarning, stacklevel=1)
+
+
 def operation(method: Callable[Concatenate[C, P], T]) -> Callable[Concatenate[C, P], T]:
     @functools.wraps(method)
     def guarded(self: C, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -52,7 +63,8 @@ def operation(method: Callable[Concatenate[C, P], T]) -> Callable[Concatenate[C,
                 self.catch_up()
             result = method(self, *args, **kwargs)
             if self.exiting:
-                self.write_back_outliving()
+                for buffer in self.outliving():
+                    self.storage.write_back(buffer)
             self.release_lock()
         except BaseException as error:
             self.abort(error)
@@ -69,7 +81,7 @@ class Core:
         self.driver = streams.driver
         self.storage = Storage(remote, streams, transfer, self._drain_unleased)
         self.lru = self.storage.lru
-        self.holds = Holds(self.storage)
+        self.holds = Holds(self.storage, self.put_off)
         self.calls = Calls(self.storage, self.holds.ranges)
         self.dead = self.storage.dead
         self.lingering: deque[tuple[list[tuple[Timeline, int]], Callable[[], object]]] = deque()
@@ -104,10 +116,14 @@ class Core:
     def exclusively_or_later(self, action: Callable[[], None]) -> None:
         """For what a finalizer may ask for."""
         if self.must_defer():
-            self.storage.enqueue(action)
-            self.quick = False  # the quick path does not look at the queue
+            self.put_off(functools.partial(_without_refusal, action))
         else:
             self.exclusively(action)
+
+    def put_off(self, item: object) -> None:
+        """Enqueue what the very next call must see to."""
+        self.storage.enqueue(item)
+        self.quick = False  # the quick path does not look at the queue
 
     @operation
     def exclusively(self, action: Callable[[*Arguments], T], *args: *Arguments) -> T:
@@ -120,11 +136,14 @@ class Core:
             storage.checking or storage.edits or self.recordings or self.driver.fault or self.dead or self.exiting
         )
 
-    def write_back_outliving(self) -> None:
-        """Deliver the results for memory that NumPy does not own, which may outlive the process."""
-        for buffer in list(self.holds.ranges.buffers.values()):
-            if not all(hold.owned for hold in holds_of(buffer)):
-                self.storage.write_back(buffer)
+    def begin_exit(self) -> None:
+        """From now on, every operation ends by writing back what may outlive the process. It needs no lock."""
+        self.quick, self.exiting = False, True
+
+    def outliving(self) -> list[Buffer]:
+        """The resident memory that NumPy does not own. It needs no lock."""
+        buffers = list(self.holds.ranges.buffers.values())
+        return [buffer for buffer in buffers if not all(hold.owned for hold in list(holds_of(buffer)))]
 
     def after(self, tasks: list[tuple[Timeline, int]], action: Callable[[], object]) -> None:
         """Run `action` in the first operation that finds the tasks finished."""
@@ -138,6 +157,15 @@ class Core:
 
     def catch_up(self) -> None:
         self.driver.check_alive()
+        self._drain()
+        while self.lingering:
+            for timeline, tick in self.lingering[0][0]:
+                if not timeline.done(tick):
+                    return
+            self.lingering.popleft()[1]()
+            self._drain()  # it may have dropped the last holder of an export
+
+    def _drain(self) -> None:
         dead = self.dead
         while dead:
             item = dead[0]
@@ -148,11 +176,6 @@ class Core:
                 dead.popleft()()
         if not self.quick:
             self.update_quick()
-        while self.lingering:
-            for timeline, tick in self.lingering[0][0]:
-                if not timeline.done(tick):
-                    return
-            self.lingering.popleft()[1]()
 
     def finish_oldest(self) -> None:
         """Wait for the first lingering action's tasks, and run it."""

@@ -60,6 +60,15 @@ class Plan:
         if travellers:
             self._lay_out(travellers)
 
+    def pointers(self, spans: list[Span], scratch: Buffer | None) -> list[int]:
+        """Once the buffers have their blocks."""
+        base = 0 if scratch is None else scratch.ptr
+        pointers = []
+        for span in spans:
+            holder, offset = self.places[span]
+            pointers.append((base if holder is None else holder.ptr) + offset)
+        return pointers
+
     def _share(self, span: Span, buffer: Buffer, offset: int) -> None:
         self.places[span] = (buffer, offset)
         if buffer in self.shared:

@@ -118,10 +118,10 @@ class Residency(ArrayOperations, WorkOperations, HoldOperations):
 
     @operation
     def flush(self) -> None:
-        """At exit. This operation, and every later one, ends by writing back what may outlive the process."""
+        """`begin_exit`, as the first of those operations."""
         if _trace.on:
             self._note("exit")
-        self.quick, self.exiting = False, True
+        self.begin_exit()
 
     @operation
     def release_all(self) -> None:

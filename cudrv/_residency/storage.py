@@ -10,7 +10,7 @@ Callers hold the state's lock.
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from cudrv import _trace
@@ -209,6 +209,13 @@ class Storage:
         if (edited := self._edited(buffer)) and buffer.current is not ON_HOST:
             self._move(buffer, edited, self.streams.home, upload)
             self.settle(buffer)
+
+    def move_reachable_edits(self, buffers: Iterable[Buffer], upload: bool) -> None:
+        """Theirs, and those of all shared memory, which work can reach under another library's name for it."""
+        if self.edits:
+            shared = [buffer for buffer in (*self.lru.pinned, *self.with_host) if buffer.shared]
+            for buffer in dict.fromkeys([*buffers, *shared]):
+                self.move_edits(buffer, upload)
 
     # check-host
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cudrv._residency.calls import Submit
+from cudrv._residency.calls import Submit, Vet
 from cudrv._residency.model import Buffer, Pin, Span
 from cudrv._streams import Timeline, Used
 
@@ -31,6 +31,7 @@ class Work(NamedTuple):
     launches: int = 0
     extras: tuple[tuple[Used, bool], ...] = ()
     guests: Guests | None = None
+    vet: Vet | None = None
 
 
 class Recording:

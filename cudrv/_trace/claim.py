@@ -11,14 +11,14 @@ import stat
 import time
 from pathlib import Path
 
-from cudrv import _workers
+from cudrv import _process
 
 _IMPORTED_BY = os.getpid()
 _claimed: set[str] = set()
 
 
 def is_worker() -> bool:
-    return os.getpid() != _IMPORTED_BY or _workers.in_worker()
+    return os.getpid() != _IMPORTED_BY or _process.in_worker()
 
 
 def _job_start() -> float:

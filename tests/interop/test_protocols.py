@@ -342,6 +342,37 @@ def test_assignment_from_an_overlapping_foreign_alias():
     assert np.asarray(d).tolist() == [0, 0, 1, 2, 3, 4, 5, 6]
 
 
+@pytest.mark.parametrize("edited", ["ours", "theirs"])
+def test_modify_follows_work_that_is_done_through_an_alias(edited):
+    ours = cudrv.zeros(8, np.float32)
+    foreign = WithInterface(ours.__cuda_array_interface__["data"][0], count=8)
+    theirs = cudrv.asarray(foreign)
+    target, alias = (ours, theirs) if edited == "ours" else (theirs, ours)
+    with cudrv.modify(target) as view:
+        view[:] = 10
+        add(ONES, alias)
+        add(ONES, foreign)
+        assert view.tolist() == [12] * 8
+        view[0] = 20
+        assert alias[0].item() == 20
+        alias[1:3] = [30, 40]
+    assert np.asarray(target)[:4].tolist() == [20, 30, 40, 12]
+
+
+def test_an_array_can_be_freed_once_our_own_import_of_it_is_gone():
+    class Lent:
+        def __init__(self, d):
+            self.__dlpack__, self.__dlpack_device__ = d.__dlpack__, d.__dlpack_device__
+
+    d = cudrv.zeros(8, np.float32)
+    imported = cudrv.asarray(Lent(d))
+    add(ONES, imported)
+    cudrv.synchronize()
+    del imported
+    cudrv.free(d)
+    assert cudrv.stats().live_bytes == 0
+
+
 def test_a_state_does_not_close_under_an_export(state):
     other = consume(cudrv.zeros(8, np.float32)).fill(2)
     with pytest.raises(cudrv.Error, match="cannot close while an export"):

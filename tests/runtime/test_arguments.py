@@ -264,10 +264,12 @@ def test_a_struct_that_needs_more_alignment_than_a_block_has_is_never_misaligned
     k, out, kept = cudrv.kernel(source, "k"), np.zeros(1, np.uint64), []
     for length in [1, 300, 600, 5000] * 3:
         kept += [place(np.zeros(length, np.uint8)), place(np.zeros(1, k.signature[1].dtype))]
+        uploads = cudrv.stats().uploads
         try:
             k[1, 1](*kept[-2:], out)
         except ValueError as error:
             assert "Parameter 1" in str(error) and "alignas" in str(error)
+            assert cudrv.stats().uploads == uploads
         assert out[0] % 8192 == 0
 
 

@@ -86,6 +86,29 @@ def test_a_graph_holds_its_arrays_past_their_run_until_it_ends(end):
     assert_array_equal(a, ramp() + 1)
 
 
+def test_a_warm_launch_ends_the_hold_of_a_dropped_graph():
+    a, other = ramp(), cudrv.zeros(16, np.float32)
+    with cudrv.run(a):
+        graph = incrementing(a)
+    graph.launch()
+    for _ in range(3):
+        inc(other)
+    del graph
+    inc(other)
+    assert a.flags.writeable
+    assert_array_equal(a, ramp() + 1)
+
+
+def test_a_finalizers_free_that_a_graph_refuses_fails_no_other_call(state):
+    d = cudrv.asarray(ramp())
+    graph = incrementing(d)
+    with state._memory.lock:  # as when a collection runs a finalizer inside a call
+        cudrv.free(d)
+    with pytest.warns(RuntimeWarning, match="a graph holds it"):
+        graph.launch()
+    assert_array_equal(d, ramp() + 1)
+
+
 def test_captured_arrays_stay_in_place_and_count_against_the_limit():
     cudrv.configure(memory_limit=3 * CHUNK)
     a = chunks(2)

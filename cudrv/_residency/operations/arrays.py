@@ -63,7 +63,7 @@ class ArrayOperations(Operations):
         buffer, offset = self._locate(span)
         piece = Piece(offset, span.nbytes, address_of(out))
         if buffer.current is DIRTY:
-            self.storage.move_edits(buffer, upload=True)
+            self.storage.move_reachable_edits([buffer], upload=True)
             if buffer.shared:
                 self.streams.absorb(buffer)
             self.storage.copy(buffer, [piece], self.streams.home, upload=False)
@@ -84,7 +84,7 @@ class ArrayOperations(Operations):
             storage.transfer.copy_on_host(piece, storage.host_of(buffer).address + offset, into_piece=False)
             storage.seal(buffer)
             return
-        storage.move_edits(buffer, upload=True)
+        storage.move_reachable_edits([buffer], upload=True)
         if buffer.shared:
             self.streams.absorb(buffer)
         self.lru.touch(buffer)
@@ -92,4 +92,4 @@ class ArrayOperations(Operations):
         storage.copy(buffer, [piece], home, upload=True)
         if buffer.shared:
             self.streams.publish(home)
-        storage.move_edits(buffer, upload=False)
+        storage.move_reachable_edits([buffer], upload=False)

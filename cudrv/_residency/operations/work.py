@@ -26,7 +26,7 @@ class WorkOperations(Operations):
         if self.recordings and (recording := self.recordings.get(threading.get_ident())) is not None:
             self._record(recording, work)
             return
-        name, spans, submit, timeline, launches, extras, guests = work
+        name, spans, submit, timeline, launches, extras, guests, vet = work
         if timeline is None:
             timeline = self.streams.home if guests is None else self.streams.foreign(next(iter(guests.streams)))
         if timeline.foreign and timeline.handle not in (guests.streams if guests else ()):
@@ -35,9 +35,9 @@ class WorkOperations(Operations):
             _trace.emit("op/call", **self.call_fields(name, spans, timeline, launches))
         try:
             if guests is None:
-                self.calls.call(spans, submit, timeline, extras)
+                self.calls.call(spans, submit, timeline, extras, vet)
             else:
-                self.with_guests(name, timeline, guests, lambda: self.calls.call(spans, submit, timeline, extras))
+                self.with_guests(name, timeline, guests, lambda: self.calls.call(spans, submit, timeline, extras, vet))
         except BaseException as error:
             self._note_failure(error)
             raise
@@ -113,6 +113,8 @@ class WorkOperations(Operations):
                     new.append(pin)
                     recording.pins[pin] = None
                 pointers.append(buffer.ptr + offset)
+            if work.vet is not None:
+                work.vet(pointers)
         except BaseException:
             for pin in new:
                 self.bury(pin)
