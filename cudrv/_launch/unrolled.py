@@ -35,7 +35,8 @@ class Text:
 
     def __init__(self, count: int, stateful: bool) -> None:
         self.arguments = "".join(f"a{i}, " for i in range(count))
-        self.conditions = ["memory.quick", *["variables.away is None"] * stateful]
+        # The queue may wait, unless a dead graph or export in it could be holding a host array.
+        self.conditions = ["memory.quick", "not (dead and pinned and held)", *["variables.away is None"] * stateful]
         self.stamps = ["variables.written_at = "] * stateful
         self.values: list[str] = []
         self.touches: list[str] = []
@@ -76,13 +77,16 @@ def names_for(
         "DeviceArray": DeviceArray,
         "REFUSALS": REFUSALS,
         "buffer": marshaller.buffer,
+        "dead": memory.dead,
         "driver": memory.driver,
         "function": function,
+        "held": memory.holds.ranges.buffers,
         "home": memory.streams.home,
         "lent": memory.streams.lent,
         "memory": memory,
         "name": name,
         "pack": marshaller.pack_into,
+        "pinned": memory.lru.pinned,
         "pointers": marshaller.parameters,
         "stand_in": stand_in,
         "touch": memory.lru.order.move_to_end,

@@ -81,7 +81,7 @@ class Core:
         self.driver = streams.driver
         self.storage = Storage(remote, streams, transfer, self._drain_unleased)
         self.lru = self.storage.lru
-        self.holds = Holds(self.storage, self.put_off)
+        self.holds = Holds(self.storage)
         self.calls = Calls(self.storage, self.holds.ranges)
         self.dead = self.storage.dead
         self.lingering: deque[tuple[list[tuple[Timeline, int]], Callable[[], object]]] = deque()
@@ -116,14 +116,10 @@ class Core:
     def exclusively_or_later(self, action: Callable[[], None]) -> None:
         """For what a finalizer may ask for."""
         if self.must_defer():
-            self.put_off(functools.partial(_without_refusal, action))
+            self.storage.enqueue(functools.partial(_without_refusal, action))
+            self.quick = False  # the quick path does not look at the queue
         else:
             self.exclusively(action)
-
-    def put_off(self, item: object) -> None:
-        """Enqueue what the very next call must see to."""
-        self.storage.enqueue(item)
-        self.quick = False  # the quick path does not look at the queue
 
     @operation
     def exclusively(self, action: Callable[[*Arguments], T], *args: *Arguments) -> T:

@@ -54,8 +54,7 @@ def refuse_if_pinned(buffer: Buffer, name: object) -> None:
 
 
 class Holds:
-    def __init__(self, storage: Storage, put_off: Callable[[object], None]) -> None:
-        self._put_off = put_off
+    def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self.ranges = Ranges()
         self.by_array: dict[int, Hold] = {}  # by the id of the array that was named, for the quick path
@@ -209,7 +208,7 @@ class Holds:
     def pin(self, buffer: Buffer, holder: Any, kind: PinKind, key: int) -> Pin:
         """The buffer has a block."""
         storage = self._storage
-        pin = Pin(holder, self._put_off if holds_of(buffer) else storage.enqueue)  # a host array awaits its end
+        pin = Pin(holder, storage.enqueue)
         pin.key, pin.kind, pin.buffer, pin.holds = key, kind, buffer, []
         owners = {(hold.low, hold.high): owner for hold in holds_of(buffer) if (owner := hold()) is not None}
         for (low, high), owner in owners.items():

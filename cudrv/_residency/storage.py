@@ -36,7 +36,7 @@ class Storage:
         self.transfer = transfer
         self.lru: LRU[Buffer] = LRU(remote, streams.home, self._spill, drain)
         self.dead: deque[Any] = deque()  # what finalizers have enqueued
-        self.enqueue = self.dead.append
+        self.enqueue = self.dead.append  # C code, since a callback in Python could swallow Ctrl-C
         self.with_host: dict[Buffer, None] = {}  # every buffer that has a host side
         self.edits: list[tuple[int, int]] = []  # host addresses
         self.checking = False

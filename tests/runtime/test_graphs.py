@@ -86,15 +86,16 @@ def test_a_graph_holds_its_arrays_past_their_run_until_it_ends(end):
     assert_array_equal(a, ramp() + 1)
 
 
-def test_a_warm_launch_ends_the_hold_of_a_dropped_graph():
-    a, other = ramp(), cudrv.zeros(16, np.float32)
+@pytest.mark.parametrize("call", ["launch", "empty"])
+def test_a_shortcut_ends_the_hold_of_a_dropped_graph(call):
+    a, other, dropped = ramp(), cudrv.zeros(16, np.float32), cudrv.empty(16)
     with cudrv.run(a):
         graph = incrementing(a)
     graph.launch()
     for _ in range(3):
         inc(other)
-    del graph
-    inc(other)
+    del dropped, graph
+    inc(other) if call == "launch" else cudrv.empty(16)
     assert a.flags.writeable
     assert_array_equal(a, ramp() + 1)
 

@@ -20,6 +20,8 @@ class ArrayOperations(Operations):
             self.acquire()
             buffer, dead = self.storage.new_buffer(owner, nbytes, site), self.dead
             old = dead[0] if dead and self.quick and not _trace.on else None
+            if self.lru.pinned and self.holds.ranges.buffers:  # as on the quick path, the queue cannot wait
+                old = None
             # Loops mostly drop an array just like the one that they make next. Where burying that one would only
             # put its block in the nursery, it goes straight to the new one.
             if type(old) is Buffer and old.nbytes == nbytes and old.gate == WRITEABLE and not (old.host or old.pins):
