@@ -1,9 +1,10 @@
 """A GPU as something to build for.
 
-The pipeline is imported by the first build's own thread, while the main one waits for its CUDA context.
+The pipeline is imported by the first build that misses the cache, on that build's own thread.
 """
 
 from cudrv._compile import arch as arches
+from cudrv._compile import compilers
 from cudrv._compile.model import Binary, Request
 
 
@@ -25,10 +26,8 @@ class CudaTarget:
         return hash((self.arch, self.driver_version))
 
     def identity(self, request: Request) -> str:
-        from cudrv._compile import pipeline
-
         # The driver does not change the output, but a hit would skip the check that it can load it.
-        return f"{self!r} {pipeline.COMPILERS[request.compiler].identity()}"
+        return f"{self!r} {compilers.for_request(request).identity()}"
 
     def build(self, request: Request) -> Binary:
         from cudrv._compile import pipeline

@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Any
 
 from cudrv._compile import arch as arches
-from cudrv._compile import builds, cuda, declarations, embedded, pipeline
+from cudrv._compile import builds, compilers, cuda, declarations, embedded, pipeline
 from cudrv._compile.arch import Arch
 from cudrv._compile.model import Request
 from cudrv._errors import CompileError
@@ -131,7 +131,7 @@ def _code(request: Request, archs: list[Arch]) -> dict[str, str]:
                 continue
             raise
         # A target falls back on older PTX, which is right for a device in hand but not for a typing error.
-        supported = pipeline.COMPILERS[request.compiler].architectures()
+        supported = compilers.for_request(request).architectures()
         if arch.number not in supported:
             known = ", ".join(str(Arch(number, virtual=arch.virtual)) for number in supported)
             raise CompileError(f"{request.compiler} cannot build for {arch}. It knows {known}.")
@@ -163,7 +163,7 @@ def module_text(request: Request, kernels: dict[str, str], archs: list[Arch], wi
     data = {
         "inputs": _digest(request, archs, with_source),
         "code": _code(_to_build(request), archs),
-        "cuda": list(pipeline.COMPILERS[request.compiler].version()),
+        "cuda": list(compilers.for_request(request).version()),
         "source": embedded.pack_request(_portable(request)) if with_source else None,
     }
     return _render(data, kernels)

@@ -1,36 +1,17 @@
 """Building for a GPU: chooses the architecture, runs NVRTC or nvcc, and reads the result from the PTX."""
 
 import re
-from collections.abc import Sequence
-from typing import Protocol
 
 from cudrv._compile import arch as arches
-from cudrv._compile import declarations, diagnostics, nvcc, nvrtc, probe, ptx
+from cudrv._compile import compilers, declarations, diagnostics, nvrtc, probe, ptx
 from cudrv._compile.arch import Arch
-from cudrv._compile.model import Binary, CType, Entry, Output, Request, Variable
+from cudrv._compile.compilers import Compiler
+from cudrv._compile.model import Binary, CType, Entry, Request, Variable
 from cudrv._errors import CompileError
 
 
-class Compiler(Protocol):
-    """What the modules `nvrtc` and `nvcc` both provide."""
-
-    NAME: str
-
-    def identity(self) -> str: ...
-
-    def version(self) -> tuple[int, int]: ...
-
-    def architectures(self) -> Sequence[int]: ...
-
-    def translate(self, request: Request, after: str, arch: Arch) -> Output:
-        """Compiles the request, followed by `after`, and lowers its names."""
-
-
-COMPILERS: dict[str, Compiler] = {"nvrtc": nvrtc, "nvcc": nvcc}
-
-
 def build(request: Request, device: Arch, driver_version: int | None) -> Binary:
-    compiler = COMPILERS[request.compiler]
+    compiler = compilers.for_request(request)
     options, asked = split_arch(request.options)
     if not any(re.match(r"--?std\b", option) for option in options):
         options += ("-std=c++17",)

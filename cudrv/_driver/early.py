@@ -3,9 +3,9 @@
 Failures are ignored here: the state makes the same calls again, and reports them.
 """
 
+import _thread
 import contextlib
 import ctypes
-import threading
 from collections.abc import Iterator
 
 SONAME = "libcuda.so.1"  # the unversioned name may be a link stub
@@ -18,22 +18,31 @@ _UNDISTURBED_SECONDS = 0.05
 def head_start(ordinal: int | None) -> Iterator[None]:
     """Start the driver on another thread, and the device's context too unless there is a device to choose."""
     count, device, context = ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
+    started = ended = False
+    running = _thread.allocate_lock()  # importing `threading` first would delay the driver
+    running.acquire()
 
     def start() -> None:
-        if library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count)):
-            return
-        if (ordinal is not None or count.value == 1) and not library.cuDeviceGet(ctypes.byref(device), ordinal or 0):
-            library.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+        nonlocal ended
+        try:
+            if library.cuInit(0) or library.cuDeviceGetCount(ctypes.byref(count)):
+                return
+            chosen = ordinal is not None or count.value == 1
+            if chosen and not library.cuDeviceGet(ctypes.byref(device), ordinal or 0):
+                library.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+        finally:
+            ended = True
+            running.release()
 
-    thread = threading.Thread(target=start, name="cudrv-start")
     try:
         with contextlib.suppress(OSError, RuntimeError):  # no driver; or no thread, as in an exit hook
             library = ctypes.CDLL(SONAME)
-            thread.start()
-            thread.join(_UNDISTURBED_SECONDS)
+            _thread.start_new_thread(start, ())
+            started = True
+            running.acquire(timeout=_UNDISTURBED_SECONDS)
         yield
     finally:
-        if thread.is_alive():
-            thread.join()
+        if started and not ended:
+            running.acquire()
         if context.value:
             library.cuDevicePrimaryCtxRelease_v2(device)
