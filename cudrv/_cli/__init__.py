@@ -1,6 +1,7 @@
 """The `cudrv` command. Each module here adds one subcommand."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -16,14 +17,28 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for command in (info, demo, embed, cache, trace):
         command.add_parser(subparsers)
-    args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return int(args.func(args))
-    except BrokenPipeError:  # as under `| head`; the final flush must not complain either
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        try:
+            args = parser.parse_args(argv)
+            return int(args.func(args))
+        finally:
+            _flush()
+    except BrokenPipeError:  # as under `| head`
         return 1
-    except (Error, ValueError, OSError) as error:
-        print(f"cudrv: {error}", file=sys.stderr)
+    except (Error, ValueError, OSError, MemoryError) as error:
+        print(f"cudrv: {str(error) or type(error).__name__}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _flush() -> None:
+    """Fails here, where it can be reported, and not again when the interpreter exits."""
+    try:
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise

@@ -54,8 +54,7 @@ def _print_notes(notes: list[str]) -> None:
 def _print(args: argparse.Namespace, result: dict[str, Any], as_text: Callable[[dict[str, Any]], str]) -> int:
     import json
 
-    text, encoding = json.dumps(result, indent=2) if args.json else as_text(result), sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(json.dumps(result, indent=2) if args.json else as_text(result), flush=True)
     _print_notes(result["notes"])
     return 0
 

@@ -47,6 +47,12 @@ def test_a_wrong_result_fails(monkeypatch, tmp_path, capsys, error):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_plate_too_large_for_the_host_is_an_error(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(_demo, "Heat", lambda size: np.empty(1 << 60, np.uint8))
+    assert main([*SMALL, "-o", str(tmp_path / "heat.png")]) == 1
+    assert capsys.readouterr().err.startswith("cudrv: Unable to allocate")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
