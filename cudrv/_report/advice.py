@@ -42,6 +42,29 @@ class _Parameter:
     dense: bool = True
 
 
+class _Traveller(NamedTuple):
+    """A plain argument."""
+
+    low: int
+    position: int
+    high: int
+    nbytes: int
+    dense: bool
+    access: int
+
+
+def _copies(travellers: list[_Traveller]) -> list[_Traveller]:
+    """Dense arguments that overlap travel as one copy, which counts against the lowest of them."""
+    merged: list[_Traveller] = []
+    for each in sorted(each for each in travellers if each.dense):
+        if merged and each.low < merged[-1].high:
+            high = max(merged[-1].high, each.high)
+            merged[-1] = merged[-1]._replace(high=high, nbytes=high - merged[-1].low)
+        else:
+            merged.append(each)
+    return merged + [each for each in travellers if not each.dense]
+
+
 def _listed(positions: list[int]) -> str:
     *most, last = map(str, sorted(positions))
     return f"parameters {', '.join(most)} and {last}" if most else f"parameter {last}"
@@ -86,24 +109,26 @@ class Adviser:
             for array in map(arrays.get, event["missing"])
             if array is not None and array.address is not None
         ]
-        spans = dict(zip(call["positions"], call["spans"], strict=False))
-        # A kernel's only non-const pointer is surely its output.
-        may_be_const = sum(span[5] >= WRITE for span in spans.values()) > 1
+        spans = {at: span for at, span in zip(call["positions"], call["spans"], strict=False) if at >= 0}
+        travellers = [
+            _Traveller(low, position, high, nbytes, bool(dense), access)
+            for position, (key, low, high, nbytes, dense, access, _) in spans.items()
+            if not key and low in plain and not any(start < high and low < end for start, end in evicted)
+        ]
         parameters = self._parameters[call.get("site", 0), call["name"]]
-        for position, (key, low, high, nbytes, dense, access, _) in spans.items():
-            if key or low not in plain or position < 0 or any(start < high and low < end for start, end in evicted):
-                continue
-            parameter = parameters[position]
-            if access & READ:
-                if (low, nbytes) in parameter.seen:
-                    parameter.repeats.add(nbytes)
-                    parameter.dense &= bool(dense)
-                else:
-                    if len(parameter.seen) >= _ARRAYS_REMEMBERED:
-                        del parameter.seen[next(iter(parameter.seen))]
-                    parameter.seen[low, nbytes] = None
-            if access == READ | WRITE and may_be_const:
-                parameter.downloads.add(nbytes)
+        for each in _copies([each for each in travellers if each.access & READ]):
+            parameter = parameters[each.position]
+            if (each.low, each.nbytes) in parameter.seen:
+                parameter.repeats.add(each.nbytes)
+                parameter.dense &= each.dense
+            else:
+                if len(parameter.seen) >= _ARRAYS_REMEMBERED:
+                    del parameter.seen[next(iter(parameter.seen))]
+                parameter.seen[each.low, each.nbytes] = None
+        # A kernel's only non-const pointer is surely its output.
+        if sum(span[5] >= WRITE for span in spans.values()) > 1:
+            for each in _copies([each for each in travellers if each.access == READ | WRITE]):
+                parameters[each.position].downloads.add(each.nbytes)
 
     def _evict(self, event: Event) -> None:
         if (array := self._ledger.arrays.get(event["key"])) is not None:

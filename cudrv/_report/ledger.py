@@ -31,12 +31,14 @@ class Ledger:
         self.before: dict[str, int] = {}  # the counters when the trace began, if that was in mid-program
         self.arrays: dict[Key, Tracked] = {}
         self.live = self.held = self.spilled = 0  # held is live plus nursery
-        self.limits: dict[int, int | None] = {}  # by state
         self.events = 0
         self.start = self.end = 0.0
         self.peak_live, self.peak_time = 0, 0.0
         self.failures = 0
         self._moved = moved
+        self._limits: dict[int, int | None] = {}  # of each open state
+        self._former_limits: dict[int, int | None] = {}  # before each one's latest change, which may yet fail
+        self._closed_limit: int | None = None  # of the state that closed last
         self._bytes_by_site: Counter[int] = Counter()
         self._blocks_by_site: Counter[int] = Counter()
         # The lines at the peak are these, undone: so a new peak costs no copy.
@@ -49,7 +51,8 @@ class Ledger:
             "op/failed": self._failed,
             "op/drop": self._end,
             "op/limit": self._limit,
-            "op/state": lambda event: self.limits.update({event["state"]: self.limits.get(event["state"])}),
+            "op/state": self._open,
+            "op/close": self._close,
             "range/new": self._allocate,
             "range/end": self._end,
             "insert": self._insert,
@@ -83,8 +86,10 @@ class Ledger:
 
     @property
     def limit(self) -> int | None:
-        limits = [limit for limit in self.limits.values() if limit is not None]
-        return sum(limits) if limits and len(limits) == len(self.limits) else None
+        if not self._limits:
+            return self._closed_limit
+        limits = [limit for limit in self._limits.values() if limit is not None]
+        return sum(limits) if len(limits) == len(self._limits) else None
 
     def totals(self) -> dict[str, int]:
         """As `stats()` would give them now."""
@@ -190,6 +195,8 @@ class Ledger:
             self.counters["launches"] -= operation["launches"]
         elif operation["event"] == "op/allocate":
             self._forget(operation["key"], event)
+        elif operation["event"] == "op/limit":
+            self._limits[event["state"]] = self._former_limits[event["state"]]
 
     def _transfer(self, event: Event) -> None:
         kind, sizes = event["event"], event["sizes"]
@@ -199,8 +206,17 @@ class Ledger:
     def _build(self, event: Event) -> None:
         self.counters["cache_hits" if event["cached"] else "compiles"] += 1
 
+    # States
+
+    def _open(self, event: Event) -> None:
+        self._limits.setdefault(event["state"], None)
+
     def _limit(self, event: Event) -> None:
-        self.limits[event["state"]] = event["limit"]
+        self._former_limits[event["state"]] = self._limits.get(event["state"])
+        self._limits[event["state"]] = event["limit"]
+
+    def _close(self, event: Event) -> None:
+        self._closed_limit = self._limits.pop(event["state"], self._closed_limit)
 
     # What was there before the trace
 

@@ -18,6 +18,7 @@ Prediction = dict[str, Any]  # what --json prints
 
 _POINTS = 8  # at most, between the smallest limit that runs and the smallest that never spills
 _TRAFFIC = ("evictions", "bytes_uploaded", "bytes_downloaded")
+_AMPLE = 1 << 62  # bytes
 _BAR = 30  # columns
 # What the runtime makes of operations that contradict each other.
 _NONSENSE = (Error, ValueError, LookupError, ArithmeticError, TypeError, AttributeError)
@@ -34,15 +35,16 @@ def _play(script: Script, limit: Limit, most_evictions: int = sys.maxsize) -> Ou
     with sinks.suspended():
         try:
             for step, line in zip(script.steps, script.lines, strict=True):
+                if step.kind == "op/state" and step.state not in players:
+                    total = step.fields["total"]
+                    players[step.state] = Player(total, step.fields["chunk"], limit.bytes_of(total))
+                if step.kind == "op/state" or (player := players.get(step.state)) is None:
+                    continue
                 try:
-                    if step.kind == "op/state" and step.state not in players:
-                        total = step.fields["total"]
-                        players[step.state] = Player(total, step.fields["chunk"], limit.bytes_of(total))
-                    elif (player := players.get(step.state)) is not None and step.kind != "op/state":
-                        player.play(step)
-                        if player.evictions > most_evictions:
-                            failed_at = step
-                            break
+                    player.play(step)
+                    if player.evictions > most_evictions:
+                        failed_at = step
+                        break
                 except OutOfMemoryError:
                     failed_at = step
                     break
@@ -61,7 +63,7 @@ def _changes_its_limit(script: Script) -> bool:
     """After a state's first work, that is. A limit from before it is the one that the replay stands in for."""
     working = set()
     for step in script.steps:
-        if step.kind == "op/limit" and step.state in working:
+        if step.kind == "op/limit" and step.error is None and step.state in working:
             return True
         if step.kind.startswith("op/") and step.kind not in ("op/state", "op/limit"):
             working.add(step.state)
@@ -114,7 +116,7 @@ def sweep(trace: Trace) -> Prediction:
     """Traffic against limit."""
     script = _read(trace)
     chunk = next(step.fields["chunk"] for step in script.steps if step.kind == "op/state")
-    ample, failed_at = _play(script, Limit(1 << 62))
+    ample, failed_at = _play(script, Limit(_AMPLE))
     if failed_at is not None:
         raise trace.error("asks for more memory than any device has.")
     # Overlapping views evict whatever the limit, so "never spills" means no more than with ample memory.
@@ -124,7 +126,11 @@ def sweep(trace: Trace) -> Prediction:
         counters, failed_at = _play(script, Limit(chunks * chunk), unavoidable)
         return failed_at is None and all(counters[name] <= ample[name] for name in _TRAFFIC)
 
-    roomy = _smallest(max(-(-ample["peak_bytes"] // chunk), 1), never_spills)
+    # The peak may not be enough: under a limit, pinning an array moves it to a tighter block, and so takes both.
+    enough = max(-(-ample["peak_bytes"] // chunk), 1)
+    while enough * chunk < _AMPLE and not never_spills(enough):
+        enough *= 2
+    roomy = _smallest(enough, never_spills)
     tight = _smallest(roomy, lambda chunks: _play(script, Limit(chunks * chunk)).failed_at is None)
     stride = 1 << ((roomy - tight) // _POINTS).bit_length()  # a power of two, for round figures
     limits = sorted({tight, *range(tight - tight % stride + stride, roomy, stride), roomy})

@@ -42,12 +42,22 @@ def read_script(trace: Trace) -> Script:
     steps = script.steps
     calls: dict[tuple[object, ...], Step] = {}
     latest: dict[int, int] = {}  # by thread, the index of its last step that is not a drop
-    collecting: dict[int, list[int]] = {}  # what each thread has dropped since a collection, until its `clean` ends
+    # Each thread's drops since a collection, with their lines, until its `clean` ends.
+    collecting: dict[int, list[tuple[Event, int]]] = {}
 
     def own_latest(thread: int) -> Step:
         """Safe to change, since no other call shares it."""
         step = steps[latest[thread]] = replace(steps[latest[thread]])
         return step
+
+    def add(step: Step, line: int) -> None:
+        steps.append(step)
+        script.lines.append(line)
+
+    def end_without_clean(thread: int) -> None:
+        """Closing a state collects outside any operation, so those drops are steps of their own."""
+        for drop, line in collecting.pop(thread, ()):
+            add(_step_of(drop), line)
 
     for event in trace:
         script.recorded.feed(event)
@@ -55,10 +65,10 @@ def read_script(trace: Trace) -> Script:
         if kind == "collect" and thread in latest:
             collecting.setdefault(thread, [])
         elif kind == "op/drop" and thread in collecting and event["state"] == steps[latest[thread]].state:
-            collecting[thread].append(event["key"])
+            collecting[thread].append((event, trace.line))
         elif kind == "clean":
             if garbage := collecting.pop(thread, None):
-                own_latest(thread).garbage += tuple(garbage)
+                own_latest(thread).garbage += tuple(drop["key"] for drop, _ in garbage)
         elif kind == "op/failed":
             if thread in latest:
                 own_latest(thread).error = event["error"]
@@ -72,7 +82,9 @@ def read_script(trace: Trace) -> Script:
             else:
                 step = _step_of(event)
             if kind != "op/drop":
+                end_without_clean(thread)
                 latest[thread] = len(steps)
-            steps.append(step)
-            script.lines.append(trace.line)
+            add(step, trace.line)
+    for thread in list(collecting):
+        end_without_clean(thread)
     return script

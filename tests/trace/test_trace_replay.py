@@ -203,6 +203,29 @@ def test_the_two_smallest_limits_are_exact(tmp_path):
     assert (result["limits"][0]["limit"], result["limits"][-1]["evictions"]) == (tight, 0)
 
 
+def test_the_limit_that_never_spills_may_be_above_the_peak(tmp_path):
+    """Under a limit, pinning moves an array to a tighter block, and so needs both for a moment."""
+    program = [("empty", 0, 37_000), ("empty", 1, 37_000), ("ptr", (0, "whole"))]
+    path, other = tmp_path / "recorded.jsonl", tmp_path / "real.jsonl"
+    peak = run_for_real(program, None, path)["peak_bytes"]
+    roomy = sweep(trace_of(path))["smallest_without_spilling"]
+    assert run_for_real(program, roomy, other)["evictions"] == 0
+    assert run_for_real(program, roomy - 1, other)["evictions"] > 0
+    assert roomy > peak
+
+
+@pytest.mark.sim
+def test_garbage_that_closing_a_state_found_is_dropped_before_it_closes(simulator, tmp_path):
+    with cudrv.tracing(path := tmp_path / "trace.jsonl"):
+        with State("sim", _library_used=simulator) as state:
+            cycle = [cudrv.empty(CHUNK, np.uint8).__dlpack__()]
+        cycle.append(cycle)
+        del cycle
+        state.close()
+    prediction = predict(trace_of(path), Limit(4 * CHUNK))
+    assert counters_of(prediction) == counters_of(prediction["recorded"])
+
+
 @pytest.mark.sim
 def test_garbage_that_a_collection_found_is_found_again(state, tmp_path):
     cudrv.configure(memory_limit=4 * CHUNK)
@@ -249,3 +272,8 @@ def test_replay_needs_no_device_and_spares_the_trace_that_the_environment_names(
     done = python(script, "trace", "replay", path, CUDRV_TRACE=str(path), CUDRV_FLAGS="dump-gc", CUDRV_DEVICE="99")
     assert (done.returncode, done.stderr) == (0, "")
     assert path.read_bytes() == format1.read_bytes()
+
+
+def test_a_bad_setting_is_not_blamed_on_the_trace(format1, python):
+    done = python("import sys, cudrv._cli; sys.exit(cudrv._cli.main())", "trace", "replay", format1, CUDRV_FLAGS="x")
+    assert (done.returncode, done.stderr.startswith("cudrv: CUDRV_FLAGS")) == (1, True)

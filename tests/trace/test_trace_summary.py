@@ -51,6 +51,46 @@ def test_a_tidy_program_gets_no_advice(blend, path, report):
     assert report("summary", path)["advice"] == []
 
 
+@pytest.mark.parametrize("second", [slice(0, 8), slice(4, 12)])
+def test_overlapping_arguments_count_as_the_one_upload_that_they_are(state, path, report, second):
+    both = cudrv.kernel("__global__ void both(const float* a, const float* b) {}", "both")
+    x = np.ones(12, np.float32)
+    with cudrv.tracing(path):
+        for _ in range(5):
+            both[1, 1](x[:8], x[second])
+    summary = report("summary", path, "--state", state._memory.key)
+    [advice] = summary["advice"]
+    assert (summary["uploads"], summary["bytes_uploaded"]) == (5, 5 * 4 * second.stop)
+    assert (advice["count"], advice["bytes"]) == (4, 4 * 4 * second.stop)
+
+
+def test_uses_are_not_taken_for_pointers_that_might_be_const(state, path, report):
+    only = cudrv.kernel("__global__ void only(float* a) {}", "only")
+    x, table = np.ones(8, np.float32), cudrv.zeros(8, np.float32)
+    with cudrv.tracing(path):
+        for _ in range(5):
+            only.configure(1, 1, uses=[table])(x)
+    assert [advice["kind"] for advice in report("summary", path)["advice"]] == ["repeated-upload"]
+
+
+def test_a_limit_that_was_refused_is_not_reported(state, path, report):
+    cudrv.configure(memory_limit=64 * KIB)
+    pinned = cudrv.empty(32 * KIB, np.uint8)
+    with cudrv.tracing(path):
+        assert pinned.ptr
+        with pytest.raises(cudrv.OutOfMemoryError):
+            cudrv.configure(memory_limit=4 * KIB)
+    choice = ("--state", state._memory.key)
+    assert report("summary", path, *choice)["limit"] == 64 * KIB
+    assert not any("changed its memory limit" in note for note in report("replay", path, *choice)["notes"])
+
+
+def test_the_limits_of_closed_states_are_not_added_up(python, path, report):
+    script = "from cudrv.state import State\nfor _ in range(3): State('sim').close()"
+    assert python(script, CUDRV_TRACE=str(path), CUDRV_MEMORY_LIMIT="1MiB").returncode == 0
+    assert report("summary", path)["limit"] == 1024 * KIB
+
+
 def test_a_used_array_in_a_cycle_is_reported(state, path, report):
     with cudrv.tracing(path):
         line = next_line()
