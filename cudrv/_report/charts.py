@@ -115,6 +115,8 @@ class _Charts:
 
     @staticmethod
     def _legend(chart: Any, items: list[tuple[str, Any]]) -> None:
+        if not items:
+            return
         legend = models.Legend(items=[(label, [glyph]) for label, glyph in items], orientation="horizontal")
         legend.update(location="top_right", border_line_color=None, padding=0, margin=2, spacing=14)
         chart.add_layout(legend, "above")
@@ -135,7 +137,8 @@ class _Charts:
         floors = np.cumsum([np.zeros(len(table)), *table[:, 1:4].T], axis=0)
         layers = [("spilled to the host", _SPILLED, 2), ("nursery", _NURSERY, 1), ("live", _LIVE, 0)]
         items = [(name, self._layer(chart, colour, table[:, 0], *floors[i : i + 2])) for name, colour, i in layers]
-        items.reverse()  # drawn from the top down, and listed from the bottom up
+        # They are drawn from the top down, and listed from the bottom up. An empty one would have no swatch.
+        items = [(name, glyph) for name, glyph in reversed(items) if len(glyph.data_source.data["left"])]
         if in_view:
             items.append(("limit", self._limit_line(chart, table[:, 0], table[:, 4])))
         self._legend(chart, items)
@@ -187,6 +190,7 @@ class _Charts:
         chart.yaxis.ticker = list(range(len(labels)))
         chart.yaxis.formatter = models.CustomJSTickFormatter(args={"labels": labels}, code="return labels[tick]")
         chart.yaxis.major_tick_line_color = None
+        chart.scatter([], [])  # Bokeh warns of a chart with nothing to draw
         chart.ygrid.ticker = [lane + 0.5 for lane in range(count)]
         hover = models.HoverTool(renderers=[], visible=False, limit=1, point_policy="follow_mouse")
         hover.tooltips = [
@@ -229,8 +233,7 @@ class _Charts:
             if rows:
                 legend = "plain arrays, for one call" if place == "one call" else place
                 items.append((legend, self._draw(chart, place, colour, rows)))
-        if items:
-            self._legend(chart, items)
+        self._legend(chart, items)
         return chart
 
     def _activity(self) -> Any:

@@ -100,9 +100,12 @@ def test_users_text_stays_text(show, hostile):
 
 
 @needs_bokeh
-def test_a_trace_with_no_events_has_a_page(show, format1, tmp_path):
+def test_a_trace_with_no_events_has_a_page(show, format1, tmp_path, caplog):
     (tmp_path / "empty.jsonl").write_text(format1.read_text().partition("\n")[0])
-    assert "0 events" in show(tmp_path / "empty.jsonl").inner_text("h1")
+    page = show(tmp_path / "empty.jsonl")
+    assert "0 events" in page.inner_text("h1")
+    assert page.evaluate("model('memory').above.flatMap((legend) => legend.items).length") == 0
+    assert [record.message for record in caplog.records if record.name.startswith("bokeh")] == []
 
 
 def test_without_bokeh_the_error_names_the_extra(format1, tmp_path, trace_command, monkeypatch):
