@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from cudrv import _trace
 from cudrv._compile.arch import show_driver
 from cudrv._compile.builds import Build
-from cudrv._compile.model import Binary, Parameter, Target
+from cudrv._compile.model import Binary, Entry, Target
 from cudrv._compile.program import Program, waiting
 from cudrv._driver.abi import FunctionAttribute, Status, handle_reference
 from cudrv._driver.driver import Driver
@@ -42,10 +42,11 @@ class Attributes(NamedTuple):
 
 
 class Function:
-    def __init__(self, driver: Driver, handle: int, signature: tuple[Parameter, ...]) -> None:
+    def __init__(self, driver: Driver, handle: int, entry: Entry) -> None:
         self.handle = handle
         self.reference = handle_reference(handle)
-        self.signature = signature
+        self.signature = entry.signature
+        self.grid_of_clusters = entry.grid_of_clusters
         self.attributes = Attributes(
             registers=driver.function_attribute(handle, FunctionAttribute.NUM_REGS),
             shared_memory=driver.function_attribute(handle, FunctionAttribute.SHARED_SIZE_BYTES),
@@ -149,8 +150,8 @@ class KernelTable:
 
     def function(self, loaded: Loaded, name: str) -> Function:
         def find() -> Function:
-            symbol, signature = loaded.binary.kernels[name]
-            return Function(self._driver, self._driver.function(loaded.handle, symbol), signature)
+            entry = loaded.binary.kernels[name]
+            return Function(self._driver, self._driver.function(loaded.handle, entry.symbol), entry)
 
         if name not in loaded.functions:  # the driver loads code lazily, so this too takes memory
             loaded.functions.setdefault(name, self._host.exclusively(lambda: self._host.making_room(find)))

@@ -11,7 +11,8 @@ from cudrv._compile.model import Binary, CType, Entry, Parameter, Variable
 def describe(binary: Binary) -> dict[str, Any]:
     """Everything but the image, as JSON values."""
     return {
-        "kernels": dict(binary.kernels),
+        "kernels": {name: (entry.symbol, entry.signature) for name, entry in binary.kernels.items()},
+        "grid_of_clusters": [name for name, entry in binary.kernels.items() if entry.grid_of_clusters],
         "variables": {name: (v.symbol, v.element, v.shape, v.constant) for name, v in binary.variables.items()},
         "fixed": [name for name, variable in binary.variables.items() if variable.fixed],
         "stateful": binary.stateful,
@@ -21,7 +22,11 @@ def describe(binary: Binary) -> dict[str, Any]:
 
 def restore(image: bytes, description: dict[str, Any]) -> Binary:
     kernels = {
-        name: Entry(symbol, tuple(Parameter(i, n, CType(*t), p, c) for i, n, t, p, c in signature))
+        name: Entry(
+            symbol,
+            tuple(Parameter(i, n, CType(*t), p, c) for i, n, t, p, c in signature),
+            name in description.get("grid_of_clusters", ()),
+        )
         for name, (symbol, signature) in description["kernels"].items()
     }
     variables = {

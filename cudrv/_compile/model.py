@@ -85,6 +85,7 @@ class Entry(NamedTuple):
 
     symbol: str  # for cuModuleGetFunction
     signature: tuple[Parameter, ...]
+    grid_of_clusters: bool = False  # `__block_size__` makes its grid count clusters, not blocks
 
 
 class Variable(NamedTuple):

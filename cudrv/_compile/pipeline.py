@@ -27,7 +27,8 @@ def build(request: Request, device: Arch, driver_version: int | None) -> Binary:
     for index, (name, symbol) in enumerate(zip(request.names, output.symbols, strict=True)):
         if symbol not in entries:
             raise probe.not_a_kernel(name)
-        kernels[name] = Entry(symbol, probe.signature(request, name, found[probe.kernel_row(index)].words))
+        signature = probe.signature(request, name, found[probe.kernel_row(index)].words)
+        kernels[name] = Entry(symbol, signature, ptx.grid_of_clusters(output.ptx, symbol))
     variables, stateful = _variables(compiler, request, arch, _users(request, found, output.ptx))
     return Binary(output.image, kernels, variables, stateful, ptx.prints(output.ptx))
 

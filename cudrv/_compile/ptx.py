@@ -67,6 +67,10 @@ def kernels(ptx: str) -> set[str]:
     return set(re.findall(r"^(?:\.(?:visible|weak)\s+)?\.entry\s+([\w$]+)", ptx, re.MULTILINE))
 
 
+def grid_of_clusters(ptx: str, symbol: str) -> bool:
+    return re.search(rf"\.entry\s+{re.escape(symbol)}\s*\([^{{]*\.blocksareclusters", ptx) is not None
+
+
 def refers_to(ptx: str, symbol: str) -> bool:
     """Whether the variable is mentioned beyond its own definition."""
     name = re.escape(symbol)

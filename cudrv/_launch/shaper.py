@@ -46,8 +46,8 @@ class Shaper:
 
     @functools.cached_property
     def _own_cluster(self) -> Dims | None:
-        """From the kernel's `__cluster_dims__`."""
-        if not self._device.cluster_launch:
+        """From the kernel's `__cluster_dims__`: what its grid must be a multiple of."""
+        if not self._device.cluster_launch or self._function.grid_of_clusters:
             return None
         x, y, z = (self._driver.function_attribute(self._function.handle, each) for each in _CLUSTER_ATTRIBUTES)
         return (x, y, z) if x * y * z else None

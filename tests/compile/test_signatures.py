@@ -1,10 +1,11 @@
 import ctypes
+import json
 import shutil
 
 import numpy as np
 import pytest
 
-from cudrv._compile import probe, process, staging
+from cudrv._compile import codec, nvrtc, probe, process, staging
 from cudrv._compile.program import from_source
 from cudrv._errors import CompileError
 
@@ -204,3 +205,15 @@ def test_nvcc_takes_host_code(build, needs_nvcc):
     assert str(build(source, compiler="nvcc").kernels["k"].signature[0]) == "int* x"
     with pytest.raises(CompileError, match='compiler="nvcc"'):
         build(source)
+
+
+def test_a_grid_of_clusters_is_noticed_and_stored(build):
+    if nvrtc.version() < (13, 0):
+        pytest.skip("__block_size__ needs CUDA 13")
+    source = """
+    __global__ void __cluster_dims__(2, 1, 1) blocks(int*) {}
+    __global__ void __block_size__((32, 1, 1), (2, 1, 1)) clusters(int*) {}
+    """
+    binary = build(source, "blocks", "clusters")
+    assert [entry.grid_of_clusters for entry in binary.kernels.values()] == [False, True]
+    assert codec.restore(binary.image, json.loads(json.dumps(codec.describe(binary)))) == binary

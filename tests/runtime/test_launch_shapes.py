@@ -222,6 +222,14 @@ def test_a_kernels_own_cluster_is_checked_and_covered():
         assert out[0] == 4
 
 
+def test_a_grid_that_counts_clusters_need_not_be_a_multiple_of_one():
+    if not cudrv.device().cluster_launch or toolkit.find_nvrtc() is None:
+        pytest.skip("it needs a device with clusters, and NVRTC")
+    paired = cudrv.kernel("__global__ void __cluster_dims__(2, 1, 1) k() {}", "k")
+    paired._cache().bound.function.grid_of_clusters = True  # the simulator cannot build `__block_size__`
+    assert callable(paired[3, 1])
+
+
 def test_more_shapes_than_are_remembered_all_work():
     out = cudrv.zeros(6, np.int32)
     launches = [shape[grid, 1] for grid in range(1, 1200)]
