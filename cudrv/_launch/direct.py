@@ -61,7 +61,7 @@ class Direct:
                     if ptr % slot.alignments[dtype]:
                         return False
                     values[position], guests = ptr, guests or Guests()
-                    guests.add(ptr, arg.nbytes, arg)
+                    guests.add(ptr, arg.nbytes, access, arg)
                 else:
                     view = arg if type(arg) is DeviceArray else self._stand_in(arg)
                     buffer = view._buffer

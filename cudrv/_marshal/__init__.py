@@ -169,7 +169,7 @@ class Marshaller:
         if access & WRITE and not foreign.writeable:
             raise read_only()
         guests = checked.guests = checked.guests or Guests()
-        guests.add(foreign.ptr, math.prod(foreign.shape) * foreign.dtype.itemsize, foreign.keep)
+        guests.add(foreign.ptr, math.prod(foreign.shape) * foreign.dtype.itemsize, access, foreign.keep)
         guests.streams[foreign.stream] = None
         guests.must_wait |= not foreign.stream_known
         return foreign.ptr

@@ -158,7 +158,8 @@ class Player:
         self._things[fields["key"]] = self._memory.allocate(self, fields["nbytes"], None)
 
     def _adopt(self, fields: Fields) -> None:
-        self._things[fields["key"]] = self._memory.adopt(self, -1, fields["nbytes"], None)
+        ptr = -(fields["key"] + 1) << 64  # apart from all others, or it would pass for an alias
+        self._things[fields["key"]] = self._memory.adopt(self, ptr, fields["nbytes"], None)
 
     def _write(self, fields: Fields) -> None:
         span = self._span(fields["span"])

@@ -12,7 +12,7 @@ from cudrv._errors import OutOfMemoryError
 from cudrv._host import Array, address_of
 from cudrv._lru import CLOSED, Lease
 from cudrv._residency import checks
-from cudrv._residency.model import CLEAN, ON_HOST, READ, WRITE, Buffer, Span
+from cudrv._residency.model import CLEAN, ON_HOST, READ, WRITE, Buffer, Reach, Span
 from cudrv._residency.plan import Leg, Plan
 from cudrv._residency.ranges import Ranges
 from cudrv._residency.storage import Storage
@@ -22,6 +22,7 @@ from cudrv._transfer.staging import Piece
 Submit = Callable[[list[int], int], None]  # takes each span's pointer, and a stream
 Vet = Callable[[list[int]], None]  # may refuse those pointers, before any data has moved
 Extras = Sequence[tuple[Used, bool]]  # other memory that the work uses, and whether it writes it
+Guest = tuple[int, int, int, object]  # another library's array: pointer, bytes, access, and what keeps it alive
 
 
 def _claim_edit_views(spans: list[Span]) -> None:
@@ -35,6 +36,12 @@ def _claim_edit_views(spans: list[Span]) -> None:
                 span.buffer, span.low, span.high = buffer, offset, offset + span.nbytes
 
 
+def _reached(plan: Plan, guests: Sequence[Guest], access: int) -> list[Reach]:
+    places = plan.places.items()
+    ours = [buffer.reach(offset, span.nbytes) for span, (buffer, offset) in places if buffer and span.access & access]
+    return [*ours, *((None, ptr, ptr + nbytes) for ptr, nbytes, its_access, _ in guests if its_access & access)]
+
+
 class Calls:
     def __init__(self, storage: Storage, ranges: Ranges) -> None:
         self._storage = storage
@@ -43,7 +50,13 @@ class Calls:
         self._streams = storage.streams
 
     def call(
-        self, spans: list[Span], submit: Submit, timeline: Timeline, extras: Extras = (), vet: Vet | None = None
+        self,
+        spans: list[Span],
+        submit: Submit,
+        timeline: Timeline,
+        extras: Extras,
+        vet: Vet | None,
+        guests: Sequence[Guest] = (),
     ) -> None:
         storage = self._storage
         if storage.edits:
@@ -60,7 +73,7 @@ class Calls:
             if plan.wanting:
                 self._fill(plan, lease.scratch, timeline)
             if storage.edits:
-                storage.move_reachable_edits(plan.shared, upload=True)
+                storage.move_reached_edits(_reached(plan, guests, READ | WRITE), upload=True)
             watched = self._watch(plan, lease.scratch, timeline) if storage.checking else None
             try:
                 self._submit(spans, plan, lease.scratch, submit, timeline, extras)
@@ -69,11 +82,10 @@ class Calls:
             self._submitted(plan, timeline)
             if watched:
                 self._check_promises(watched, timeline)
+            if storage.edits:
+                storage.move_reached_edits(_reached(plan, guests, WRITE), upload=False)
             if plan.downloads and lease.scratch is not None:
                 self._bring_back(plan, lease.scratch, timeline)
-            if storage.edits:
-                written = [buffer for buffer, access in plan.shared.items() if access & WRITE]
-                storage.move_reachable_edits(written, upload=False)
         finally:
             lease.release()
 

@@ -61,10 +61,16 @@ class Buffer(Entry):
         offset = -1 if self.host is None else address - self.host.address
         return offset if 0 <= offset <= self.nbytes - nbytes and offset % alignment == 0 else None
 
+    def reach(self, offset: int, nbytes: int) -> "Reach":
+        return self, self.ptr + offset, self.ptr + offset + nbytes
+
     @property
     def shared(self) -> bool:
         """Can another library reach it?"""
         return not self.managed or (bool(self.pins) and any(pin.kind.exported for pin in self.pins))
+
+
+Reach = tuple[Buffer | None, int, int]  # device addresses that work touches, in a buffer or in a guest
 
 
 class HoldKind(Enum):
@@ -191,3 +197,9 @@ def union(intervals: list[tuple[int, int]]) -> list[tuple[int, int]]:
 
 def clip(intervals: list[tuple[int, int]], low: int, high: int) -> list[tuple[int, int]]:
     return [(max(start, low), min(end, high)) for start, end in intervals if start < high and low < end]
+
+
+def without(intervals: list[tuple[int, int]], holes: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    for low, high in holes:
+        intervals = clip(intervals, 0, low) + clip(intervals, high, 1 << 64)
+    return intervals

@@ -10,14 +10,14 @@ Callers hold the state's lock.
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cudrv import _trace
 from cudrv._host import Array, address_of
 from cudrv._lru import CLOSED, LRU, READABLE
 from cudrv._residency import checks
-from cudrv._residency.model import CLEAN, DIRTY, ON_HOST, Buffer, HostCopy, PinKind, clip, union
+from cudrv._residency.model import CLEAN, DIRTY, ON_HOST, Buffer, HostCopy, PinKind, Reach, clip, union, without
 from cudrv._streams import Streams, Timeline
 from cudrv._transfer import Transfer
 from cudrv._transfer.staging import Piece
@@ -164,11 +164,10 @@ class Storage:
         """Bring the host side up to date, at least between two addresses."""
         if buffer.current is DIRTY:
             self.verify(buffer)
-            self.move_edits(buffer, upload=True)
             extents, _owners = self.live_extents(buffer)
             wanted = extents if self.checking else clip(extents, low, high)
             self.host_of(buffer).checksums.clear()
-            self._move(buffer, wanted, self.streams.home, upload=False)
+            self._move(buffer, without(wanted, self._edited(buffer)), self.streams.home, upload=False)
             if wanted == extents and buffer.managed and all(pin.kind is not PinKind.EXPORT for pin in buffer.pins):
                 buffer.gate = min(buffer.gate, READABLE)
                 buffer.current = CLEAN
@@ -204,18 +203,29 @@ class Storage:
             return []
         return union(clip(self.edits, buffer.host.address, buffer.host.address + buffer.nbytes))
 
-    def move_edits(self, buffer: Buffer, upload: bool) -> None:
-        """Open edits go up before the device copy is used, and come down after it is written."""
-        if (edited := self._edited(buffer)) and buffer.current is not ON_HOST:
+    def upload_edits(self, buffer: Buffer) -> None:
+        self._move_edits(buffer, self._edited(buffer), upload=True)
+
+    def move_reached_edits(self, reached: Sequence[Reach], upload: bool) -> None:
+        """Open edits go up before work uses their device memory, and come down after it writes there.
+
+        No more may come down than that, since another thread may be writing to its edit meanwhile.
+        """
+        if not self.edits:
+            return
+        buffers = [buffer for buffer, _, _ in reached if buffer is not None]
+        if any(buffer is None or buffer.shared for buffer, _, _ in reached):  # it may have other names
+            buffers += [buffer for buffer in (*self.lru.pinned, *self.with_host) if buffer.shared]
+        for buffer in dict.fromkeys(buffers):
+            if edited := self._edited(buffer):
+                shift = self.host_of(buffer).address - buffer.ptr
+                parts = [part for _, low, high in reached for part in clip(edited, low + shift, high + shift)]
+                self._move_edits(buffer, union(parts), upload)
+
+    def _move_edits(self, buffer: Buffer, edited: list[tuple[int, int]], upload: bool) -> None:
+        if edited and buffer.current is not ON_HOST:
             self._move(buffer, edited, self.streams.home, upload)
             self.settle(buffer)
-
-    def move_reachable_edits(self, buffers: Iterable[Buffer], upload: bool) -> None:
-        """Theirs, and those of all shared memory, which work can reach under another library's name for it."""
-        if self.edits:
-            shared = [buffer for buffer in (*self.lru.pinned, *self.with_host) if buffer.shared]
-            for buffer in dict.fromkeys([*buffers, *shared]):
-                self.move_edits(buffer, upload)
 
     # check-host
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from cudrv._residency.calls import Submit, Vet
+from cudrv._residency.calls import Guest, Submit, Vet
 from cudrv._residency.model import Buffer, Pin, Span
 from cudrv._streams import Timeline, Used
 
@@ -13,13 +13,13 @@ class Guests:
     __slots__ = ("arrays", "must_wait", "nbytes", "streams")
 
     def __init__(self) -> None:
-        self.arrays: list[tuple[int, object]] = []  # each pointer, with what keeps its memory alive
+        self.arrays: list[Guest] = []
         self.streams: dict[int, None] = {}  # where their producers work
         self.nbytes = 0
         self.must_wait = False  # some producer's stream is unknown
 
-    def add(self, ptr: int, nbytes: int, keep: object) -> None:
-        self.arrays.append((ptr, keep))
+    def add(self, ptr: int, nbytes: int, access: int, keep: object) -> None:
+        self.arrays.append((ptr, nbytes, access, keep))
         self.nbytes += nbytes
 
 

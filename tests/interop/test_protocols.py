@@ -359,6 +359,51 @@ def test_modify_follows_work_that_is_done_through_an_alias(edited):
     assert np.asarray(target)[:4].tolist() == [20, 30, 40, 12]
 
 
+@pytest.mark.parametrize("part", [slice(0, 4), slice(None, None, 2), slice(None, None, -1)])
+def test_a_kernel_writes_the_modify_view_of_an_exported_array(part):
+    d = cudrv.zeros(8, np.float32)
+    _export = d.__dlpack__()
+    expected = np.zeros(8)
+    expected[part] = 1
+    with cudrv.modify(d) as view:
+        add(ONES[part].copy(), view[part])
+    assert np.asarray(d).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    "work", ["on a private array", "on another library's", "on the rest", "reading it", "assigning", "another edit"]
+)
+@pytest.mark.parametrize("exported", [False, True])
+def test_work_that_does_not_write_an_open_edit_never_overwrites_it(state, monkeypatch, exported, work):
+    """The editor writes just before each download, as another thread might."""
+    d, private, theirs = cudrv.zeros(16, np.float32), cudrv.zeros(8, np.float32), WithInterface(count=8)
+    _export = d.__dlpack__() if exported else None
+    transfer, writes = state._memory.storage.transfer, []
+    download = transfer.download
+
+    def write_then_download(*args):
+        view[len(writes)] = 1
+        writes.append(1)
+        download(*args)
+
+    def edit_all():
+        with cudrv.modify(d):
+            pass
+
+    with cudrv.modify(d[:8]) as view, monkeypatch.context() as patch:
+        add(ONES, d[8:])
+        patch.setattr(transfer, "download", write_then_download)
+        {
+            "on a private array": lambda: add(ONES, private),
+            "on another library's": lambda: add(ONES, theirs),
+            "on the rest": lambda: add(ONES, d[8:]),
+            "reading it": lambda: add(d[:8], private),
+            "assigning": lambda: d.__setitem__(slice(8, None), ONES),
+            "another edit": edit_all,
+        }[work]()
+    assert np.asarray(d).tolist() == [*writes, *[0] * (8 - len(writes)), *[1 + (work == "on the rest")] * 8]
+
+
 def test_an_array_can_be_freed_once_our_own_import_of_it_is_gone():
     class Lent:
         def __init__(self, d):

@@ -65,7 +65,7 @@ class ArrayOperations(Operations):
         buffer, offset = self._locate(span)
         piece = Piece(offset, span.nbytes, address_of(out))
         if buffer.current is DIRTY:
-            self.storage.move_reachable_edits([buffer], upload=True)
+            self.storage.move_reached_edits([buffer.reach(offset, span.nbytes)], upload=True)
             if buffer.shared:
                 self.streams.absorb(buffer)
             self.storage.copy(buffer, [piece], self.streams.home, upload=False)
@@ -86,7 +86,6 @@ class ArrayOperations(Operations):
             storage.transfer.copy_on_host(piece, storage.host_of(buffer).address + offset, into_piece=False)
             storage.seal(buffer)
             return
-        storage.move_reachable_edits([buffer], upload=True)
         if buffer.shared:
             self.streams.absorb(buffer)
         self.lru.touch(buffer)
@@ -94,4 +93,4 @@ class ArrayOperations(Operations):
         storage.copy(buffer, [piece], home, upload=True)
         if buffer.shared:
             self.streams.publish(home)
-        storage.move_reachable_edits([buffer], upload=False)
+        storage.move_reached_edits([buffer.reach(offset, span.nbytes)], upload=False)

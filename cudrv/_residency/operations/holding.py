@@ -138,7 +138,7 @@ class HoldOperations(Operations):
         freed = span.buffer is not None and span.buffer.current is None
         buffers = [] if freed else [buffer for buffer, _, _ in self._touched(span)]
         for buffer in buffers:  # if this fails the edit stays open, which is slow but loses nothing
-            self.storage.move_edits(buffer, upload=True)
+            self.storage.upload_edits(buffer)
         self.storage.edits.remove(opened.pop())
         self.update_quick()
         for buffer in buffers:

@@ -1,5 +1,6 @@
 """Submitting work, with other libraries' arrays too; capturing it; and pinning what it points to."""
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +38,8 @@ class WorkOperations(Operations):
             if guests is None:
                 self.calls.call(spans, submit, timeline, extras, vet)
             else:
-                self.with_guests(name, timeline, guests, lambda: self.calls.call(spans, submit, timeline, extras, vet))
+                call = functools.partial(self.calls.call, spans, submit, timeline, extras, vet, guests.arrays)
+                self.with_guests(name, timeline, guests, call)
         except BaseException as error:
             self._note_failure(error)
             raise
@@ -80,7 +82,7 @@ class WorkOperations(Operations):
             guests.arrays.clear()
 
         try:
-            for ptr, _ in guests.arrays:
+            for ptr, _, _, _ in guests.arrays:
                 entry = _RemoteArray(self)
                 entry.key = next_key()
                 table._insert_unmanaged(entry, ptr)
@@ -151,7 +153,7 @@ class WorkOperations(Operations):
         buffer, offset = self._locate(span)
         self._pin(span, buffer, holder, kind)
         if kind.exported:
-            self.storage.move_edits(buffer, upload=True)
+            self.storage.upload_edits(buffer)
             self.streams.begin(self.streams.home, buffer, writes=True)
             self.streams.publish(self.streams.home)
         return buffer.ptr + offset
