@@ -2,13 +2,17 @@
 
 Workers come and go at any time, so the one record of who uses which GPU is kept on the scheduler. Changes
 reach a worker over the connection that carries its tasks, and so before any task that is submitted later.
+A running call holds its state's lock, so changes are made in order on one thread, and never on the event loop.
 """
 
+import asyncio
+import functools
 import itertools
 import logging
 import os
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent import futures
 from typing import Any, NamedTuple
 
 try:
@@ -26,7 +30,9 @@ __all__ = ["DevicePlugin"]
 
 _DEFAULT_LIMIT = Limit(90, percent=True)  # every worker's context needs memory too
 _SHARE_MESSAGE = "cudrv-share"
+_PATIENCE = 0.2  # seconds for which the event loop waits for a change
 
+_changer = futures.ThreadPoolExecutor(1, "cudrv-settings")
 _own_settings: dict[str, _config.Settings] = {}  # this process's before the plugin came, for each of its workers
 
 
@@ -77,6 +83,25 @@ def _claim(worker: str, pid: int, gpus: list[str], dask_scheduler: Scheduler) ->
     return dealer.claim(dask_scheduler, worker, pid, gpus)
 
 
+def _change_limit(change: Callable[[], None]) -> None:
+    def attempt() -> None:
+        try:
+            change()
+        except Error as error:  # raising would cut the worker off from the scheduler
+            logging.getLogger(__name__).warning("This worker keeps its earlier memory limit: %s", error)
+
+    try:
+        futures.wait([_changer.submit(attempt)], _PATIENCE)
+    except RuntimeError:  # the interpreter is exiting
+        attempt()
+
+
+def _restore(own: _config.Settings) -> None:
+    now = _config.settings()
+    device = own.device if state._started() is None else now.device  # a started one cannot change
+    state._configure(now._replace(device=device, memory_limit=own.memory_limit))
+
+
 def _host_wide_name(device: DeviceChoice) -> str:
     """Ordinals differ between workers whose CUDA_VISIBLE_DEVICES differ."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -106,6 +131,7 @@ class DevicePlugin(WorkerPlugin):
 
     async def setup(self, worker: Worker) -> None:
         """Dask calls this in each worker. It makes no context: the first task that needs one does."""
+        await asyncio.wrap_future(_changer.submit(lambda: None))  # an earlier plugin's limit may not have gone yet
         settings = _own_settings[worker.address] = next(iter(_own_settings.values()), _config.settings())
         candidates = {_host_wide_name(device): device for device in self._candidates(settings.device)}
         worker.stream_handlers[_SHARE_MESSAGE] = self._take_share
@@ -113,16 +139,14 @@ class DevicePlugin(WorkerPlugin):
         arguments = (worker.address, os.getpid(), list(candidates))
         reply = await worker.scheduler.run_function(function=pickle.dumps(_claim), args=pickle.dumps(arguments))
         gpu, serial, users = reply["result"]
-        configure(device=str(candidates[gpu]))
+        await asyncio.wrap_future(_changer.submit(configure, device=str(candidates[gpu])))
         self._take_share(serial, users)
 
     def teardown(self, worker: Worker) -> None:
         """Dask calls this when the plugin is removed or replaced. The worker's own limit returns."""
         worker.stream_handlers[_SHARE_MESSAGE] = lambda serial, users: None
         if (own := _own_settings.pop(worker.address, None)) and not _own_settings:
-            now = _config.settings()
-            device = own.device if state._started() is None else now.device  # a started one cannot change
-            state._configure(now._replace(device=device, memory_limit=own.memory_limit))
+            _change_limit(functools.partial(_restore, own))
 
     def _candidates(self, configured: DeviceChoice) -> list[DeviceChoice]:
         wanted = self._devices or [configured]
@@ -144,7 +168,5 @@ class DevicePlugin(WorkerPlugin):
         if serial <= self._serial:  # the reply to a claim can be overtaken
             return
         self._serial, share = serial, self._whole.amount / users
-        try:
-            configure(memory_limit=f"{share:f}%" if self._whole.percent else max(int(share), 1))
-        except Error as error:  # raising here would cut the worker off from the scheduler
-            logging.getLogger(__name__).warning("This worker keeps its earlier memory limit: %s", error)
+        limit = f"{share:f}%" if self._whole.percent else max(int(share), 1)
+        _change_limit(functools.partial(configure, memory_limit=limit))

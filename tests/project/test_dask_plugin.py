@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections import Counter
 
 import numpy as np
@@ -153,3 +154,15 @@ def test_workers_in_one_process_share_its_device_and_the_whole_limit():
 def test_bad_options_are_refused_on_the_client(options, error, message):
     with pytest.raises(error, match=message):
         DevicePlugin(**options)
+
+
+def test_a_new_share_never_holds_up_the_event_loop_behind_a_call(state):
+    plugin, memory = DevicePlugin(), state._memory
+    plugin._whole = cudrv._config.Limit(8 * MIB)
+    with memory.lock:  # as a call holds it while its kernel runs
+        loop = threading.Thread(target=lambda: [plugin._take_share(serial, users=serial) for serial in (1, 2)])
+        loop.start()
+        loop.join(60)
+        assert not loop.is_alive()
+    cudrv.dask._changer.submit(int).result()
+    assert memory.lru.table._limit == 4 * MIB
