@@ -250,7 +250,7 @@ class LRU(Generic[E]):
     def insist(self, attempt: Callable[[], bool], requested: int) -> None:
         """Never fail for want of a collection: try again after one, then raise."""
         if not attempt():
-            self.table._clean(self._last_resort)
+            self.table._clean(self.last_resort)
             if not attempt():
                 raise self._out_of_memory(requested)
 
@@ -264,7 +264,7 @@ class LRU(Generic[E]):
                 if reclaimed and not self._evict_oldest("driver"):
                     raise
             if not reclaimed:
-                self.table._clean(self._last_resort)
+                self.table._clean(self.last_resort)
             reclaimed = True
             self.table.purge()
 
@@ -284,7 +284,7 @@ class LRU(Generic[E]):
             _trace.emit("collect", seconds=seconds)
         self._drain()
 
-    def _last_resort(self) -> None:
+    def last_resort(self) -> None:
         self.collect()
         self.release_others()
 

@@ -64,6 +64,12 @@ class Timeline:
             self._driver.record(event, self.handle)
             marks.append((self.tick, event))
 
+    def resume(self) -> None:
+        """A foreign handle may by now name a new stream, which has waited for nothing that the old one did."""
+        self._followed.clear()
+        if self._marks:
+            self._driver.stream_wait(self.handle, self._marks[-1][1])
+
     def recover(self) -> None:
         """After a failure, mark a foreign stream while its handle is still good, or else write the ticks off."""
         try:

@@ -1,6 +1,7 @@
 """Asking for residency: `run`, `use`, `peek`, `modify` and `free`."""
 
 import contextlib
+import warnings
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar, overload
@@ -92,12 +93,16 @@ class _Run:
         del self._entered[-1]
         memory = state._memory
         try:
+            unwritten = memory.recordings and failure is None and memory.captured_a_write(holds)
             _finish(lambda: memory.release(holds), failure)
         finally:
             for hold in holds:  # any that could not be ended stay resident, until `free`
                 hold.kind = HoldKind.USE
         if memory.lru.leases and not memory.nested():
             _finish(lambda: memory.exclusively(lambda: memory.lru.check_leases(leases)), failure)
+        if unwritten:
+            message = "This run has ended inside a capture, so its arrays lack the results. Put it around the capture."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def run(*arrays: object) -> contextlib.AbstractContextManager[None]:

@@ -65,7 +65,10 @@ def timeline_of(stream: Any, state: State) -> Timeline | None:
         return stream._open_timeline()
     if hasattr(stream, "__cuda_stream__"):
         protocol = stream.__cuda_stream__
-        handle = (protocol() if callable(protocol) else protocol)[1]
+        answer = protocol() if callable(protocol) else protocol
+        if not (isinstance(answer, tuple | list) and len(answer) >= 2 and isinstance(answer[1], int)):
+            raise TypeError(f"The __cuda_stream__ of {type(stream).__name__} gave {answer!r}, not (version, handle).")
+        handle: object = answer[1]
     else:  # PyTorch's and CuPy's, before they had the protocol
         handle = getattr(stream, "cuda_stream", None)
         if handle is None and type(stream).__module__.startswith("cupy"):
@@ -97,7 +100,7 @@ class Timer:
 
 @contextlib.contextmanager
 def timer() -> Iterator[Timer]:
-    """Time a block on the device. Its end waits for the work."""
+    """Time a block on the device. Its start waits for earlier work, and its end for its own."""
     memory = get_state()._memory
     memory.refuse_if_capturing("cudrv.timer")
     streams, driver, events = memory.streams, memory.driver, list[int]()
@@ -113,9 +116,7 @@ def timer() -> Iterator[Timer]:
 
     result = Timer()
     try:
-        start = memory.exclusively(record)
-        if streams.lent:  # their work must not begin before the clock does
-            memory.wait(start)
+        memory.wait(memory.exclusively(record))  # work on other streams must not begin before the clock does
         yield result
         memory.wait(memory.exclusively(record))
         result._seconds = memory.exclusively(lambda: driver.seconds_between(*events))

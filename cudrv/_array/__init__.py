@@ -6,6 +6,7 @@ A view keeps its root alive, and the buffer is buried when the root dies.
 import contextlib
 import math
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
@@ -232,6 +233,8 @@ class DeviceArray(Resident):
         if isinstance(value, np.generic):  # a conversion to an array would wrap where NumPy's assignment raises
             target.fill(value)
             return
+        if self.dtype != np.uint16 and _foreign.loses_bfloat16(value):
+            raise TypeError(f"bfloat16 converts to {self.dtype} only with ml_dtypes. Run: pip install ml_dtypes")
         if not isinstance(value, DeviceArray) and _foreign.on_device(value):
             with self._state:
                 value = asarray(value)
@@ -394,6 +397,9 @@ def asarray(a: object) -> DeviceArray:
         host = None if foreign else _foreign.host_array(a, shared=False)
     except (TypeError, ValueError) as error:
         raise type(error)(f"asarray cannot take this array: {error}.") from None
+    if _foreign.loses_bfloat16(a):
+        message = "Without ml_dtypes, this bfloat16 array is uint16 to all but kernels. Run: pip install ml_dtypes"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     if foreign is not None:
         array = _blank(state, layout_of(tuple(foreign.shape), foreign.dtype, foreign.writeable))
         array._buffer = state._memory.adopt(array, foreign.ptr, array.nbytes, foreign.keep)

@@ -65,6 +65,11 @@ def _torch_dtype(dtype: object) -> np.dtype[Any]:
         raise TypeError(f"{dtype} has no NumPy dtype. View the tensor as integers") from None
 
 
+def loses_bfloat16(value: object) -> bool:
+    """Is it a bfloat16 tensor, whose bits must pass for uint16 since ml_dtypes is missing?"""
+    return _is_tensor(value) and str(getattr(value, "dtype", "")) == "torch.bfloat16" and bfloat16() == np.uint16
+
+
 def is_stock_tensor(value: object) -> bool:
     """Of PyTorch's own classes, whose methods run nobody else's code."""
     return type(value).__module__ in ("torch", "torch.nn.parameter") and _is_tensor(value)
@@ -88,7 +93,8 @@ def torch_stream(ordinal: int) -> int:
 
 def _from_torch(tensor: Any, ordinal: int) -> Foreign:
     ptr, dtype = open_tensor(tensor, ordinal)
-    return Foreign(ptr, tensor.shape, dtype, True, torch_stream(ordinal), True, tensor)
+    keep = (tensor, tensor.untyped_storage())  # `tensor.data = ...` lets go of the storage
+    return Foreign(ptr, tensor.shape, dtype, True, torch_stream(ordinal), True, keep)
 
 
 def _from_interface(value: object, interface: dict[str, Any], streams: Streams, ordinal: int) -> Foreign:

@@ -121,6 +121,9 @@ class Marshaller:
             except (TypeError, ValueError, OverflowError) as error:
                 kind = next(kind for kind in (TypeError, ValueError, OverflowError) if isinstance(error, kind))
                 raise kind(f"{describe(slot.parameter, self._kernel)}: {str(error).rstrip('.')}.") from None
+            except Exception as error:  # another library's own
+                error.add_note(f"{describe(slot.parameter, self._kernel)} could not be read.")
+                raise
             if isinstance(found, int):
                 values.append(found)
                 continue

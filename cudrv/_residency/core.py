@@ -33,6 +33,8 @@ T = TypeVar("T")
 C = TypeVar("C", bound="Core")
 
 _LOST_LISTED = 10
+# A call waits for earlier ones only if both are passed: two large kernels in the queue keep the GPU busy.
+_GUEST_CALLS, _GUEST_BYTES = 2, 256 << 20
 
 
 def reentered() -> Error:
@@ -86,7 +88,7 @@ class Core:
         self.dead = self.storage.dead
         self.lingering: deque[tuple[list[tuple[Timeline, int]], Callable[[], object]]] = deque()
         self.guests: dict[Buffer, object] = {}  # what keeps each unmanaged buffer's memory alive
-        self.guest_calls = self.guest_bytes = 0  # of the lingering calls that keep other libraries' arrays alive
+        self._guest_calls = self._guest_bytes = 0  # of the lingering actions that keep other libraries' arrays alive
         self.recordings: dict[int, Any] = {}  # captures in progress, by thread
         self.launches = 0
         self.quick = True  # may launches take the quick path?
@@ -145,6 +147,23 @@ class Core:
         """Run `action` in the first operation that finds the tasks finished."""
         self.lingering.append((tasks, action))
 
+    def keep_guests(self, tasks: list[tuple[Timeline, int]], nbytes: int, let_go: Callable[[], object]) -> None:
+        """`after`, for an action that keeps other libraries' arrays alive until it has run."""
+
+        def end() -> None:
+            self._guest_calls -= 1
+            self._guest_bytes -= nbytes
+            let_go()
+
+        self._guest_calls += 1
+        self._guest_bytes += nbytes
+        self.after(tasks, end)
+
+    def limit_guests(self) -> None:
+        """Arrays that their library has dropped must not pile up behind the GPU."""
+        while self._guest_calls >= _GUEST_CALLS and self._guest_bytes > _GUEST_BYTES and self.lingering:
+            self._finish_oldest()
+
     def making_room(self, create: Callable[[], T]) -> T:
         """Inside an operation: a driver call that may itself run out of device memory."""
         return self.lru.retry(create)
@@ -173,7 +192,7 @@ class Core:
         if not self.quick:
             self.update_quick()
 
-    def finish_oldest(self) -> None:
+    def _finish_oldest(self) -> None:
         """Wait for the first lingering action's tasks, and run it."""
         for timeline, tick in self.lingering[0][0]:
             timeline.wait(tick)
@@ -182,7 +201,8 @@ class Core:
     def _release_lingering(self) -> None:
         self.sweep_kernels()
         while self.lingering:
-            self.finish_oldest()
+            self._finish_oldest()
+            self._drain_unleased()  # it may have dropped the last holder of an export
 
     def _drain_unleased(self) -> None:
         """In the middle of an operation, whose own buffers must keep their shape."""
@@ -215,7 +235,7 @@ class Core:
             self.holds.unpin(pin)
         if buffer in self.guests:
             guest = self.guests[buffer]
-            self.after(self.streams.unfinished(), lambda: guest)
+            self.keep_guests(self.streams.unfinished(), buffer.nbytes, lambda: guest)
             del self.guests[buffer]
 
     def _trace_burial(self, item: Buffer | Hold | Pin) -> None:

@@ -127,7 +127,7 @@ class Residency(ArrayOperations, WorkOperations, HoldOperations):
     def release_all(self) -> None:
         """Write everything back, thaw it, and give all memory to the driver."""
         if any(buffer.shared and buffer.managed for buffer in self.lru.pinned):
-            self.lru.collect()
+            self.lru.last_resort()
         if any(buffer.shared and buffer.managed for buffer in self.lru.pinned):
             raise Error("This State cannot close while an export holds its memory. Drop the exported arrays first.")
         for timeline, tick in self.streams.unfinished():

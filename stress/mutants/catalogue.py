@@ -91,7 +91,7 @@ MUTANTS = [
         "no collection before the final failure",
         "law",
         "_lru.py",
-        "if not attempt():\n            self.table._clean(self._last_resort)",
+        "if not attempt():\n            self.table._clean(self.last_resort)",
         "if not attempt():\n            pass",
     ),
     Mutant(

@@ -3,19 +3,21 @@
 import array
 import ctypes
 import gc
+import itertools
 import threading
 import weakref
 
 import numpy as np
 import pytest
-from interop_kernels import Other, add, apply
+from interop_kernels import SLOW, Other, add, apply
 
 import cudrv
 from cudrv._array import export
 from cudrv._driver.abi import Status
 from cudrv._foreign import dlpack
 from cudrv._host import address_of
-from cudrv._residency.operations import work
+from cudrv._residency import core
+from cudrv._sim import machine
 
 pytestmark = pytest.mark.usefixtures("state")
 ONES = np.ones(8, np.float32)
@@ -145,6 +147,9 @@ def test_another_librarys_stream():
     assert np.asarray(y).tolist() == [3] * 8
     with pytest.raises(TypeError, match="stream must be"):
         add(ONES, y, stream="fast")
+    other.__cuda_stream__ = lambda: 5
+    with pytest.raises(TypeError, match=r"gave 5, not \(version, handle\)"):
+        add(ONES, y, stream=other)
 
 
 def test_buffers_are_host_arrays():
@@ -187,6 +192,24 @@ def test_cpu_tensors():
         add(ONES, y)
     apply("twice_bfloat", small)
     assert (y.tolist(), small.tolist()) == ([3] * 8, [2] * 8)
+
+
+def test_bfloat16_never_passes_for_integers_unannounced(python):
+    pytest.importorskip("torch")
+    result = python(
+        """
+        import sys; sys.modules["ml_dtypes"] = None
+        import numpy as np, pytest, torch, cudrv
+        ones, d = torch.ones(4, dtype=torch.bfloat16), cudrv.zeros(4, np.float32)
+        with pytest.raises(TypeError, match="install ml_dtypes"):
+            d[...] = ones
+        with pytest.warns(RuntimeWarning, match="install ml_dtypes"):
+            bits = cudrv.asarray(ones)
+        bits[:2] = 2 * ones[:2]
+        print(*np.asarray(d), *np.asarray(bits))
+        """
+    )
+    assert result.stdout == "0.0 0.0 0.0 0.0 16384 16384 16256 16256\n", result.stderr
 
 
 # Arrays out
@@ -283,15 +306,76 @@ def test_rounding_is_given_back_before_a_block_is_pinned_under_a_limit():
     assert other.read() == list(range(41 * 1024))
 
 
-def test_dropped_guests_do_not_pile_up_behind_the_device(monkeypatch):
-    monkeypatch.setattr(work, "_GUEST_BYTES", 0)
+@pytest.mark.parametrize(("wrap", "most"), [(lambda array: array, 2), (cudrv.asarray, 3)])
+def test_dropped_guests_do_not_pile_up_behind_the_device(monkeypatch, wrap, most):
+    monkeypatch.setattr(core, "_GUEST_BYTES", 0)
     y, alive = cudrv.zeros(8, np.float32), weakref.WeakSet()
-    for _ in range(20):
+    for _ in range(12):
         other = WithInterface().fill(1)
         alive.add(other)
-        add(other, y, DELAY)
-        assert len(alive) <= 2
-    assert np.asarray(y).tolist() == [20] * 8
+        add(wrap(other), y, SLOW)
+        assert len(alive) <= most
+    assert np.asarray(y).tolist() == [12] * 8
+
+
+@pytest.mark.parametrize("need", ["room", "a lower limit", "free", "close"])
+def test_an_export_that_only_our_queued_work_holds_is_not_in_the_way(state, need):
+    cudrv.configure(memory_limit=4 * 4096)
+    d, plain = cudrv.zeros(3 * 1024, np.float32), np.zeros(3 * 1024, np.float32)
+    theirs = WithInterface()
+    theirs.capsule = d.__dlpack__()
+    theirs.ptr = dlpack.open_capsule(theirs.capsule)[0].data
+    add(theirs, theirs, SLOW)
+    alive = weakref.ref(theirs)
+    del theirs
+    {
+        "room": lambda: add(plain, plain),
+        "a lower limit": lambda: cudrv.configure(memory_limit=4096),
+        "free": lambda: cudrv.free(d),
+        "close": state.close,
+    }[need]()
+    assert alive() is None
+
+
+def test_empty_guests_leave_no_entry(state):
+    for _ in range(3):
+        empty = WithInterface(count=0)
+        empty.ptr = 0
+        assert np.asarray(cudrv.asarray(empty)).shape == (0,)
+    cudrv.reclaim()
+    assert not state.memory_table._entries
+
+
+@pytest.mark.parametrize("order", ["after its own work", "after ours"])
+def test_a_new_stream_may_have_the_handle_of_one_that_is_still_busy(monkeypatch, order):
+    x, y, z = cudrv.asarray(ONES), cudrv.zeros(8, np.float32), cudrv.zeros(8, np.float32)
+    first = WithInterface().fill(0)
+    if order == "after ours":
+        add(x, y, SLOW)
+    add(y if order == "after ours" else x, z if order == "after ours" else y, SLOW, stream=first)
+    first.driver.destroy_stream(first.stream)
+    monkeypatch.setattr(machine, "handles", itertools.chain([first.stream], machine.handles))  # as libcuda may
+    second = WithInterface().fill(0)
+    add(y, second)
+    assert second.read() == [1] * 8
+
+
+@pytest.mark.sim
+def test_the_timer_starts_before_work_on_another_librarys_stream(simulator):
+    x = cudrv.zeros(8, np.float32)
+    add(x, x)
+    with cudrv.timer():
+        assert simulator.pending() == 0
+
+
+def test_another_librarys_own_error_names_the_parameter():
+    class Sharded(WithDLPack):
+        def __dlpack__(self, **_options):
+            raise BufferError("sharded")
+
+    with pytest.raises(BufferError, match="sharded") as raised:
+        add(ONES, Sharded())
+    assert raised.value.__notes__[0].startswith("Parameter 1 (float* y)")
 
 
 @pytest.mark.sim

@@ -13,6 +13,10 @@ import cudrv
 DELAY = 100_000
 
 
+class Storage:
+    pass
+
+
 class Tensor(Other):
     __module__ = "torch"
     is_cuda, dtype, shape, nbytes = True, "torch.float32", (8,), 32
@@ -38,6 +42,9 @@ class Tensor(Other):
 
     def data_ptr(self):
         return self.ptr
+
+    def untyped_storage(self):
+        return vars(self).setdefault("storage", Storage())
 
 
 @pytest.fixture(autouse=True)
@@ -74,6 +81,16 @@ def test_a_tensor_is_held_until_the_work_is_done():
     assert alive() is not None
     cudrv.synchronize()
     assert (alive(), y.read()) == (None, [4] * 8)
+
+
+def test_asarray_holds_the_storage_that_a_tensor_swaps_for_another():
+    x = Tensor()
+    shared, storage = cudrv.asarray(x), weakref.ref(x.untyped_storage())
+    x.storage = Storage()
+    assert storage() is not None
+    del shared
+    cudrv.synchronize()
+    assert storage() is None
 
 
 @pytest.mark.parametrize(

@@ -236,3 +236,13 @@ def test_a_graph_dropped_with_a_replay_pending_finishes_and_is_destroyed(simulat
     incrementing(d).launch()
     assert_array_equal(np.asarray(d), ramp() + 1)
     assert simulator.resources()["graphs"] == 0
+
+
+def test_a_run_that_ends_inside_a_capture_warns_that_it_has_no_results():
+    x, y = ramp(), ramp() * 0
+    warns = pytest.warns(RuntimeWarning, match="ended inside a capture")
+    with cudrv.capture() as graph, warns as caught, cudrv.run(y), cudrv.run(x):
+        copy(x, y)
+    assert [warning.filename for warning in caught] == [__file__]  # for y alone
+    graph.launch()
+    assert_array_equal(cudrv.peek(y), ramp())

@@ -49,11 +49,13 @@ class ArrayOperations(Operations):
     @operation
     def adopt(self, owner: object, ptr: int, nbytes: int, guest: object) -> Buffer:
         """Another library's memory, which `guest` keeps alive."""
+        self.limit_guests()
         buffer = self.storage.new_buffer(owner, nbytes, _trace.user_site())
         if _trace.on:
             self._note("adopt", key=buffer.key, nbytes=nbytes)
-        self.guests[buffer] = guest
-        self.lru.table._insert_unmanaged(buffer, ptr)
+        if ptr or nbytes:  # an empty array may have no pointer
+            self.guests[buffer] = guest
+            self.lru.table._insert_unmanaged(buffer, ptr)
         buffer.current = DIRTY
         return buffer
 

@@ -91,14 +91,16 @@ class HoldOperations(Operations):
         for buffer, low, high in self._touched(span):
             self.storage.write_back(buffer, low, high)
 
+    def _met(self, span: Span) -> list[Buffer]:
+        return self.holds.ranges.overlapping(span.low, span.high) if span.buffer is None else [span.buffer]
+
     def free(self, span: Span) -> None:
         self.exclusively_or_later(lambda: self._free(span))
 
     def _free(self, span: Span) -> None:
-        if span.buffer is not None:
-            buffers, holds = [span.buffer], []
-        else:
-            buffers, holds = self.holds.ranges.overlapping(span.low, span.high), self.holds.uses_within(span)
+        if any(buffer.shared and buffer.managed for buffer in self._met(span)):
+            self.lru.release_others()  # only our own queued work may be keeping the export alive
+        buffers, holds = self._met(span), self.holds.uses_within(span) if span.buffer is None else []
         for buffer in buffers:
             for pin in buffer.pins:
                 if pin.kind is not PinKind.POINTER:

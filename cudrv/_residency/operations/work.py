@@ -10,15 +10,12 @@ from cudrv._driver.abi import CU_STREAM_LEGACY
 from cudrv._errors import Error
 from cudrv._locks import under
 from cudrv._residency.core import operation
-from cudrv._residency.model import Buffer, Pin, PinKind, Span
+from cudrv._residency.model import WRITE, Buffer, Hold, Pin, PinKind, Span
 from cudrv._residency.operations.base import Operations, T
 from cudrv._residency.storage import next_key
 from cudrv._residency.work import Guests, Recording, Work
 from cudrv._streams import Timeline
 from cudrv.table import _RemoteArray
-
-# A call waits for earlier ones only if both are passed: two large kernels in the queue keep the GPU busy.
-_GUEST_CALLS, _GUEST_BYTES = 2, 256 << 20
 
 
 class WorkOperations(Operations):
@@ -31,7 +28,7 @@ class WorkOperations(Operations):
         if timeline is None:
             timeline = self.streams.home if guests is None else self.streams.foreign(next(iter(guests.streams)))
         if timeline.foreign and timeline.handle not in (guests.streams if guests else ()):
-            self._refuse_foreign_capture(name, timeline)
+            self._enter_foreign(name, timeline)
         if _trace.on:
             _trace.emit("op/call", **self.call_fields(name, spans, timeline, launches))
         try:
@@ -45,9 +42,12 @@ class WorkOperations(Operations):
             raise
         self.launches += launches
 
-    def _refuse_foreign_capture(self, name: str, timeline: Timeline) -> None:
-        if timeline.foreign and timeline.handle != CU_STREAM_LEGACY and self.driver.stream_capturing(timeline.handle):
-            raise Error(f"{name} cannot be part of another library's graph capture. Use cudrv.capture instead.")
+    def _enter_foreign(self, name: str, timeline: Timeline) -> None:
+        """Before each call that touches another library's stream."""
+        if timeline.foreign and timeline.handle != CU_STREAM_LEGACY:
+            if self.driver.stream_capturing(timeline.handle):
+                raise Error(f"{name} cannot be part of another library's graph capture. Use cudrv.capture instead.")
+            timeline.resume()
 
     def call_fields(self, name: str, spans: list[Span], timeline: Timeline, launches: int) -> dict[str, Any]:
         return {
@@ -63,20 +63,16 @@ class WorkOperations(Operations):
         """Inside an operation: order `call` against the guests' producers, and hold the guests until it is done."""
         producers = []
         for handle in guests.streams:
-            self._refuse_foreign_capture(name, producer := self.streams.foreign(handle))
+            self._enter_foreign(name, producer := self.streams.foreign(handle))
             if producer is not timeline:
                 producers.append(producer)
-        # Arrays that their library has dropped must not pile up behind the GPU.
-        while self.guest_calls >= _GUEST_CALLS and self.guest_bytes > _GUEST_BYTES and self.lingering:
-            self.finish_oldest()
+        self.limit_guests()
         for producer in producers:
             timeline.follow(producer, producer.advance())
         table = self.lru.table
         entries: list[_RemoteArray] = []
 
         def let_go() -> None:
-            self.guest_calls -= 1
-            self.guest_bytes -= guests.nbytes
             for entry in entries:
                 table._free(entry)
             guests.arrays.clear()
@@ -89,9 +85,7 @@ class WorkOperations(Operations):
                 entries.append(entry)
             result = call()
         finally:
-            self.guest_calls += 1
-            self.guest_bytes += guests.nbytes
-            self.after([(timeline, timeline.tick)], let_go)
+            self.keep_guests([(timeline, timeline.tick)], guests.nbytes, let_go)
         timeline.mark()
         for producer in producers:
             producer.follow(timeline, timeline.tick)
@@ -123,6 +117,15 @@ class WorkOperations(Operations):
                 recording.pins.pop(pin, None)
             raise
         recording.steps.append((work, pointers, [buffer for buffer, _ in places]))
+
+    def captured_a_write(self, holds: list[Hold]) -> bool:
+        """Has this thread's capture recorded work that writes their memory? It needs no lock."""
+        recording, held = self.recordings.get(threading.get_ident()), [hold._buffer for hold in holds]
+        return any(
+            span.access & WRITE and buffer in held
+            for work, _, buffers in (recording.steps if recording else ())
+            for span, buffer in zip(work.spans, buffers, strict=True)
+        )
 
     def set_recording(self, thread: int, recording: Recording | None) -> None:
         def change() -> None:
