@@ -22,6 +22,7 @@ class Context:
         self.handle = 0  # given at the first retain
         self.retains = 0
         self.sticky = 0
+        self.cause: str | None = None  # of the sticky error, where it is known
         self.used_bytes = 0
         self.peak_bytes = 0
         self.busy: dict[Stream, None] = {}  # every stream with queued work, destroyed or not, oldest first
@@ -50,7 +51,8 @@ class Context:
     def poison(self, status: int, violation: str | None = None) -> None:
         if violation:
             self._violations.append(violation)
-        self.sticky = self.sticky or status
+        if not self.sticky:
+            self.cause, self.sticky = violation, status
         self.abandon_work()
 
     def abandon_work(self) -> None:

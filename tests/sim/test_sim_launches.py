@@ -15,6 +15,7 @@ from cudrv._driver.abi import (
     FunctionAttribute,
     Status,
 )
+from cudrv._driver.api import Api
 
 pytestmark = pytest.mark.sim
 
@@ -67,6 +68,13 @@ def test_a_faulty_kernel_ends_its_context_and_no_other(make_raw, launch, status,
     pointer, view = other.ints()
     other.launch("stage", pointer, 0, block=64, shared=4)
     assert (other.cuCtxSynchronize(), view[0]) == (0, 7)
+
+
+def test_the_error_says_what_the_kernel_did(raw):
+    raw.launch("mismatched", block=32)
+    api = Api(raw.sim)
+    assert "on device 0, kernel mismatched deadlocks" in api.explain(raw.cuCtxSynchronize())
+    assert "deadlocks" not in api.explain(Status.ILLEGAL_ADDRESS)
 
 
 def test_a_failed_assert_says_where(raw, capfd):

@@ -25,8 +25,11 @@ def cuGetErrorName(machine: Machine, status: int, name: c_char_p) -> None:
 
 
 def cuGetErrorString(machine: Machine, status: int, description: c_char_p) -> None:
-    description.value = DESCRIPTIONS.get(status)
+    description.value = None
     require(status in DESCRIPTIONS)
+    # This text is all that reaches a user's exception, and compute-sanitizer cannot look into a simulator.
+    causes = [f"; on device {c.ordinal}, {c.cause}" for c in machine.contexts if c.sticky == status and c.cause]
+    description.value = DESCRIPTIONS[status] + "".join(causes).encode()
 
 
 def cuDeviceGetCount(machine: Machine, count: c_int) -> None:
