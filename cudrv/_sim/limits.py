@@ -14,6 +14,7 @@ _CONSTRUCTS = {
     "Thrust": r"\bthrust(/|::)",
     "cuRAND": r"\bcurand",
     "8-bit and smaller floats": r"\bcuda_fp[468]\.h",
+    "atomics on vectors and 16-byte types": r"Exactly<float[24]>|\b__atomic_\w+_16\b",
     "cooperation within a cluster": r"\bthis_cluster\b|\bcluster_group\b|\b__cluster",
     "asynchronous copies and barriers": r"\bmemcpy_async|\bcuda(/|::|_)(pipeline|barrier)|\b__pipeline_",
     "this part of libcu++": r"\bcuda/\w+",

@@ -99,6 +99,8 @@ def test_int64_t_mixes_with_long_long_as_under_nvrtc(raw):
     [
         ('asm("mov.u32 %0, %%laneid;" : "=r"(*x));', "inline PTX"),
         ("*x = tex1Dfetch<int>(1, 0);", "textures"),
+        ("atomicAdd((float2*)x, make_float2(1, 2));", "atomics on vectors"),
+        ("atomicExch((int4*)x, make_int4(1, 2, 3, 4));", "atomics on vectors"),
     ],
 )
 def test_a_limit_is_named(raw, either_way, body, construct):
