@@ -243,8 +243,19 @@ u64 read_clock() {
     return u64((unsigned __int128)now() * self->launch.clock_khz / 1000000);
 }
 
+int count_arguments(const char* format) {
+    int count = 0;
+    while ((format = strchr(format, '%'))) {
+        for (format++; *format && strchr("#+- .*0123456789hlzjtL", *format); format++) count += *format == '*';
+        if (*format) count += *format++ != '%';
+    }
+    return count;
+}
+
+// Returns the number of arguments, as CUDA's does.
 // Takes no stdio lock, since a fault or a cancellation may cut it short.
 int print(const char* format, va_list arguments) {
+    if (!format) return -1;
     char text[16384];
     const int wanted = vsnprintf(text, sizeof text, format, arguments);
     const int length = wanted < int(sizeof text) ? wanted : int(sizeof text) - 1;
@@ -253,7 +264,7 @@ int print(const char* format, va_list arguments) {
         if (written < 0) break;
         done += written;
     }
-    return length;
+    return count_arguments(format);
 }
 
 void abort_launch(int status, const char* message) {
@@ -389,7 +400,7 @@ void run_grid(Worker& w) {
     w.shared = (char*)w.builtins - launch.anchor;
     w.shared_bytes = launch.static_end + (dynamic ? (launch.dynamic_bytes + 127) / 128 * 128 : 0);
     memset(w.shared, garbage, w.shared_bytes + (dynamic ? canary_bytes : 0));
-    *w.builtins = {{}, {}, launch.block, grid, launch.dynamic_bytes, bool(launch.flags & cooperative), &services};
+    *w.builtins = {{}, {}, launch.block, grid, bool(launch.flags & cooperative), &services, 0, 0};
 
     const size_t saved_bytes = resident > 1 ? w.shared_bytes : 0;
     w.scratch = calloc(resident, sizeof(Block) + w.block_threads * sizeof(Fiber*) + saved_bytes);
@@ -427,7 +438,8 @@ void on_signal(int number, siginfo_t* info, void* context) {
         if (w->cancelled) fail(launch_failed, "");
         if (info->si_code <= 0) return;  // a cancellation that came too late for an earlier launch
         if (number == SIGFPE) fail(launch_failed, "divided an integer by zero, which the host cannot do");
-        if (number == SIGILL || number == SIGTRAP) fail(misaligned_address, "used a misaligned address");
+        if (number == SIGILL || number == SIGTRAP)  // the compiler's two checks end in the same trap
+            fail(misaligned_address, "used a misaligned address, or left a function without returning a value");
         char message[64];
         snprintf(message, sizeof message, "used the illegal address %#llx", (u64)info->si_addr);
         fail(illegal_address, message);

@@ -27,7 +27,7 @@ _LIKE_A_GPU = (
     "-fno-math-errno",
     "-ffp-contract=off",
     "-fno-builtin-printf",
-    "-fsanitize=alignment",
+    "-fsanitize=alignment,return",
     "-fsanitize-undefined-trap-on-error",
 )
 # Unique symbols would keep a module loaded for good. Whole-program mode drops a file's host half.

@@ -34,9 +34,9 @@ struct Cursor {
 // One per module and native thread.
 struct Builtins {
     uint3 thread, block, block_size, grid_size;
-    unsigned dynamic_shared_bytes;
     bool cooperative;
     const Services* services;
+    unsigned poller, polls;  // the last thread whose atomics changed nothing, and how many of them did
 };
 
 enum Status {

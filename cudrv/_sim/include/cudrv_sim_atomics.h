@@ -8,6 +8,13 @@ inline void check_alignment(T* address) {
     if (u64(address) % sizeof(T)) services().abort(misaligned_address, "used a misaligned address");
 }
 
+// A thread whose atomics keep changing nothing may be polling, and what it waits for needs a turn.
+inline void note_no_change() {
+    Builtins& state = *builtins();
+    if (state.poller != thread_rank()) state.poller = thread_rank(), state.polls = 0;
+    if (++state.polls % 256 == 0) services().sleep(0);
+}
+
 template <class T, class Update>
 inline T update(T* address, Update next) {
     check_alignment(address);
@@ -15,6 +22,7 @@ inline T update(T* address, Update next) {
     __atomic_load(address, &old, __ATOMIC_RELAXED);
     do wanted = next(old);
     while (!__atomic_compare_exchange(address, &old, &wanted, true, __ATOMIC_SEQ_CST, __ATOMIC_RELAXED));
+    if (bits<u64>(old) == bits<u64>(wanted)) note_no_change();
     return old;
 }
 }  // namespace cudrv_sim
@@ -46,6 +54,8 @@ CUDRV_SIM_ATOMIC(atomicDec, old == 0 || old > value ? value : old - 1)
         cudrv_sim::check_alignment(address); \
         if (!__atomic_compare_exchange(address, &expected, &value, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) \
             cudrv_sim::services().sleep(0); \
+        else if (cudrv_sim::bits<cudrv_sim::u64>(expected) == cudrv_sim::bits<cudrv_sim::u64>(value)) \
+            cudrv_sim::note_no_change(); \
         return expected; \
     }
 CUDRV_SIM_COMPARE_AND_SWAP(atomicCAS)

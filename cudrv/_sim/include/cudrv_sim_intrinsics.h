@@ -1,4 +1,4 @@
-// Bit, integer, conversion and fast-math intrinsics. The fast ones are as exact here as the ordinary ones.
+// Bit, integer, conversion and fast-math intrinsics. The fast ones have a GPU's domain, but not its errors.
 #pragma once
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
@@ -31,8 +31,12 @@ inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned by) {
 inline unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned by) {
     return cudrv_sim::join(low, high) >> min(by, 32u);
 }
-inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) { return __funnelshift_lc(low, high, by & 31); }
-inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return __funnelshift_rc(low, high, by & 31); }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned by) {
+    return __funnelshift_lc(low, high, by & 31);
+}
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
+    return __funnelshift_rc(low, high, by & 31);
+}
 
 inline int __mul24(int a, int b) { return (int(unsigned(a) << 8) >> 8) * (int(unsigned(b) << 8) >> 8); }
 inline unsigned __umul24(unsigned a, unsigned b) { return (a & 0xffffff) * (b & 0xffffff); }
@@ -71,19 +75,20 @@ inline int __double2hiint(double x) { return __double_as_longlong(x) >> 32; }
 inline double __hiloint2double(int high, int low) { return __longlong_as_double(cudrv_sim::join(low, high)); }
 
 namespace cudrv_sim {
-// A GPU's conversions to integers saturate.
-template <class To>
+// A GPU's conversions to integers saturate. NaN gives zero, or the top bit if either type has 64 bits.
+template <class To, class From>
 inline To saturate(double whole) {
-    constexpr To lowest = To(-1) < 0 ? To(1ull << (8 * sizeof(To) - 1)) : 0, highest = ~lowest;
-    return whole != whole ? 0 : whole <= double(lowest) ? lowest : whole >= double(highest) ? highest : To(whole);
+    constexpr To top = To(1ull << (8 * sizeof(To) - 1)), lowest = To(-1) < 0 ? top : 0, highest = ~lowest;
+    if (whole != whole) return sizeof(To) == 8 || sizeof(From) == 8 ? top : 0;
+    return whole <= double(lowest) ? lowest : whole >= double(highest) ? highest : To(whole);
 }
 }  // namespace cudrv_sim
 
 #define CUDRV_SIM_TO_INTEGER(name, To, From) \
-    inline To name##_rn(From x) { return cudrv_sim::saturate<To>(rint(double(x))); } \
-    inline To name##_rz(From x) { return cudrv_sim::saturate<To>(trunc(double(x))); } \
-    inline To name##_ru(From x) { return cudrv_sim::saturate<To>(ceil(double(x))); } \
-    inline To name##_rd(From x) { return cudrv_sim::saturate<To>(floor(double(x))); }
+    inline To name##_rn(From x) { return cudrv_sim::saturate<To, From>(rint(double(x))); } \
+    inline To name##_rz(From x) { return cudrv_sim::saturate<To, From>(trunc(double(x))); } \
+    inline To name##_ru(From x) { return cudrv_sim::saturate<To, From>(ceil(double(x))); } \
+    inline To name##_rd(From x) { return cudrv_sim::saturate<To, From>(floor(double(x))); }
 #define CUDRV_SIM_CONVERSIONS(name, Integer) \
     CUDRV_SIM_TO_INTEGER(__float2##name, Integer, float) \
     CUDRV_SIM_TO_INTEGER(__double2##name, Integer, double) \
@@ -107,14 +112,14 @@ CUDRV_SIM_ARITHMETIC(__d, double)
 inline float __fmaf_rn(float a, float b, float c) { return fmaf(a, b, c); }
 inline double __fma_rn(double a, double b, double c) { return fma(a, b, c); }
 inline float __frsqrt_rn(float x) { return rsqrtf(x); }
-inline float __fdividef(float a, float b) { return a / b; }
-inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
+inline float __fdividef(float a, float b) { return fabsf(b) > 0x1p126f ? a * copysignf(0, b) : a / b; }
+inline float __saturatef(float x) { return x > 0 ? fminf(x, 1) : 0; }
 
 #define CUDRV_SIM_FAST(name) \
     CUDRV_SIM_C float __##name(float x) noexcept { return name(x); }
 CUDRV_SIM_FAST(expf) CUDRV_SIM_FAST(exp10f) CUDRV_SIM_FAST(logf) CUDRV_SIM_FAST(log2f) CUDRV_SIM_FAST(log10f)
 CUDRV_SIM_FAST(sinf) CUDRV_SIM_FAST(cosf) CUDRV_SIM_FAST(tanf) CUDRV_SIM_FAST(tanhf)
-CUDRV_SIM_C float __powf(float x, float y) noexcept { return powf(x, y); }
+CUDRV_SIM_C float __powf(float x, float y) noexcept { return exp2(y * log2(double(x))); }
 CUDRV_SIM_C void __sincosf(float x, float* sine, float* cosine) noexcept { sincosf(x, sine, cosine); }
 
 // Loads and stores with a cache hint.

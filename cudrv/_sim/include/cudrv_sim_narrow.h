@@ -28,6 +28,14 @@ struct Narrow {
     }
 };
 
+// Only integers have a complement. A bool is left to the conversion through float.
+template <class T, class = decltype(~T())> struct IfInteger { using type = T; };
+template <> struct IfInteger<bool> {};
+
+// As fminf and fmaxf, but with -0 below +0.
+inline float lesser(float a, float b) { return a == b ? (signbit(a) ? a : b) : fminf(a, b); }
+inline float greater(float a, float b) { return -lesser(-a, -b); }
+
 }  // namespace cudrv_sim
 
 #define CUDRV_SIM_NARROW_OPERATOR(T, T2, op, name) \
@@ -61,6 +69,8 @@ struct Narrow {
         T(T##_raw raw) : word(raw.x) {} \
         T(double value) : word(cudrv_sim::Narrow<precision>::round(value)) {} \
         operator float() const { return cudrv_sim::Narrow<precision>::widen(word); } \
+        template <class To, class = typename cudrv_sim::IfInteger<To>::type> \
+        operator To() const { return cudrv_sim::saturate<To, T>(truncf(*this)); } \
         operator T##_raw() const { return {word}; } \
     }; \
     struct alignas(4) T2 { \
@@ -73,6 +83,7 @@ struct Narrow {
     CUDRV_SIM_NARROW_COMPARISON(T, T2, ==, eq) CUDRV_SIM_NARROW_COMPARISON(T, T2, !=, ne) \
     CUDRV_SIM_NARROW_COMPARISON(T, T2, <, lt) CUDRV_SIM_NARROW_COMPARISON(T, T2, <=, le) \
     CUDRV_SIM_NARROW_COMPARISON(T, T2, >, gt) CUDRV_SIM_NARROW_COMPARISON(T, T2, >=, ge) \
+    inline T operator+(T a) { return a; } \
     inline T operator-(T a) { return -float(a); } \
     inline T2 operator-(T2 a) { return {-a.x, -a.y}; } \
     inline T2 __h2div(T2 a, T2 b) { return a / b; } \
@@ -82,8 +93,8 @@ struct Narrow {
     inline T2 __habs2(T2 a) { return {__habs(a.x), __habs(a.y)}; } \
     inline T __hfma(T a, T b, T c) { return fma(double(float(a)), double(float(b)), double(float(c))); } \
     inline T2 __hfma2(T2 a, T2 b, T2 c) { return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)}; } \
-    inline T __hmin(T a, T b) { return fminf(a, b); } \
-    inline T __hmax(T a, T b) { return fmaxf(a, b); } \
+    inline T __hmin(T a, T b) { return cudrv_sim::lesser(a, b); } \
+    inline T __hmax(T a, T b) { return cudrv_sim::greater(a, b); } \
     inline T2 __hmin2(T2 a, T2 b) { return {__hmin(a.x, b.x), __hmin(a.y, b.y)}; } \
     inline T2 __hmax2(T2 a, T2 b) { return {__hmax(a.x, b.x), __hmax(a.y, b.y)}; } \
     inline bool __hisnan(T a) { return a != a; } \

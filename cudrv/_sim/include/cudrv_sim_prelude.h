@@ -159,9 +159,9 @@ int snprintf(char*, size_t, const char*, ...) noexcept;
 inline int printf(const char* format, ...) {
     __builtin_va_list arguments;
     __builtin_va_start(arguments, format);
-    const int length = cudrv_sim::builtins()->services ? cudrv_sim::services().print(format, arguments) : 0;
+    const int count = cudrv_sim::builtins()->services ? cudrv_sim::services().print(format, arguments) : 0;
     __builtin_va_end(arguments);
-    return length;
+    return count;
 }
 
 void __assert_fail(const char*, const char*, unsigned, const char*) noexcept __attribute__((noreturn));

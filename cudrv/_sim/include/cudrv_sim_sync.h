@@ -94,14 +94,14 @@ inline unsigned __match_all_sync(unsigned mask, T value, int* same) {
     return *same ? mask : 0;
 }
 
-#define CUDRV_SIM_REDUCTION(name, result) \
+#define CUDRV_SIM_REDUCTION(name, Type, result) \
     template <class T> inline auto name(unsigned mask, T value) { \
-        using Word = decltype(+value); \
+        using Word = Type; \
         return cudrv_sim::Exchange<Word>(mask, value).reduce([](Word a, Word b) { return result; }); \
     }
-CUDRV_SIM_REDUCTION(__reduce_add_sync, a + b)
-CUDRV_SIM_REDUCTION(__reduce_min_sync, min(a, b))
-CUDRV_SIM_REDUCTION(__reduce_max_sync, max(a, b))
-CUDRV_SIM_REDUCTION(__reduce_and_sync, a & b)
-CUDRV_SIM_REDUCTION(__reduce_or_sync, a | b)
-CUDRV_SIM_REDUCTION(__reduce_xor_sync, a ^ b)
+CUDRV_SIM_REDUCTION(__reduce_add_sync, decltype(+value), a + b)
+CUDRV_SIM_REDUCTION(__reduce_min_sync, decltype(+value), min(a, b))
+CUDRV_SIM_REDUCTION(__reduce_max_sync, decltype(+value), max(a, b))
+CUDRV_SIM_REDUCTION(__reduce_and_sync, unsigned, a & b)
+CUDRV_SIM_REDUCTION(__reduce_or_sync, unsigned, a | b)
+CUDRV_SIM_REDUCTION(__reduce_xor_sync, unsigned, a ^ b)
