@@ -18,7 +18,7 @@ class _CountingMemory:
         self.chunk_size = chunk_size
         self._total = self._available = total
         self._sizes: dict[int, int] = {}
-        self._pointers = itertools.count(chunk_size, chunk_size)
+        self._pointers = itertools.count(1 << 64, 1 << 64)  # blocks that overlapped would pass for aliases
 
     def malloc(self, nbytes: int) -> int | None:
         if nbytes > self._available:

@@ -277,3 +277,11 @@ def test_replay_needs_no_device_and_spares_the_trace_that_the_environment_names(
 def test_a_bad_setting_is_not_blamed_on_the_trace(format1, python):
     done = python("import sys, cudrv._cli; sys.exit(cudrv._cli.main())", "trace", "replay", format1, CUDRV_FLAGS="x")
     assert (done.returncode, done.stderr.startswith("cudrv: CUDRV_FLAGS")) == (1, True)
+
+
+def test_replay_takes_no_neighbour_of_an_open_edit_for_an_alias(tmp_path):
+    program = [("used", 0, 9000), ("used", 1, 9000), ("edit", (0, "middle")), ("repeat", *[(1, "whole")] * 3)]
+    program += [("repeat", (0, "front"), (1, "whole"), (1, "whole"))]
+    path, limit = tmp_path / "trace.jsonl", 100 * CHUNK
+    real = run_for_real(program, limit, path)
+    assert counters_of(predict(trace_of(path), Limit(limit))) == real
