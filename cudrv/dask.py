@@ -32,8 +32,15 @@ _DEFAULT_LIMIT = Limit(90, percent=True)  # every worker's context needs memory 
 _SHARE_MESSAGE = "cudrv-share"
 _PATIENCE = 0.2  # seconds for which the event loop waits for a change
 
-_changer = futures.ThreadPoolExecutor(1, "cudrv-settings")
 _own_settings: dict[str, _config.Settings] = {}  # this process's before the plugin came, for each of its workers
+
+
+@functools.cache
+def _changer() -> futures.Executor:
+    return futures.ThreadPoolExecutor(1, "cudrv-settings")
+
+
+os.register_at_fork(after_in_child=_changer.cache_clear)  # the child lacks its thread
 
 
 class _Seat(NamedTuple):
@@ -91,7 +98,7 @@ def _change_limit(change: Callable[[], None]) -> None:
             logging.getLogger(__name__).warning("This worker keeps its earlier memory limit: %s", error)
 
     try:
-        futures.wait([_changer.submit(attempt)], _PATIENCE)
+        futures.wait([_changer().submit(attempt)], _PATIENCE)
     except RuntimeError:  # the interpreter is exiting
         attempt()
 
@@ -131,7 +138,8 @@ class DevicePlugin(WorkerPlugin):
 
     async def setup(self, worker: Worker) -> None:
         """Dask calls this in each worker. It makes no context: the first task that needs one does."""
-        await asyncio.wrap_future(_changer.submit(lambda: None))  # an earlier plugin's limit may not have gone yet
+        if not _own_settings:  # an earlier plugin's limit may not have gone yet
+            await asyncio.wrap_future(_changer().submit(lambda: None))
         settings = _own_settings[worker.address] = next(iter(_own_settings.values()), _config.settings())
         candidates = {_host_wide_name(device): device for device in self._candidates(settings.device)}
         worker.stream_handlers[_SHARE_MESSAGE] = self._take_share
@@ -139,7 +147,7 @@ class DevicePlugin(WorkerPlugin):
         arguments = (worker.address, os.getpid(), list(candidates))
         reply = await worker.scheduler.run_function(function=pickle.dumps(_claim), args=pickle.dumps(arguments))
         gpu, serial, users = reply["result"]
-        await asyncio.wrap_future(_changer.submit(configure, device=str(candidates[gpu])))
+        await asyncio.wrap_future(_changer().submit(configure, device=str(candidates[gpu])))
         self._take_share(serial, users)
 
     def teardown(self, worker: Worker) -> None:

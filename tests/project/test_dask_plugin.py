@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections import Counter
 
 import numpy as np
@@ -50,8 +51,13 @@ def on_each(client, function):
     return client.gather(tasks)
 
 
+def await_changes():
+    cudrv.dask._changer().submit(int).result()
+
+
 def seats(client):
     def seat():
+        cudrv.dask._changer().submit(int).result()
         settings = cudrv._config.settings()
         return str(settings.device), str(settings.memory_limit)
 
@@ -139,6 +145,7 @@ def test_workers_in_one_process_share_its_device_and_the_whole_limit():
         client.register_plugin(DevicePlugin(memory_limit="64MiB"))
         assert set(on_each(client, lambda: (os.getpid(), cudrv.device())).values()) == {(os.getpid(), started)}
         assert [limit for _, limit in seats(client)] == ["64 MiB"]
+    await_changes()
     assert cudrv._config.settings().memory_limit == own_limit
 
 
@@ -164,5 +171,36 @@ def test_a_new_share_never_holds_up_the_event_loop_behind_a_call(state):
         loop.start()
         loop.join(60)
         assert not loop.is_alive()
-    cudrv.dask._changer.submit(int).result()
+    await_changes()
     assert memory.lru.table._limit == 4 * MIB
+
+
+def test_a_plugin_that_is_replaced_during_a_call_still_restores_the_workers_own_limit(state):
+    own_limit, call_begun = cudrv._config.settings().memory_limit, threading.Event()
+
+    def long_call():
+        with state._memory.lock:
+            call_begun.set()
+            time.sleep(1)
+
+    with cluster_of(2, processes=False) as client:
+        client.register_plugin(DevicePlugin(memory_limit="64MiB"))
+        threading.Thread(target=long_call).start()
+        call_begun.wait()
+        client.register_plugin(DevicePlugin())
+        assert [limit for _, limit in seats(client)] == [str(own_limit or "90%")]
+    await_changes()
+    assert cudrv._config.settings().memory_limit == own_limit
+
+
+def test_a_forked_worker_can_change_its_settings(python):
+    result = python(
+        """
+        import os, cudrv.dask
+        cudrv.dask._changer().submit(int).result()
+        if not os.fork():
+            os._exit(cudrv.dask._changer().submit(int, 7).result(30))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+        """
+    )
+    assert result.stdout == "7\n", result.stderr
