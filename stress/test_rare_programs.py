@@ -54,3 +54,11 @@ def test_burying_a_freed_array_leaves_new_storage_at_its_address_locked():
         machine.tidy(how="stats")
         machine.read(view=View(1), indirect=False)
         assert not world.meter.misuse()
+
+
+def test_a_view_that_was_born_under_a_run_is_not_written_after_a_finalizer_ends_it():
+    with program() as machine:
+        machine.enter_run(first=View(0, "front"), others=[])
+        machine.replace(in_cycle=False, kind="plain", nbytes=64, slot=0)
+        machine.run_that_a_finalizer_ends(effect="both", slot=0, x=0)
+        assert not machine.slots[0].holds()

@@ -313,6 +313,8 @@ class LawMachine(Machine):
         with self.world.state._memory.lock:
             self.runs.pop()[0].__exit__(None, None, None)
         whole.array.runs.remove(whole.extent)
+        if other.array is whole.array:  # a view that was made under the run stays read-only
+            other = whole
         if self._call(effect, other, whole) and not whole.array.holds():
             self.world.expect_current(whole, "an array whose run a finalizer ended")
         self.world.settle()
