@@ -8,7 +8,7 @@ import math
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,9 +25,6 @@ from cudrv._residency.plan import freed_error
 from cudrv._residency.residency import Residency, holding
 from cudrv._residency.work import Work
 from cudrv.state import State, get_state
-
-if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
 
 _new = object.__new__
 _frame = sys._getframe
@@ -137,14 +134,14 @@ class DeviceArray(Resident):
         """The same memory in another shape."""
         return self._derive(lambda array: array.reshape(*shape))
 
-    def view(self, dtype: "DTypeLike | None" = None) -> Self:
+    def view(self, dtype: "np.typing.DTypeLike | None" = None) -> Self:
         """The same memory as another dtype."""
         element = self.dtype if dtype is None else np.dtype(dtype)
         return self._derive(lambda array: array.view(element))
 
     # Contents
 
-    def __array__(self, dtype: "DTypeLike | None" = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: "np.typing.DTypeLike | None" = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("A DeviceArray reaches NumPy only as a copy.")
         self._state._memory.refuse_if_capturing("Reading a DeviceArray")
@@ -360,7 +357,7 @@ def _allocate(state: State, layout: Layout) -> DeviceArray:
     return array
 
 
-def empty(shape: int | tuple[int, ...], dtype: "DTypeLike" = np.float64) -> DeviceArray:
+def empty(shape: int | tuple[int, ...], dtype: "np.typing.DTypeLike" = np.float64) -> DeviceArray:
     """A DeviceArray whose elements are not set."""
     # `_allocate`, with all that can be remembered looked up instead.
     array = _new(DeviceArray)
@@ -380,7 +377,7 @@ def empty(shape: int | tuple[int, ...], dtype: "DTypeLike" = np.float64) -> Devi
     return array
 
 
-def zeros(shape: int | tuple[int, ...], dtype: "DTypeLike" = np.float64) -> DeviceArray:
+def zeros(shape: int | tuple[int, ...], dtype: "np.typing.DTypeLike" = np.float64) -> DeviceArray:
     """A DeviceArray of zero bytes."""
     array = _allocate(get_state(), parse(shape, dtype)[0])
     array._fill(b"\0")

@@ -246,3 +246,14 @@ def test_a_run_that_ends_inside_a_capture_warns_that_it_has_no_results():
     assert [warning.filename for warning in caught] == [__file__]  # for y alone
     graph.launch()
     assert_array_equal(cudrv.peek(y), ramp())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_helpers_own_run_is_captured_quietly_under_an_outer_one():
+    a = ramp()
+    with cudrv.run(a):
+        with cudrv.capture() as graph, cudrv.run(a):
+            inc(a)
+        graph.launch()
+        graph.close()
+    assert_array_equal(a, ramp() + 1)

@@ -10,7 +10,8 @@ from cudrv._driver.abi import CU_STREAM_LEGACY
 from cudrv._errors import Error
 from cudrv._locks import under
 from cudrv._residency.core import operation
-from cudrv._residency.model import WRITE, Buffer, Hold, Pin, PinKind, Span
+from cudrv._residency.holds import holds_of
+from cudrv._residency.model import WRITE, Buffer, Hold, HoldKind, Pin, PinKind, Span
 from cudrv._residency.operations.base import Operations, T
 from cudrv._residency.storage import next_key
 from cudrv._residency.work import Guests, Recording, Work
@@ -119,8 +120,14 @@ class WorkOperations(Operations):
         recording.steps.append((work, pointers, [buffer for buffer, _ in places]))
 
     def captured_a_write(self, holds: list[Hold]) -> bool:
-        """Has this thread's capture recorded work that writes their memory? It needs no lock."""
-        recording, held = self.recordings.get(threading.get_ident()), [hold._buffer for hold in holds]
+        """Has this thread's capture recorded a write to memory that no other `run` or `use` holds? Needs no lock."""
+        recording = self.recordings.get(threading.get_ident())
+        held = [
+            buffer
+            for hold in holds
+            if (buffer := hold._buffer) is not None
+            if all(other in holds or other.kind is HoldKind.PIN for other in list(holds_of(buffer)))
+        ]
         return any(
             span.access & WRITE and buffer in held
             for work, _, buffers in (recording.steps if recording else ())
