@@ -128,9 +128,11 @@ class WorkOperations(Operations):
             if (buffer := hold._buffer) is not None
             if all(other in holds or other.kind is HoldKind.PIN for other in list(holds_of(buffer)))
         ]
+        if recording is None or not held:  # a helper's `run` may end once for each recorded step
+            return False
         return any(
             span.access & WRITE and buffer in held
-            for work, _, buffers in (recording.steps if recording else ())
+            for work, _, buffers in recording.steps
             for span, buffer in zip(work.spans, buffers, strict=True)
         )
 
