@@ -65,6 +65,11 @@ class Buffer(Entry):
         return self, self.ptr + offset, self.ptr + offset + nbytes
 
     @property
+    def exported(self) -> bool:
+        """Is it our own memory, lent to another library?"""
+        return self.managed and self.shared
+
+    @property
     def shared(self) -> bool:
         """Can another library reach it?"""
         return not self.managed or (bool(self.pins) and any(pin.kind.exported for pin in self.pins))

@@ -126,9 +126,9 @@ class Residency(ArrayOperations, WorkOperations, HoldOperations):
     @operation
     def release_all(self) -> None:
         """Write everything back, thaw it, and give all memory to the driver."""
-        if any(buffer.shared and buffer.managed for buffer in self.lru.pinned):
+        if any(buffer.exported for buffer in self.lru.pinned):
             self.lru.last_resort()
-        if any(buffer.shared and buffer.managed for buffer in self.lru.pinned):
+        if any(buffer.exported for buffer in self.lru.pinned):
             raise Error("This State cannot close while an export holds its memory. Drop the exported arrays first.")
         for timeline, tick in self.streams.unfinished():
             timeline.wait(tick)

@@ -98,7 +98,7 @@ class HoldOperations(Operations):
         self.exclusively_or_later(lambda: self._free(span))
 
     def _free(self, span: Span) -> None:
-        if any(buffer.shared and buffer.managed for buffer in self._met(span)):
+        if any(buffer.exported for buffer in self._met(span)):
             self.lru.release_others()  # only our own queued work may be keeping the export alive
         buffers, holds = self._met(span), self.holds.uses_within(span) if span.buffer is None else []
         for buffer in buffers:
