@@ -310,12 +310,12 @@ def test_rounding_is_given_back_before_a_block_is_pinned_under_a_limit():
 def test_dropped_guests_do_not_pile_up_behind_the_device(monkeypatch, wrap, most):
     monkeypatch.setattr(core, "_GUEST_BYTES", 0)
     y, alive = cudrv.zeros(8, np.float32), weakref.WeakSet()
-    for _ in range(12):
+    for _ in range(20):
         other = WithInterface().fill(1)
         alive.add(other)
         add(wrap(other), y, SLOW)
         assert len(alive) <= most
-    assert np.asarray(y).tolist() == [12] * 8
+    assert np.asarray(y).tolist() == [20] * 8
 
 
 @pytest.mark.parametrize("need", ["room", "a lower limit", "free", "close"])
