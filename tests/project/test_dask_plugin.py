@@ -1,5 +1,6 @@
 """Real worker processes, on loopback."""
 
+import asyncio
 import contextlib
 import os
 import threading
@@ -64,6 +65,12 @@ def seats(client):
     return Counter(on_each(client, seat).values())
 
 
+def await_seated(client, workers):
+    """Dask counts a worker before its plugins are set up, but it runs tasks only after. Returns their first limits."""
+    client.wait_for_workers(workers)
+    return {limit for _, limit in seats(client)}
+
+
 def test_workers_split_one_device_and_map_a_kernel_over_blocks():
     affine = cudrv.kernel(AFFINE, "affine")
 
@@ -87,9 +94,25 @@ def test_workers_split_one_device_and_map_a_kernel_over_blocks():
             assert 3 * MIB <= peak <= 4 * MIB
 
         client.restart()
-        client.wait_for_workers(2)
+        await_seated(client, 2)
         assert [limit for _, limit in seats(client).elements()] == ["4 MiB"] * 2
         np.testing.assert_array_equal(mapped.compute(), 2 * x + 1)
+
+
+def test_a_worker_that_is_slow_to_take_its_seat_runs_no_task_before_it_has():
+    class SlowPlugin(DevicePlugin):
+        async def setup(self, worker):
+            if worker.name == 1:
+                await asyncio.sleep(1)
+            await super().setup(worker)
+
+    with cluster_of(2) as client:
+        client.register_plugin(SlowPlugin(devices=[0], memory_limit="8MiB"))
+        client.restart()
+        first_seen = await_seated(client, 2)
+        # The other worker may have the whole limit until then.
+        assert "4 MiB" in first_seen and first_seen <= {"4 MiB", "8 MiB"}
+        assert [limit for _, limit in seats(client).elements()] == ["4 MiB"] * 2
 
 
 @pytest.mark.sim
@@ -107,7 +130,7 @@ def test_devices_are_dealt_out_by_host_as_workers_come_and_go():
         # The worker that has a device to itself is replaced by one that takes the same device.
         alone = min(ordinals, key=lambda worker: list(ordinals.values()).count(ordinals[worker]))
         client.restart_workers([alone])
-        client.wait_for_workers(3)
+        await_seated(client, 3)
         assert seats(client) == dealt
 
         client.retire_workers([next(worker for worker in ordinals if worker != alone)], close_workers=True)
