@@ -161,7 +161,9 @@ def read_every_way(path):
     return summary
 
 
-many = settings(max_examples=60, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+many = settings(
+    max_examples=60, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow]
+)
 numbers = st.integers(0, 50) | st.integers(-1, 1 << 64)
 values = st.recursive(st.none() | st.booleans() | numbers | st.floats() | st.text(), st.lists, max_leaves=7)
 
