@@ -14,6 +14,7 @@ import cudrv
 
 distributed = pytest.importorskip("distributed")
 
+import dask  # noqa: E402
 import dask.array as da  # noqa: E402
 
 from cudrv.dask import DevicePlugin  # noqa: E402
@@ -29,6 +30,8 @@ __global__ void affine(const float* x, float* y, int n) {
 @contextlib.contextmanager
 def cluster_of(workers, **options):
     with (
+        # By default the cluster closes a worker that takes 15 s to restart, as one does on a busy machine.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         distributed.LocalCluster(
             n_workers=workers,
             threads_per_worker=2,
@@ -65,10 +68,9 @@ def seats(client):
     return Counter(on_each(client, seat).values())
 
 
-def await_seated(client, workers):
-    """Dask counts a worker before its plugins are set up, but it runs tasks only after. Returns their first limits."""
-    client.wait_for_workers(workers)
-    return {limit for _, limit in seats(client)}
+def await_seated(client):
+    """Dask counts a worker before its plugins are set up, but gives it tasks only after."""
+    on_each(client, int)
 
 
 def test_workers_split_one_device_and_map_a_kernel_over_blocks():
@@ -94,7 +96,7 @@ def test_workers_split_one_device_and_map_a_kernel_over_blocks():
             assert 3 * MIB <= peak <= 4 * MIB
 
         client.restart()
-        await_seated(client, 2)
+        await_seated(client)
         assert [limit for _, limit in seats(client).elements()] == ["4 MiB"] * 2
         np.testing.assert_array_equal(mapped.compute(), 2 * x + 1)
 
@@ -109,9 +111,8 @@ def test_a_worker_that_is_slow_to_take_its_seat_runs_no_task_before_it_has():
     with cluster_of(2) as client:
         client.register_plugin(SlowPlugin(devices=[0], memory_limit="8MiB"))
         client.restart()
-        first_seen = await_seated(client, 2)
-        # The other worker may have the whole limit until then.
-        assert "4 MiB" in first_seen and first_seen <= {"4 MiB", "8 MiB"}
+        # The quick worker may have the whole limit while the slow one is on its way.
+        assert {limit for _, limit in seats(client)} in ({"4 MiB"}, {"4 MiB", "8 MiB"})
         assert [limit for _, limit in seats(client).elements()] == ["4 MiB"] * 2
 
 
@@ -130,7 +131,7 @@ def test_devices_are_dealt_out_by_host_as_workers_come_and_go():
         # The worker that has a device to itself is replaced by one that takes the same device.
         alone = min(ordinals, key=lambda worker: list(ordinals.values()).count(ordinals[worker]))
         client.restart_workers([alone])
-        await_seated(client, 3)
+        await_seated(client)
         assert seats(client) == dealt
 
         client.retire_workers([next(worker for worker in ordinals if worker != alone)], close_workers=True)
