@@ -58,7 +58,7 @@ SCRIPTS = {
 start = Row(
     "start",
     "Process start to first result, warm cache",
-    rounds=25,
+    rounds=100,  # starts vary by a sixth, and the target's margin is a tenth
     patience=1,
     targets=[Target("cudrv", (FLOOR,), 1.1), Target("cudrv, embedded", (FLOOR,), 1.1)],
 )
