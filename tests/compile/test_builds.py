@@ -92,7 +92,9 @@ def test_redefinitions_leave_nothing_behind(echo):
     assert not builds._queue
 
 
-def test_ctrl_c_ends_the_wait_but_not_the_build(echo):
+def test_ctrl_c_ends_the_wait_but_not_the_build(echo, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     echo.gate.clear()
     build = start(echo)
     with pytest.raises(KeyboardInterrupt):
