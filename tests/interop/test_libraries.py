@@ -166,6 +166,7 @@ def test_their_graph_capture_is_refused_by_name(torch):
             add(x, x)
 
 
+@pytest.mark.usefixtures("cupy", "jnp", "torch")
 def test_exit_with_live_exports_is_clean(python):
     done = python(
         """
