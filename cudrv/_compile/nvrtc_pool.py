@@ -7,6 +7,7 @@ A server takes one job at a time, and is kept for a while, since starting one co
 """
 
 import _thread
+import fcntl
 import os
 import sys
 import time
@@ -23,18 +24,29 @@ _idle: "dict[_Server, float]" = {}  # with the time to retire each, soonest firs
 _retiring = False
 
 
+def _pipe() -> list[int]:
+    """Its ends are never numbered as standard streams, which a daemon has closed and a child has replaced."""
+    ends = os.pipe()
+    try:
+        return [fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3) for end in ends]
+    finally:
+        for end in ends:
+            os.close(end)
+
+
 class _Server:
     def __init__(self, python: str) -> None:
-        stdin, self.jobs = os.pipe()
-        self.replies, stdout = os.pipe()
+        its_jobs, self.jobs = _pipe()
+        self.replies, its_replies = _pipe()
+        its_ends = (its_jobs, its_replies)
         try:
-            self.pid = process.spawn([python, "-S", "-P", nvrtc_server.__file__], stdin, stdout)
+            self.pid = process.spawn([python, "-S", "-P", nvrtc_server.__file__, *map(str, its_ends)], its_ends)
         except OSError:
             self.hang_up()
             raise
         finally:
-            os.close(stdin)
-            os.close(stdout)
+            os.close(its_jobs)
+            os.close(its_replies)
         _all.add(self)
         nvrtc_server.send(self.jobs, [os.path.abspath(entry) for entry in sys.path if os.path.exists(entry)])
 

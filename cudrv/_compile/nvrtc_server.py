@@ -1,7 +1,10 @@
 """The program that calls NVRTC, through `cuda.bindings`, for the process that started it.
 
-It runs as a script, and imports nothing of cudrv so that it starts quickly. It answers each message on its
-standard input with one on its standard output, and ends when the input does.
+It runs as a script, and imports nothing of cudrv so that it starts quickly. Its arguments are the numbers of
+two pipes. It answers each message on the first with one on the second, and ends when the first does.
+
+Profilers such as ncu load a library into every child process, which opens files of its own before this script
+starts. So the script closes no file that it was not given, and does not use the standard streams.
 """
 
 import ctypes
@@ -91,15 +94,13 @@ def answer(libraries: list[str], job: tuple[Any, ...] | None, directory: str = "
 
 
 def main() -> None:
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+    jobs, replies = map(int, sys.argv[1:])
     os.chdir("/")
     os.environ["PWD"] = "/proc/self/cwd"  # debugging information then names the working directory this way
-    replies = os.dup(1)
-    os.dup2(2, 1)  # so that nothing that NVRTC prints can garble a reply
     with suppress(EOFError, BrokenPipeError):
-        sys.path[:] = receive(0)
+        sys.path[:] = receive(jobs)
         while True:
-            send(replies, answer(*receive(0)))
+            send(replies, answer(*receive(jobs)))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 from cudrv._errors import CompileError
 
@@ -80,18 +79,17 @@ def run(command: Sequence[str], directory: str, env: Mapping[str, str] | None = 
     return child.returncode, output.decode(errors="replace").replace(directory + os.sep, "")
 
 
-def spawn(command: Sequence[str], stdin: int, stdout: int) -> int:
-    """Starts a child that runs until `kill`, or until exit."""
-    files: list[tuple[Any, ...]] = [
-        (os.POSIX_SPAWN_DUP2, stdin, 0),
-        (os.POSIX_SPAWN_DUP2, stdout, 1),
-        (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
-    ]
+def spawn(command: Sequence[str], files: Sequence[int]) -> int:
+    """Starts a child that runs until `kill`, or until exit. Of our open files, it gets only `files`."""
     with undisturbed():
-        # Its own group keeps Ctrl-C from it. Pythons built for an old C library, such as conda's, lack `setsid`.
-        pid = os.posix_spawn(command[0], list(command), dict(os.environ), file_actions=files, setpgroup=0)
-        _children.add(pid)
-    return pid
+        import subprocess
+
+        null = subprocess.DEVNULL
+        # Its own session keeps Ctrl-C from it.
+        child = subprocess.Popen(command, stdin=null, stdout=null, stderr=null, pass_fds=files, start_new_session=True)
+        _children.add(child.pid)
+        child.returncode = 0  # `kill` reaps it, so Popen must neither wait for it nor warn that it still runs
+    return child.pid
 
 
 def kill(pid: int) -> None:
