@@ -67,16 +67,22 @@ class Build:
 
     def _hurry(self) -> None:
         with _lock:
-            if not self._waiting() or len(_running) >= 2 * _cores() + 2 or _spawn(self):
+            if not self.waiting() or len(_running) >= 2 * _cores() + 2 or _spawn(self):
                 return
             _running.add(self)
         # No thread is to be had, as in an exit hook.
         _work([self])
 
-    def _waiting(self) -> bool:
+    def waiting(self) -> bool:
         return self._outcome is None and self not in _running
 
-    def _run(self) -> None:
+    def requeue(self) -> None:
+        """For a forked child, which has none of the threads that were building or waiting."""
+        if self._outcome is None:
+            self._finished = threading.Event()
+            _queue.append(weakref.ref(self))
+
+    def run(self) -> None:
         assert self._job is not None
         request, target, _, _ = self._job
         began = time.perf_counter()
@@ -189,7 +195,7 @@ def counters() -> tuple[int, int]:
 def _next() -> Build | None:
     while _queue:
         build = _queue.popleft()()
-        if build is not None and build._waiting():
+        if build is not None and build.waiting():
             return build
     return None
 
@@ -222,7 +228,7 @@ def _spawn(build: Build) -> bool:
 def _work(handed: list[Build]) -> None:
     build = handed.pop()
     try:
-        build._run()
+        build.run()
     finally:
         with _lock:
             _running.discard(build)
@@ -236,9 +242,7 @@ def _after_fork() -> None:
     _lock = threading.RLock()
     _queue.clear()
     for build in list(_table.values()):
-        if build._outcome is None:
-            build._finished = threading.Event()
-            _queue.append(weakref.ref(build))
+        build.requeue()
     _running.clear()
 
 

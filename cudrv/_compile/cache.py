@@ -34,13 +34,16 @@ class File(NamedTuple):
 
 
 def _our_own_identity() -> str:
-    """The probe and the shims shape every entry, and they change between versions in a checkout."""
+    """Covers every module in this folder, since they shape the entries and change between versions in a checkout."""
     global _own_stamp
     if not _own_stamp:
         digest = hashlib.sha256(__version__.encode())
-        for name in ("cuda", "declarations", "nvcc", "nvrtc", "pipeline", "probe", "ptx", "shims", "staging"):
-            with suppress(OSError), open(os.path.join(os.path.dirname(__file__), f"{name}.py"), "rb") as file:
-                digest.update(file.read())
+        for folder, subfolders, names in os.walk(os.path.dirname(__file__)):
+            subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+            for name in sorted(names):
+                if name.endswith((".py", ".pyc")) and not name.startswith("."):
+                    with open(os.path.join(folder, name), "rb") as file:
+                        digest.update(file.read())
         _own_stamp = digest.hexdigest()
     return _own_stamp
 

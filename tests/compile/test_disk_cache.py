@@ -184,3 +184,14 @@ def test_a_header_that_the_simulator_finds_through_cxx_is_read_anew(tmp_path, mo
         (tmp_path / "real.h").write_text(f"typedef {name} Real;")
         held.append(from_source("#include <real.h>\n__global__ void k(Real x) {}", ["k"]).start(HostTarget()))
         assert held[-1].wait().kernels["k"].signature[0].ctype == name
+
+
+def test_every_module_of_the_compiler_is_in_the_key_whatever_its_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "__file__", str(tmp_path / "cache.py"))
+    (tmp_path / "part").mkdir()
+    keys = set()
+    for name, text in [("renamed.py", "1"), ("renamed.py", "2"), ("part/moved.py", "3")]:
+        (tmp_path / name).write_text(text)
+        monkeypatch.setattr(cache, "_own_stamp", "")
+        keys.add(cache.key(from_source("a;", ["k"]).request, ""))
+    assert len(keys) == 3
