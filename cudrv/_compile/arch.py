@@ -3,6 +3,11 @@
 import re
 from typing import NamedTuple
 
+# The GPUs that are part of a system on a chip: Jetson's (Thor is 10.1 in CUDA 12, and 11.0 later) and DGX Spark's.
+# NVIDIA promises that a cubin runs on later GPUs of its major architecture only among desktop GPUs.
+_INTEGRATED = {53, 62, 72, 87, 101, 110, 121}
+_THOR = 101  # it is outside the family of sm_100f, whereas DGX Spark is in that of sm_120f
+
 
 class Arch(NamedTuple):
     number: int  # 90 for compute capability 9.0
@@ -17,6 +22,8 @@ class Arch(NamedTuple):
             return self.number == device.number
         if self.virtual and not self.suffix:
             return self.number <= device.number
+        if {self.number, device.number} & ({_THOR} if self.suffix else _INTEGRATED):
+            return self.number == device.number
         return self.number // 10 == device.number // 10 and self.number <= device.number
 
     def loads_on(self, driver_version: int, compiler: tuple[int, ...]) -> bool:

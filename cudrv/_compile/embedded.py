@@ -99,12 +99,15 @@ class EmbeddedProgram(NamedTuple):
         if not usable:
             raise CompileError(
                 f"The embedded module has no code for {device}, only for {', '.join(self.code)}. "
-                f"{_REGENERATE} with --arch {device}."
+                f"{_REGENERATE} with --arch {device} as well."
             )
         best = max(usable, key=lambda each: (not each.virtual, each.number, each.suffix))
         driver = getattr(target, "driver_version", None)
         if driver is not None and not best.loads_on(driver, self.cuda):
-            remedy = f"with --arch {device}" if self.cuda[0] <= driver // 1000 else "with an older compiler"
+            # A compiler that is older than the device has only PTX for it, so a cubin is not always to be had.
+            remedy = f"with a compiler of CUDA {arch.show_driver(driver)} or older"
+            if self.cuda[0] <= driver // 1000:
+                remedy = f"with --arch {device} as well, or {remedy}"
             raise CompileError(
                 f"The embedded {best} code is from CUDA {self.cuda[0]}.{self.cuda[1]}, but the driver "
                 f"supports only CUDA {arch.show_driver(driver)}. {_REGENERATE} {remedy}, "

@@ -10,6 +10,7 @@ from cudrv import _config, embed
 from cudrv._cli import embed as command
 from cudrv._compile import embedded, nvrtc
 from cudrv._compile.cuda import CudaTarget
+from cudrv._compile.model import Binary
 from cudrv._errors import CompileError
 
 DATA = Path(__file__).parent / "data"
@@ -80,8 +81,14 @@ def test_damage_and_later_formats_are_refused(load):
         embedded.load(2, {})
 
 
+@pytest.fixture
+def reproducible(compiler, options):
+    if options and compiler == "nvrtc" and nvrtc.version() < (12, 8):
+        pytest.skip("this NVRTC's debugging information depends on what it compiled before")
+
+
 @pytest.mark.parametrize("options", [[], ["-G"], ["-lineinfo"]])
-def test_output_is_the_same_from_any_directory(project, tmp_path, compiler, load, options):
+def test_output_is_the_same_from_any_directory(project, tmp_path, compiler, load, options, reproducible):
     with (project / "sample.cu").open("a") as file:
         file.write("namespace { __device__ int n; __global__ void local(int i) { assert(i + n++); } }\n")
     (project / "sample.h").write_text("#include <assert.h>\n" + (DATA / "sample.h").read_text())
@@ -95,7 +102,7 @@ def test_output_is_the_same_from_any_directory(project, tmp_path, compiler, load
 
 
 @pytest.mark.parametrize("options", [[], ["-lineinfo"]])
-def test_a_computed_include_leaves_no_directory_in_the_output(tmp_path, compiler, load, options):
+def test_a_computed_include_leaves_no_directory_in_the_output(tmp_path, compiler, load, options, reproducible):
     files = {
         "src/k.cu": '#include "once.h"\n#include NEAR\n#include FAR\n__global__ void k(int i) { assert(f(i) + g(i)); }',
         "src/once.h": "#pragma once\n#include <assert.h>\nstruct Once {};\n",
@@ -221,3 +228,20 @@ def test_bad_arguments_write_nothing(project, monkeypatch, arguments, error, mes
     with pytest.raises(error, match=message):
         embed.write(Path("sample.cu"), **{"kernels": KERNELS, "output": "k.py", "arch": ["sm_90"], **arguments})
     assert {path: path.read_bytes() for path in project.glob("*.*")} == before
+
+
+@pytest.mark.parametrize(
+    ("device", "code", "chosen"),
+    [
+        ("sm_87", "sm_80 sm_86 compute_80", "compute_80"),
+        ("sm_87", "sm_80 sm_87 compute_80", "sm_87"),
+        ("sm_89", "sm_80 sm_87 compute_87", "sm_80"),
+        ("sm_101", "sm_100 sm_100f compute_100", "compute_100"),
+        ("sm_103", "sm_100 sm_101 compute_101", "sm_100"),
+        ("sm_121", "sm_120 compute_120", "compute_120"),
+    ],
+)
+def test_cubins_do_not_cross_between_desktop_and_integrated_gpus(device, code, chosen):
+    packed = {arch: embedded.pack_binary(Binary(arch.encode(), {}, {}, False, False)) for arch in code.split()}
+    program = embedded.EmbeddedProgram(("k",), (12, 9), packed, None)
+    assert program.start(CudaTarget(device, 12090)).wait().image.decode() == chosen
