@@ -6,6 +6,7 @@
 #   ARGS='-k holds'  more arguments for the target's command
 
 VENV = .venv
+FLOOR = $(VENV)/floor
 PYTHON = $(VENV)/bin/python
 REQUIRE_GPU =
 SECONDS = 60
@@ -21,10 +22,10 @@ gpu_required = $(filter-out 0,$(REQUIRE_GPU))
 check_gpu = $(if $(gpu_required),$(PYTHON) -c 'import cudrv; cudrv.state.State(0)' && $(refuse_simulator))
 refuse_simulator = case "$$CUDRV_DEVICE" in sim*) echo "REQUIRE_GPU: unset CUDRV_DEVICE" >&2; exit 1;; esac
 
-.PHONY: help demo test stress mutants bench lint
+.PHONY: help demo test floor stress mutants bench lint
 
 help:
-	@echo "Targets: demo, test, stress, mutants, bench, lint."
+	@echo "Targets: demo, test, floor, stress, mutants, bench, lint."
 	@sed -n '/^$$/q; s/^# //p' Makefile
 
 demo: $(call with,demo)
@@ -33,6 +34,17 @@ demo: $(call with,demo)
 
 test: $(call with,test)
 	$(PYTHON) -m pytest -n auto $(if $(gpu_required),--require-gpu) $(ARGS)
+
+# The oldest compiler and libraries that setup.cfg allows, in an environment of their own. No GPU is used.
+OLDEST = nvidia-cuda-nvrtc-cu12==12.4.* nvidia-cuda-runtime-cu12==12.4.* nvidia-cuda-nvcc-cu12==12.4.* \
+	nvidia-cuda-cccl-cu12==12.8.* nvidia-curand-cu12==10.3.5.* cuda-bindings==12.9.1 cuda-pathfinder==1.4.0 \
+	charset-normalizer==3.4.0
+FLOOR_TESTS = $(patsubst %,tests/compile/test_%.py,embedding signatures standard_headers toolkit users_text)
+floor:
+	python3 -m venv $(FLOOR)
+	$(FLOOR)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --editable '.[cu12]' \
+		pytest pytest-timeout pytest-xdist $(foreach pin,$(OLDEST),'$(pin)')
+	CUDRV_DEVICE=sim $(FLOOR)/bin/python -m pytest -n auto -k 'not nvcc' $(or $(ARGS),$(FLOOR_TESTS))
 
 stress: $(call with,test)
 	@$(check_gpu)

@@ -47,7 +47,7 @@ def _show(title: str, rows: list[Row]) -> None:
     width = max(len(label) for label, _ in rows)
     print(title)
     for label, text in rows:
-        print(f"  {label:{width}}  {text}")
+        print(f"  {label:{width}}  {text}".replace("\n", "\n" + " " * (width + 4)))
 
 
 def _packages() -> Iterator[Row]:
@@ -59,7 +59,7 @@ def _packages() -> Iterator[Row]:
     try:
         yield "cuda-bindings", metadata.version("cuda-bindings")
     except metadata.PackageNotFoundError:
-        yield "cuda-bindings", "missing, and NVRTC is called through it. Run: pip install cuda-python"
+        yield "cuda-bindings", f"missing, and NVRTC is called through it. {toolkit.GET_NVRTC}"
 
 
 def _devices(choice: _config.DeviceChoice | None) -> Iterator[Row]:
@@ -92,7 +92,7 @@ def _nvrtc() -> Iterator[Row]:
     directories = toolkit.header_directories(library)
     yield from (("headers", directory) for directory in directories)
     if missing := toolkit.missing_headers(directories):
-        yield "headers", f"missing for {'; '.join(missing)}. Run: pip install 'cudrv[cu{major}]'"
+        yield "headers", f"missing for {'; '.join(missing)}. Run: {toolkit.install_command(major)}"
 
 
 def _nvcc() -> Row:

@@ -1,10 +1,11 @@
 """Guesses from the source text. No check of an argument may depend on them."""
 
+import functools
 import re
 from collections.abc import Iterator
 
 from cudrv._compile.model import Request
-from cudrv._compile.snapshot import COMMENT_OR_LITERAL
+from cudrv._compile.sources import COMMENT_OR_LITERAL
 
 _ATTRIBUTE = r"\b(?:__launch_bounds__|__cluster_dims__|__maxnreg__|__attribute__|__align__|alignas)\s*\("
 _NOT_NAMES = re.compile(
@@ -15,7 +16,11 @@ _QUALIFIERS = r"\b(?:const|volatile|struct|enum|class|typename|__grid_constant__
 
 def code(request: Request) -> str:
     """All of the user's text, without comments and literals."""
-    text = "\n".join([request.source, *(text for _, text in request.headers)])
+    return _code(request.source, request.headers)
+
+
+def _code(source: str, headers: tuple[tuple[str, str], ...]) -> str:
+    text = "\n".join([source, *(text for _, text in headers)])
     return re.sub(COMMENT_OR_LITERAL, " ", text, flags=re.VERBOSE | re.DOTALL)
 
 
@@ -46,16 +51,28 @@ def _kernels(text: str) -> Iterator[tuple[str, list[str]]]:
             yield match["name"], _arguments(text, match.end())[0]
 
 
+@functools.lru_cache(maxsize=8)
+def _parameter_lists(source: str, headers: tuple[tuple[str, str], ...]) -> dict[str, list[list[str]]]:
+    """The parameters in each declaration, by kernel. A build asks once for every kernel, so this is kept."""
+    found: dict[str, list[list[str]]] = {}
+    for name, parts in _kernels(_code(source, headers)):
+        found.setdefault(name, []).append(parts)
+    return found
+
+
 def kernel_names(request: Request) -> list[str]:
     """Unqualified names of what look like kernels."""
-    return list(dict.fromkeys(name for name, _ in _kernels(code(request))))
+    return list(_parameter_lists(request.source, request.headers))
 
 
-def plain_constant(text: str, name: str) -> bool:
-    """Whether `text` declares `name` as a constant, and nowhere as a variable in device memory."""
-    declarator = rf"\b[^;{{}}]*\b{re.escape(name)}\s*[=\[,;{{]"
-    on_device = re.search(rf"\b__(device|constant|managed)__{declarator}", text)
-    return not on_device and re.search(rf"\bconst(expr)?{declarator}", text) is not None
+def plain_constants(text: str) -> set[str]:
+    """The names that `text` declares as constants, and nowhere as variables in device memory."""
+
+    def declared_after(keyword: str) -> set[str]:
+        statements = re.findall(rf"\b{keyword}\b([^;{{}}]*+[;{{]?)", text)
+        return {name for statement in statements for name in re.findall(r"\b(\w++)\s*+[=\[,;{]", statement)}
+
+    return declared_after("const(?:expr)?") - declared_after("__(?:device|constant|managed)__")
 
 
 def base_name(name: str) -> str:
@@ -76,8 +93,8 @@ def _parameter_name(declaration: str) -> str | None:
 
 def parameter_names(request: Request, name: str, count: int) -> list[str | None]:
     """A name for each of `count` parameters, where the kernel's declarations agree on one."""
-    wanted = base_name(name)
-    found = [parts for kernel, parts in _kernels(code(request)) if kernel == wanted and len(parts) == count]
+    declared = _parameter_lists(request.source, request.headers).get(base_name(name), [])
+    found = [parts for parts in declared if len(parts) == count]
     # A prototype may leave a name out, but so may the very overload that a cast selects.
     ignored = set() if "(" in name else {None}
     guesses = [{_parameter_name(parts[index]) for parts in found} - ignored for index in range(count)]

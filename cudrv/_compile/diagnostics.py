@@ -64,18 +64,18 @@ def blames_user(log: str) -> bool:
     return any(not d.ours and (d.file or not any(other.ours for other in errors)) for d in errors)
 
 
-def _show(diagnostic: Diagnostic, files: dict[str, tuple[str, str]]) -> list[str]:
+def _show(diagnostic: Diagnostic, files: dict[str, tuple[str, list[str]]]) -> list[str]:
     file, line, severity, text, details = diagnostic
     details = [detail for detail in details if not _OURS.search(detail) and "cudrv_" not in detail]
     if text.startswith("At end of source: "):
         file = next(reversed(files))  # the source itself
-        line = files[file][1].rstrip().count("\n") + 1
+        line = len(files[file][1])
         text = f"the source ends too early: {text.split(': ', 2)[-1]}"
     if not file:
         return [re.sub(r"\S*cudrv_source\S*", "the generated code", text), *details]
     if file in files:
-        file, content = files[file]
-        quoted = "".join(content.split("\n")[line - 1 : line]).strip()
+        file, lines = files[file]
+        quoted = "".join(lines[line - 1 : line]).strip()
         if quoted and not any(quoted in detail for detail in details):
             details = [f"    {quoted}", *details]
     return [f"{file}:{line}: {severity}: {text}", *details]
@@ -113,8 +113,8 @@ def _bad_name(request: Request, name: str, reason: str, known: Iterable[str]) ->
 def compile_error(request: Request, log: str, compiler: str, known: Iterable[str] = ()) -> CompileError:
     """The error for a failed compile. `known` adds kernels that the compiler is known to have found."""
     found = parse(log)
-    files = {staging.spelling(path): (path, text) for path, text in request.headers if path != request.path}
-    files[staging.spelling(request.label)] = (request.label, request.source)
+    texts = [*(header for header in request.headers if header[0] != request.path), (request.label, request.source)]
+    files = {staging.spelling(path): (path, text.rstrip().split("\n")) for path, text in texts}
     theirs = [diagnostic for diagnostic in found if not diagnostic.ours]
     cleaned = "\n".join(line for diagnostic in theirs for line in _show(diagnostic, files))
     title = f"{compiler} could not compile {request.label}:"

@@ -1,4 +1,9 @@
-"""nvcc, as an external process. It compiles the device half of a file and ignores the host half."""
+"""nvcc, as an external process. It compiles the device half of a file and ignores the host half.
+
+nvcc pastes its arguments into shell commands, and splits some of them at commas. So it is given no text of the
+user's that either step would change: macros go in a file, a directory is reached through a link with a plain
+name, and any other such text is refused.
+"""
 
 import os
 import re
@@ -13,6 +18,9 @@ NAME = "nvcc"
 
 # Debugging information records the working directory, by this name if $PWD gives it.
 _HERE = "/proc/self/cwd"
+_MACROS = "cudrv_macros.h"
+_SPECIAL = r"""[`$"\\';&|<>()*?\[\]{}~#!\n\r]"""  # to a shell
+_SPECIAL_IN_QUOTES = r"""[`$"\\]"""
 _answers: dict[tuple[str, str], str] = {}
 
 
@@ -66,6 +74,42 @@ def _words(options: Sequence[str]) -> list[str]:
     ]
 
 
+def _refuse(pattern: str, text: str, what: str, remedy: str) -> None:
+    if match := re.search(pattern, text):
+        raise CompileError(f"{what} {text!r} holds {match[0]!r}, which nvcc's shell would interpret. {remedy}")
+
+
+def _options(given: Sequence[str]) -> tuple[list[str], str]:
+    """The options for nvcc's command line, and directives in place of the -D and -U options among them."""
+    options, directives = [], ""
+    for option in given:
+        if option.startswith(("-D", "-U")):
+            directives += staging.directive(option.startswith("-D"), option[2:])
+        else:
+            _refuse(_SPECIAL, option, "The option", "Write it without that character.")
+            options.append(option)
+    # nvcc puts the host compiler's options first, so these macros still come before CUDA's own headers.
+    return [*_words(options), f"-Xcompiler=-include,{_MACROS}"], directives
+
+
+def _link_directories(stage: staging.Stage) -> tuple[list[str], dict[str, str]]:
+    """The stage's -I options with only plain names in them, and the directory that each new name stands for."""
+    options, links = [], {}
+    for index, option in enumerate(stage.options):
+        directory = option.removeprefix("-I")
+        if not re.fullmatch(r"[\w./+-]+", directory, re.ASCII):
+            link = f"cudrv_directory_{index}"
+            os.symlink(directory, os.path.join(stage.directory, link))
+            links[link + os.sep] = staging.spelling(directory) + os.sep
+            directory = link
+        options.append(f"-I{directory}")
+    return options, links
+
+
+def _unlinked(text: str, links: dict[str, str]) -> str:
+    return re.sub(r"cudrv_directory_\d+/", lambda match: links.get(match[0], match[0]), text)
+
+
 def _without_directory(text: str, directory: str) -> str:
     """The PTX without the temporary path, or the hash of it in internal symbols, which differ in every build."""
     for prefix in (directory, _HERE, staging.HOME):
@@ -86,18 +130,26 @@ def translate(request: Request, after: str, arch: Arch) -> Output:
         for index, name in enumerate(request.names)
     )
     given, macros = staging.macros(request.options)
-    command = [_program(), f"-arch={arch}", *_words(given)]
+    options, early_macros = _options(given)
+    home = os.path.dirname(os.path.realpath(_program()))
+    _refuse(_SPECIAL_IN_QUOTES, home, "nvcc's directory", "Install the toolkit in another.")
+    command = [_program(), f"-arch={arch}", *options]
     if version() >= (12, 9) and not any("frandom-seed" in option for option in command):
         command += ["--frandom-seed=1"]
     with staging.staged(request, probe.DECLARATIONS + macros, after) as stage:
+        temporary = os.path.dirname(os.path.realpath(stage.directory))
+        _refuse(_SPECIAL_IN_QUOTES, temporary, "The temporary directory", "Set TMPDIR to another.")
+        with open(os.path.join(stage.directory, _MACROS), "w", encoding="utf-8") as file:
+            file.write(f'#line 1 "<command line>"\n{early_macros}')
+        directories, links = _link_directories(stage)
         listing = os.path.join(stage.directory, "cudrv_source.ptx")
-        step = [*command, *stage.options, "-ptx", stage.source, "-o", os.path.basename(listing)]
+        step = [*command, *directories, "-ptx", stage.source, "-o", os.path.basename(listing)]
         status, log = process.run(step, stage.directory, {**os.environ, "PWD": _HERE})
-        log = log.replace(staging.HOME + os.sep, "")
+        log = _unlinked(log, links).replace(staging.HOME + os.sep, "")
         if status:
             return Output(_explain(log))
         with open(listing, encoding="utf-8", errors="replace") as file:
-            text = _without_directory(file.read(), stage.directory)
+            text = _without_directory(_unlinked(file.read(), links), stage.directory)
         found = ptx.variables(text)
         symbols = tuple(found[_address_row(index)].value.strip() for index in range(len(request.names)))
         lean = ptx.without_variables(text, probe.PREFIX).encode()

@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from cudrv._compile import probe, process, staging, toolkit
@@ -14,6 +15,9 @@ NAME = "NVRTC"
 
 # NVRTC looks for a quoted include beside its includer, which for a bare name is the working directory.
 _NOWHERE = "/dev/null/"
+# A libcu++ that has this file includes its own parts by names such as "limits". NVRTC prefers a header in memory
+# to the file beside the includer, so with such a libcu++ our stand-ins of the same names must be files too.
+_OLD_LIBCUXX = "cuda/std/detail/libcxx/include/limits"
 
 
 class _Facts(NamedTuple):
@@ -43,7 +47,7 @@ def _loaded() -> _Facts:
         reply = _ask(found, None)
         if isinstance(reply, str):
             problem = f"at {found.path} could not be loaded ({reply})" if found else "was not found"
-            raise CompileError(f"NVRTC {problem}. Get it with: {toolkit.INSTALL}.", reply)
+            raise CompileError(f"NVRTC {problem}. {toolkit.GET_NVRTC}", reply)
         _facts[found] = _Facts(*reply)
     return _facts[found]
 
@@ -75,6 +79,22 @@ def _as_nvrtc_spells(options: list[str]) -> list[str]:
     return [re.sub(r"^(-[\w-]+)\s+", r"\1=", option) for option in options if option not in ("-O2", "-O3")]
 
 
+@contextmanager
+def _with_shims(unit: staging.Unit, directories: list[str]) -> Iterator[staging.Unit]:
+    """Adds CUDA's include directories and our stand-ins for the standard headers."""
+    from cudrv._compile import shims
+
+    cudas = [f"-I{directory}" for directory in directories]
+    if not any(os.path.exists(os.path.join(directory, _OLD_LIBCUXX)) for directory in directories):
+        yield unit._replace(headers=shims.HEADERS | unit.headers, options=(*unit.options, *cudas))
+        return
+    with process.private_directory() as directory:
+        for name, text in shims.HEADERS.items():
+            with open(os.path.join(directory, name), "w", encoding="ascii") as file:
+                file.write(text)
+        yield unit._replace(options=(*unit.options, f"-I{directory}", *cudas))
+
+
 def translate(request: Request, after: str, arch: Arch) -> Output:
     with process.undisturbed():
         from cudrv._compile import nvrtc_pool, shims
@@ -84,18 +104,17 @@ def translate(request: Request, after: str, arch: Arch) -> Output:
     home = "" if nvrtc_pool.has_children() else request.home  # only a child can change its directory
     unit = staging.unit(request, probe.DECLARATIONS + macros, after, directory=_NOWHERE, home=home)
     options = [f"-arch={arch}", *_as_nvrtc_spells(given), *unit.options]
-    options += [f"-I{directory}" for directory in toolkit.header_directories(found)]
     if version() >= (12, 9):
         options += ["--no-cache"]  # NVRTC's own cache would start the driver
         if not any("frandom-seed" in option for option in options):
             options += ["--frandom-seed=1"]
-    unit = unit._replace(headers=shims.HEADERS | unit.headers, options=tuple(options))
-    output = _run(found, request, unit, arch)
-    if not output.image and (remedies := shims.remedies(output.log)):
-        second = _run(found, request, unit._replace(options=(*options, *remedies)), arch)
-        # An old libcu++ may lack a name that the other form needs.
-        if second.image or "cudrv_std.h(" not in second.log:
-            return second
+    with _with_shims(unit._replace(options=tuple(options)), toolkit.header_directories(found)) as unit:
+        output = _run(found, request, unit, arch)
+        if not output.image and (remedies := shims.remedies(output.log)):
+            second = _run(found, request, unit._replace(options=(*unit.options, *remedies)), arch)
+            # An old libcu++ may lack a name that the other form needs.
+            if second.image or "cudrv_std.h(" not in second.log:
+                return second
     return output
 
 
@@ -111,6 +130,8 @@ def _run(found: toolkit.Library, request: Request, unit: staging.Unit, arch: Arc
     if isinstance(reply, str):
         raise CompileError(f"NVRTC failed on {request.label}: {reply}")
     log, ptx, cubin, symbols = reply
+    # NVRTC 12.4 numbers these comments on from its previous compile, so equal sources would give different bytes.
+    ptx = re.sub(rb"// callseq \d+", b"// callseq", ptx)
     image = ptx if arch.virtual else cubin
     if not (ptx and image):
         unloadable = "error: the options leave no code to load. Remove those for linking, such as -dlto."

@@ -1,13 +1,16 @@
 """Building for a GPU: chooses the architecture, runs NVRTC or nvcc, and reads the result from the PTX."""
 
 import re
+from collections import Counter
 
 from cudrv._compile import arch as arches
-from cudrv._compile import compilers, declarations, diagnostics, nvrtc, probe, ptx
+from cudrv._compile import compilers, declarations, diagnostics, nvrtc, probe, ptx, toolkit
 from cudrv._compile.arch import Arch
 from cudrv._compile.compilers import Compiler
 from cudrv._compile.model import Binary, CType, Entry, Request, Variable
 from cudrv._errors import CompileError
+
+_OLDEST_IN_CUDA_12 = 50
 
 
 def build(request: Request, device: Arch, driver_version: int | None) -> Binary:
@@ -22,13 +25,15 @@ def build(request: Request, device: Arch, driver_version: int | None) -> Binary:
     if not output.image:
         raise _failure(compiler, request, arch, output.log)
     found = ptx.variables(output.ptx)
-    entries = ptx.kernels(output.ptx)
+    # Each kernel is looked up in its own part of the PTX, so that the whole is read only once.
+    parts = re.split(r"\n(?=[.a-z \t]*\.entry\s)", output.ptx)
+    entries = {symbol: part for part in parts for symbol in ptx.kernels(part)}
     kernels = {}
     for index, (name, symbol) in enumerate(zip(request.names, output.symbols, strict=True)):
         if symbol not in entries:
             raise probe.not_a_kernel(name)
         signature = probe.signature(request, name, found[probe.kernel_row(index)].words)
-        kernels[name] = Entry(symbol, signature, ptx.grid_of_clusters(output.ptx, symbol))
+        kernels[name] = Entry(symbol, signature, ptx.grid_of_clusters(entries[symbol], symbol))
     variables, stateful = _variables(compiler, request, arch, _users(request, found, output.ptx))
     return Binary(output.image, kernels, variables, stateful, ptx.prints(output.ptx))
 
@@ -46,7 +51,9 @@ def _choose(compiler: Compiler, arch: Arch, asked: Arch | None) -> Arch:
     older = [number for number in supported if number < arch.number]
     if older and not arch.suffix:
         return Arch(max(older), virtual=True)
-    remedy = "Install a newer one." if older else "Older GPUs need CUDA 12: pip install 'cudrv[cu12]'."
+    remedy = "Install a newer one." if older else "Older GPUs need an older one."
+    if compiler is nvrtc and not older and compiler.version()[0] > 12 and arch.number >= _OLDEST_IN_CUDA_12:
+        remedy = f"Older GPUs need CUDA 12: {toolkit.install_command(12)}"
     raise CompileError(
         f"{_title(compiler)} cannot build for {arch}; it knows sm_{min(supported)} to sm_{max(supported)}. {remedy}"
     )
@@ -56,12 +63,12 @@ def _check_driver(compiler: Compiler, arch: Arch, driver_version: int | None) ->
     if driver_version is None or arch.loads_on(driver_version, compiler.version()):
         return
     major, driver = driver_version // 1000, arches.show_driver(driver_version)
-    remedy = f"install a CUDA {driver} compiler"
+    remedy = f"install a CUDA {driver} compiler." if major >= 12 else ""
     if compiler is nvrtc and compiler.version()[0] > major >= 12:
-        remedy = f"use the matching NVRTC: pip install 'cudrv[cu{major}]'"
+        remedy = f"use the matching NVRTC: {toolkit.install_command(major)}"
     raise CompileError(
         f"{_title(compiler)} makes {'PTX' if arch.virtual else 'code'} that this driver, which supports "
-        f"CUDA {driver}, cannot load. Update the NVIDIA driver, or {remedy}."
+        f"CUDA {driver}, cannot load. Update the NVIDIA driver{f', or {remedy}' if remedy else '.'}"
     )
 
 
@@ -109,16 +116,19 @@ def _users(request: Request, found: dict[str, ptx.Global], text: str) -> list[pt
         return []
     code = declarations.code(request) + " ".join(request.options)
     words = set(re.findall(r"\w+", code))
+    constants = declarations.plain_constants(code)
+    mentions = Counter(re.findall(r"(?<![\w$.%])[\w$]+", text))
+    may_hide_names = "##" in code or not request.certain
 
     def written_by_user(symbol: str) -> bool:
         names, _ = ptx.scopes(symbol)
         if names[:1] in (["cuda"], ["thrust"], ["cub"], ["cooperative_groups"]):
             return False
         # NVRTC also emits plain C++ constants, although their values are folded into the code.
-        unused = not ptx.refers_to(text, symbol)
-        if unused and (not ptx.variable_name(symbol) or declarations.plain_constant(code, names[-1])):
+        unused = mentions[symbol] <= 1
+        if unused and (not ptx.variable_name(symbol) or names[-1] in constants):
             return False
-        return not names or names[-1] in words or "##" in code or not request.certain
+        return not names or names[-1] in words or may_hide_names
 
     return [variable for variable in candidates if written_by_user(variable.symbol)]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from cudrv import _config
-from cudrv._compile import snapshot
+from cudrv._compile import snapshot, sources
 from cudrv._compile.request import Request
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def _text(source: str | os.PathLike[str]) -> tuple[str, str | None]:
     if isinstance(source, os.PathLike):
         path = os.path.abspath(os.path.expanduser(os.fsdecode(source)))
         try:
-            return snapshot.read(path), path
+            return sources.read(path), path
         except OSError as error:
             raise type(error)(error.errno, f"Cannot read the kernel source: {error.strerror}", path) from None
     if not isinstance(source, str):
@@ -86,7 +86,7 @@ def _text(source: str | os.PathLike[str]) -> tuple[str, str | None]:
     one_line = not re.search(r"[\n;{#]", source)
     if one_line and (re.search(r"\.(cuh?|[ch](pp|xx|c)?)$", source, re.IGNORECASE) or os.path.isfile(source)):
         raise ValueError(f"A str is taken as CUDA C++, but this looks like a path. Pass Path({source!r}).")
-    return snapshot.tidy(source), None
+    return sources.tidy(source, "The source"), None
 
 
 def from_source(
@@ -100,8 +100,6 @@ def from_source(
     if compiler not in COMPILERS:
         raise ValueError(f"{compiler!r} is not a compiler. {_config.suggest(str(compiler), COMPILERS)}")
     text, path = _text(source)
-    if "\0" in text:
-        raise ValueError(f"{path or 'The source'} holds NUL characters, so it is not CUDA C++ text.")
     directories = _strings(include_dirs, "include_dirs")
     for directory in directories:
         if os.path.isfile(directory):

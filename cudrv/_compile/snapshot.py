@@ -4,24 +4,23 @@ The scan ignores `#if`, so it may read more than the compiler will, never less. 
 here is left for the compiler's own directories.
 """
 
-import codecs
 import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from cudrv._compile import sources
 from cudrv._compile.request import Request
+from cudrv._compile.sources import COMMENT_OR_LITERAL as COMMENT_OR_LITERAL
 
-_GAP = r"(?:[ \t\f\v]|\\\n|/\*(?:[^*]|\*(?!/))*\*/)*"
+_BLANK = r"(?:[ \t\f\v]|\\\n|/\*(?:[^*]|\*(?!/))*+\*/)"
+_GAP = f"{_BLANK}*+"
 _OPERAND = r"""(?:"[^"\n]*"|<[^>\n]*>)"""
-COMMENT_OR_LITERAL = r"""
-    //(?:\\\n|[^\n])* | /\*.*?\*/
-  | R"(?P<fence>[^\s()\\]{0,16})\(.*?\)(?P=fence)"
-  | "(?:\\.|[^"\\\n])*" | '(?:\\.[0-9a-fA-F]*|[^'\\\n])'
-"""
+# A gap that leads to no directive is matched too, or the search would cross it again from each of its lines.
 _INCLUDES = rf"""
     (?: ^{_GAP}(?:\#|%:){_GAP}(?P<directive>include(?:_next)?|import|embed)\b | __has_include(?P<next>_next)?{_GAP}\( )
     {_GAP}(?P<operand>{_OPERAND}|(?=[\w$]))
+  | ^{_BLANK}++
   | {COMMENT_OR_LITERAL}
 """
 
@@ -60,42 +59,6 @@ def _operands(text: str) -> list[str]:
         if joined != text and [include.operand for include in includes(joined)] != found:
             found.append("")
     return found
-
-
-def _wide_encoding(data: bytes) -> str:
-    """For a file with no byte-order mark: the one that gives the most ASCII, of those that give no NUL."""
-
-    def score(encoding: str) -> int:
-        text = data.decode(encoding, "replace")
-        return 0 if "\0" in text else len(text.encode("ascii", "ignore"))
-
-    return max(("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"), key=score)
-
-
-def decode(data: bytes) -> str:
-    """The text of a file, however an editor saved it."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif data.count(0) > min(len(data) / 4, 8):  # fewer are strays
-        encoding = _wide_encoding(data)
-    else:
-        encoding = "utf-8"
-    try:
-        return tidy(data.decode(encoding))
-    except UnicodeDecodeError:
-        return tidy(data.removeprefix(codecs.BOM_UTF8).decode("latin-1"))
-
-
-def tidy(text: str) -> str:
-    """Without a byte-order mark or a DOS end-of-file mark, and with plain line ends."""
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read(path: str) -> str:
-    with open(path, "rb") as file:
-        return decode(file.read())
 
 
 def reads_files(flags: str) -> bool:
@@ -165,7 +128,7 @@ def take(
                 continue
             links.append((includer, operand, header))
             if header not in headers:
-                headers[header] = read(header)
+                headers[header] = sources.read(header)
                 pending.append((header, _operands(headers[header])))
     return Request(
         source,

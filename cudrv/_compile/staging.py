@@ -18,8 +18,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from cudrv._compile import process, snapshot
+from cudrv._compile import process, snapshot, sources
 from cudrv._compile.model import Request
+from cudrv._errors import CompileError
 
 SOURCE = "cudrv_source.cu"
 OURS = "cudrv_generated"  # the file name that diagnostics give to text that the user did not write
@@ -52,25 +53,44 @@ def macros(options: Iterable[str]) -> tuple[list[str], str]:
     rest, text = [], ""
     words = iter(options)
     for word in words:
-        match = re.fullmatch(r"(-D|--define-macro|-U|--undefine-macro)[= ]*(.*)", word)
+        match = re.fullmatch(r"(-D|--define-macro|-U|--undefine-macro)[= ]*(.*)", word, re.DOTALL)
         if match is None:
             rest.append(word)
             continue
         defines = match[1] in ("-D", "--define-macro")
         macro = match[2] or next(words, "")
-        name, equals, value = macro.partition("=")
-        if name.startswith(("_", "NDEBUG", "CUDA_")) or not re.match(r"[A-Za-z]", name):
+        _check_macro(macro)
+        if macro.startswith(("_", "NDEBUG", "CUDA_")) or not re.match(r"[A-Za-z]", macro):
             rest.append(f"-{'D' if defines else 'U'}{macro}")
         else:
-            text += f"#define {name} {value if equals else 1}\n" if defines else f"#undef {name}\n"
+            text += directive(defines, macro)
     return rest, text
 
 
-def _unchanged(path: str, text: str) -> bool:
-    try:
-        return snapshot.read(path) == text
-    except OSError:
-        return False
+def directive(defines: bool, macro: str) -> str:
+    """The line that does the work of -D (or else -U) with `macro`."""
+    name, equals, value = macro.partition("=")
+    return f"#define {name} {value if equals else 1}\n" if defines else f"#undef {name}\n"
+
+
+def _check_macro(macro: str) -> None:
+    """Refuses what a preprocessor would cut short, or would join to the next macro."""
+    # The line end shows a raw string that is never closed, which takes it in.
+    tokens = [match[0] for match in re.finditer(sources.COMMENT_OR_LITERAL, f"{macro}\n", re.VERBOSE | re.DOTALL)]
+    if re.search(r"[\n\r\ud800-\udfff]", macro):
+        problem = "holds a line break, or bytes that are not text"
+    elif re.search(r"(\\|\?\?/)\s*$", macro):
+        problem = "ends in a backslash, which would join the next line to it"
+    elif any(token.startswith("/") for token in tokens):
+        problem = "holds // or /*, which would start a comment"
+    elif any(token.endswith("\n") for token in tokens):
+        problem = "holds a raw string that is never closed"
+    else:
+        return
+    raise CompileError(
+        f"The macro {macro!r} in the options {problem}. Write its value as one line of C++, with any text as a "
+        "string literal in double quotes."
+    )
 
 
 def unit(
@@ -88,14 +108,17 @@ def unit(
     """
     # A computed include may reach the original of a header, and `#pragma once` cannot match it to a copy.
     originals = ((os.path.join(request.home, path), text) for path, text in request.headers)
-    live = not request.certain and not rewrite and all(_unchanged(*header) for header in originals)
+    live = not request.certain and not rewrite and all(sources.reads_as(*header) for header in originals)
     headers = () if live else request.headers
     names = {path: f"{directory}cudrv_header_{index}.h" for index, (path, _) in enumerate(headers)}
     links = {(includer, spelt): f'"{names[to]}"' for includer, spelt, to in request.links if to in names}
 
     def relink(includer: str, text: str) -> str:
-        for operand, start, end in reversed(list(snapshot.includes(text))):
-            text = text[:start] + links.get((includer, operand), text[start:end]) + text[end:]
+        pieces, done = [], 0
+        for operand, start, end in snapshot.includes(text):
+            pieces += [text[done:start], links.get((includer, operand), text[start:end])]
+            done = end
+        text = "".join([*pieces, text[done:]])
         text = rewrite(text) if rewrite else text
         return f'#line 1 "{spelling(includer or request.label)}"\n{text}\n\n'
 

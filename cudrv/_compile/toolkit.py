@@ -1,6 +1,9 @@
-"""Finds NVRTC, nvcc and CUDA's headers by looking at files.
+"""Finds NVRTC, nvcc and CUDA's headers.
 
-A cache hit must identify its compiler, and cannot afford to load it or `cuda.pathfinder`.
+A cache hit must identify its compiler, and importing `cuda.pathfinder` takes longer than the whole of cudrv's
+start-up. So this module looks in the usual places itself: the wheels, and the toolkits that the environment names.
+For an NVRTC or an nvcc that is anywhere else, `cuda.pathfinder` is asked. Headers are chosen here in any case,
+because they must have NVRTC's major version, which `cuda.pathfinder` does not check.
 """
 
 import os
@@ -9,10 +12,29 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-INSTALL = "pip install 'cudrv[cu13]' (or 'cudrv[cu12]' for a driver older than 580)"
+from cudrv._compile import process
+
+# What the extras cu12 and cu13 install. Advice names these, since the name `cudrv` on a package index is not ours.
+PACKAGES = {
+    12: (
+        "cuda-bindings>=12.9.1,<13",
+        *(f"nvidia-cuda-{part}-cu12>=12.4" for part in ("nvrtc", "runtime", "nvcc")),
+        "nvidia-cuda-cccl-cu12>=12.8",
+        "nvidia-curand-cu12>=10.3.5",
+    ),
+    13: ("cuda-bindings>=13,<14", "cuda-toolkit[nvrtc,cudart,cccl,crt,curand]>=13,<14"),
+}
+
+
+def install_command(major: int) -> str:
+    """Installs NVRTC and the headers of CUDA 12 or 13. It ends a message, so that it can be copied whole."""
+    return "pip install " + " ".join(f"'{package}'" for package in PACKAGES[min(major, max(PACKAGES))])
+
+
+GET_NVRTC = f"For a driver from 580 on, run: {install_command(13)}\nFor an older driver, run: {install_command(12)}"
 GET_NVCC = "Install the CUDA toolkit, and put its bin directory on PATH or set CUDA_HOME."
 
-_SYSTEM_ROOTS = ("/usr/local/cuda", "/opt/cuda")
+_DEFAULT_ROOT = "/usr/local/cuda"
 _TARGET = f"targets/{os.uname().machine.replace('aarch64', 'sbsa')}-linux"
 # A file that shows each part of the headers to be present, and what needs it.
 _PARTS = {
@@ -88,10 +110,7 @@ def _toolkit_roots() -> list[str]:
     roots = [*_chosen_roots(), os.environ.get("CONDA_PREFIX", ""), sys.prefix]
     if nvcc := on_path("nvcc"):
         roots.append(os.path.dirname(os.path.dirname(os.path.realpath(nvcc))))
-    roots += _SYSTEM_ROOTS
-    for root in _SYSTEM_ROOTS:
-        parent = os.path.dirname(root)
-        roots += [os.path.join(parent, name) for name in _list(parent) if name.startswith("cuda-")]
+    roots += [_DEFAULT_ROOT, "/usr"]  # Debian's packages install into /usr
     return list(dict.fromkeys(os.path.realpath(root) for root in roots if os.path.isdir(root)))
 
 
@@ -99,8 +118,13 @@ def find_nvcc() -> str | None:
     def within(roots: Iterable[str]) -> str | None:
         return _first_program(os.path.join(root, "bin", "nvcc") for root in roots)
 
-    wheels = (os.path.join(root, "cu13") for root in _wheel_roots())
-    return within(_chosen_roots()) or on_path("nvcc") or within([*_toolkit_roots(), *wheels])
+    if found := within(_chosen_roots()) or on_path("nvcc") or within(_toolkit_roots()):
+        return found
+    with process.undisturbed():
+        from cuda.pathfinder import find_nvidia_binary_utility
+
+    elsewhere: str | None = find_nvidia_binary_utility("nvcc")
+    return elsewhere
 
 
 def library_at(path: str) -> Library:
@@ -117,9 +141,8 @@ def _library_directories() -> Iterator[str]:
     for root in _wheel_roots():
         yield from (os.path.join(root, part, "lib") for part in ("cu13", "cuda_nvrtc"))
     yield from filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
-    for root in _toolkit_roots():
-        yield from (os.path.join(root, part) for part in ("lib64", "lib", f"{_TARGET}/lib"))
-    yield from (f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64")
+    layouts = ("lib64", "lib", f"{_TARGET}/lib", f"lib/{os.uname().machine}-linux-gnu")
+    yield from (os.path.join(root, layout) for root in _toolkit_roots() for layout in layouts)
 
 
 def _bindings_major() -> int | None:
@@ -160,7 +183,6 @@ def _header_sets(library: Library) -> Iterator[HeaderSet | None]:
         yield _header_set((os.path.join(root, part, "include") for part in parts), 12)
     for root in (os.path.dirname(os.path.dirname(library.path)), *_toolkit_roots()):
         yield _header_set([os.path.join(root, _TARGET, "include")]) or _header_set([f"{root}/include"])
-    yield _header_set(["/usr/include"])  # where Debian puts them
 
 
 def header_directories(library: Library) -> list[str]:
@@ -197,10 +219,15 @@ def header_advice(name: str, compiler: str) -> str:
     """What to do about a header that was not found."""
     cudas = r"(cuda|cub|thrust|nv|crt|cooperative_groups)[/_.]|curand|cuComplex\.h|mma\.h|vector_types\.h"
     if re.match(cudas, name):
-        return f"If {name} is one of CUDA's headers, get them with: {INSTALL}. `cudrv info` shows those found."
+        if compiler == "nvcc":  # it reads its own toolkit's headers, and never those of a wheel
+            return f"Check the spelling of {name}. If it is one of CUDA's headers, install the whole CUDA toolkit."
+        return (
+            f"Check the spelling of {name}. `cudrv info` shows which of CUDA's headers were found. "
+            f"To get the others, run: {install_command(_bindings_major() or max(PACKAGES))}"
+        )
     if compiler == "nvrtc" and re.fullmatch(r"[a-z_]+|sys/.*|(unistd|time|pthread|omp)\.h", name):
         return (
-            f"NVRTC has no host library, so no <{name}>. Use its counterpart in <cuda/std/...>, "
+            f"NVRTC has no host library, so no <{name}>. Use its counterpart in <cuda/std/...> if it has one, "
             'or pass compiler="nvcc".'
         )
     return f"Check the spelling of {name}, or add its directory to include_dirs."

@@ -46,7 +46,7 @@ def _advice(summary: Summary) -> str:
 
 def write_page(trace: Trace, out: TextIO) -> None:
     if importlib.util.find_spec("bokeh") is None:
-        raise Error("The page is drawn with Bokeh, which is not installed: pip install 'cudrv[trace]'")
+        raise Error("The page is drawn with Bokeh, which is not installed: pip install 'bokeh>=3.9'")
     from bokeh.embed import components
     from bokeh.resources import Resources
 

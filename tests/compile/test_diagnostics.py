@@ -59,7 +59,7 @@ def test_an_unknown_name_lists_the_kernels(build, compiler):
         ("__global__ void k(int* x) {\n *x = 1;", "<kernel>:2: error: the source ends too early"),
         (EMPTY + "\nstruct S {}", "<kernel>:2: error: the source ends too early"),
         ('#include "nowhere.h"\n' + EMPTY, "add its directory to include_dirs"),
-        ("#include <cub/nowhere.cuh>\n" + EMPTY, "pip install 'cudrv[cu13]'"),
+        ("#include <cub/nowhere.cuh>\n" + EMPTY, "pip install 'cuda-bindings"),
         ("__global__ void k(int32_t) {}", "#include <cstdint>"),
         ("int f() { return 1; }\n" + EMPTY, "Mark it `__device__`"),
         ("__device__ void f(); __global__ void k() { f(); }", "Unresolved extern function"),
@@ -137,4 +137,4 @@ def test_a_missing_nvrtc_says_how_to_get_it(python, output):
     toolkit.find_nvrtc = lambda: None
     print(dict(info._nvrtc())["NVRTC"])
     """
-    assert output(python(script)).startswith("NVRTC was not found. Get it with: pip install 'cudrv[cu13]'")
+    assert output(python(script)).startswith(f"NVRTC was not found. {toolkit.GET_NVRTC}")

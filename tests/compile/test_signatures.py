@@ -1,11 +1,12 @@
 import ctypes
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from cudrv._compile import codec, nvrtc, probe, process, staging
+from cudrv._compile import codec, declarations, nvrtc, probe, process, staging
 from cudrv._compile.program import from_source
 from cudrv._errors import CompileError
 
@@ -217,3 +218,15 @@ def test_a_grid_of_clusters_is_noticed_and_stored(build):
     binary = build(source, "blocks", "clusters")
     assert [entry.grid_of_clusters for entry in binary.kernels.values()] == [False, True]
     assert codec.restore(binary.image, json.loads(json.dumps(codec.describe(binary)))) == binary
+
+
+def test_the_source_is_scanned_no_more_often_for_more_kernels_and_constants(build):
+    def scans(count):
+        source = "".join(f"const int c{i} = {i}; __global__ void k{i}(int* x{i}) {{}}\n" for i in range(count))
+        with mock.patch.object(declarations, "_code", wraps=declarations._code) as scan:
+            binary = build(source, *(f"k{i}" for i in range(count)))
+        assert [entry.signature[0].name for entry in binary.kernels.values()] == [f"x{i}" for i in range(count)]
+        assert binary.variables == {}
+        return scan.call_count
+
+    assert scans(30) == scans(3)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cudrv._compile import shims
+from cudrv._compile import shims, toolkit
 from cudrv._errors import CompileError
 
 EVERY = sorted(name for name in shims.HEADERS if not name.startswith("cudrv_"))
@@ -73,3 +73,15 @@ def test_the_c_librarys_macros(build, compiler, before):
     ]
     outside = "struct S { int a; double b[2]; };\n" + "".join(f"static_assert({fact});\n" for fact in facts)
     build(source([*before, "cstddef", "cinttypes", "cfloat"], "", outside), arch="compute_90", compiler=compiler)
+
+
+def test_an_old_libcuxx_reaches_its_own_parts_by_their_standard_names(build, tmp_path, monkeypatch):
+    parts = tmp_path / "cuda/std/detail/libcxx/include"
+    parts.mkdir(parents=True)
+    (parts / "limits").write_text('#include "climits"')
+    (parts / "climits").write_text("#define ITS_OWN 1")
+    monkeypatch.setattr(toolkit, "header_directories", lambda library: [str(tmp_path)])
+    text = "#include <cuda/std/detail/libcxx/include/limits>\n#include <climits>\n"
+    assert (
+        build(text + "__global__ void k(char (*x)[ITS_OWN + CHAR_BIT]) {}").kernels["k"].signature[0].element.size == 9
+    )

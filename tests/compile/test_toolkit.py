@@ -1,3 +1,6 @@
+import configparser
+import shlex
+
 import pytest
 
 from cudrv._cli import info
@@ -50,3 +53,24 @@ def test_the_files_tell_the_version_that_nvrtc_reports(needs_nvrtc):
     library = toolkit.find_nvrtc()
     assert (library.major, library.minor) == nvrtc.version()
     assert dict(info._nvrtc())["NVRTC"] == f"{library.major}.{library.minor}, {library.path}"
+
+
+@pytest.mark.parametrize("major", [12, 13])
+def test_the_advice_installs_what_the_extra_does(major, pytestconfig):
+    setup = configparser.ConfigParser()
+    setup.read(pytestconfig.rootpath / "setup.cfg")
+    extra = setup["options.extras_require"][f"cu{major}"].split()
+    assert shlex.split(toolkit.install_command(major)) == ["pip", "install", *extra]
+
+
+def test_an_nvcc_in_none_of_the_usual_places_is_found_by_pathfinder(python, output, tmp_path):
+    program = tmp_path / "elsewhere/bin/nvcc"
+    program.parent.mkdir(parents=True)
+    program.touch(0o755)
+    script = f"""
+    from cudrv._compile import toolkit
+    toolkit._chosen_roots = toolkit._toolkit_roots = list
+    os.environ.update(PATH="", CONDA_PREFIX={str(program.parent.parent)!r})
+    print(toolkit.find_nvcc())
+    """
+    assert output(python(script)) == str(program)

@@ -55,7 +55,7 @@ def test_it_says_how_to_get_what_is_missing(command, no_driver, no_nvrtc):
     assert result.returncode == 0, result.stderr
     shown = rows(result.stdout)
     assert re.search("Install the driver.*CUDRV_DEVICE=sim", shown["GPU"])
-    assert re.search(r"not found.*pip install .*cu13", shown["NVRTC"])
+    assert re.search(r"not found.*pip install .*cuda-toolkit", shown["NVRTC"])
     assert "apt install g++" in shown["C++"]
 
 

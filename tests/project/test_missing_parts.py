@@ -71,7 +71,9 @@ def test_no_visible_gpu(failure):
 
 def test_no_nvrtc(failure, no_nvrtc):
     message = failure(f"{KERNEL}.compile('sm_90')", no_nvrtc)
-    assert re.match("CompileError NVRTC was not found.*pip install .*cu13.*cu12", message)
+    assert re.match(
+        "CompileError NVRTC was not found.*pip install .*cuda-toolkit.*\n.*pip install .*nvrtc-cu12", message
+    )
 
 
 @pytest.mark.parametrize("variables", [{"PATH": "", "CXX": None}, {"CXX": "absent++"}])

@@ -111,7 +111,7 @@ def test_a_trace_with_no_events_has_a_page(show, format1, tmp_path, caplog):
 def test_without_bokeh_the_error_names_the_extra(format1, tmp_path, trace_command, monkeypatch):
     monkeypatch.setitem(sys.modules, "bokeh", None)
     status, _, err = trace_command("html", format1, "-o", tmp_path / "page.html")
-    assert (status, "cudrv[trace]" in err) == (1, True)
+    assert (status, "pip install 'bokeh" in err) == (1, True)
 
 
 def test_reduction_keeps_peaks_and_totals():
