@@ -43,12 +43,17 @@ def _changer() -> futures.Executor:
 os.register_at_fork(after_in_child=_changer.cache_clear)  # the child lacks its thread
 
 
-class _Seat(NamedTuple):
-    """Where a worker sits. The workers of one process share one state, and so one seat."""
+@functools.cache
+def _process_token(pid: int) -> str:
+    """Tells processes apart, which their pids do not: each container has its own, and often the same."""
+    return os.urandom(16).hex()
 
-    host: str
-    gpu: str
-    pid: int
+
+class _Seat(NamedTuple):
+    """A process's use of a GPU. The workers of one process share one state, and so one seat."""
+
+    gpu: str  # its UUID, since ordinals and CUDA_VISIBLE_DEVICES mean different GPUs in different jobs
+    process: str
 
 
 class _Dealer(SchedulerPlugin):
@@ -60,11 +65,13 @@ class _Dealer(SchedulerPlugin):
         self._seats: dict[str, _Seat] = {}  # by the worker's address
         self._serials = itertools.count()
 
-    def claim(self, scheduler: Scheduler, worker: str, pid: int, gpus: list[str]) -> tuple[str, int, int]:
+    def claim(self, scheduler: Scheduler, worker_id: str, process: str, gpus: list[str]) -> tuple[str, int, int]:
         """Seats a worker at the least used of `gpus`. Returns that GPU, a serial and the number of its users."""
+        # The scheduler resolves host names, so it may know a worker by another address than the worker's own.
+        worker = {known.server_id: address for address, known in scheduler.workers.items()}[worker_id]
         self.remove_worker(scheduler, worker)
         taken = set(self._seats.values())
-        options = (_Seat(scheduler.workers[worker].host, gpu, pid) for gpu in gpus)
+        options = (_Seat(gpu, process) for gpu in gpus)
         seat = self._seats[worker] = min(options, key=lambda option: (option not in taken, len(self._users(option))))
         return seat.gpu, *self._announce(scheduler, seat)
 
@@ -73,7 +80,7 @@ class _Dealer(SchedulerPlugin):
             self._announce(scheduler, seat)
 
     def _users(self, seat: _Seat) -> set[_Seat]:
-        return {other for other in self._seats.values() if (other.host, other.gpu) == (seat.host, seat.gpu)}
+        return {other for other in self._seats.values() if other.gpu == seat.gpu}
 
     def _announce(self, scheduler: Scheduler, changed: _Seat) -> tuple[int, int]:
         serial, users = next(self._serials), self._users(changed)
@@ -83,11 +90,11 @@ class _Dealer(SchedulerPlugin):
         return serial, len(users)
 
 
-def _claim(worker: str, pid: int, gpus: list[str], dask_scheduler: Scheduler) -> tuple[str, int, int]:
+def _claim(worker_id: str, process: str, gpus: list[str], dask_scheduler: Scheduler) -> tuple[str, int, int]:
     dealer = dask_scheduler.plugins.get(_Dealer.name)
     if not isinstance(dealer, _Dealer):
         dask_scheduler.add_plugin(dealer := _Dealer())
-    return dealer.claim(dask_scheduler, worker, pid, gpus)
+    return dealer.claim(dask_scheduler, worker_id, process, gpus)
 
 
 def _change_limit(change: Callable[[], None]) -> None:
@@ -107,14 +114,6 @@ def _restore(own: _config.Settings) -> None:
     now = _config.settings()
     device = own.device if state._started() is None else now.device  # a started one cannot change
     state._configure(now._replace(device=device, memory_limit=own.memory_limit))
-
-
-def _host_wide_name(device: DeviceChoice) -> str:
-    """Ordinals differ between workers whose CUDA_VISIBLE_DEVICES differ."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if device.simulated or not visible:
-        return str(device)
-    return visible.split(",")[device.ordinal or 0].strip()
 
 
 class DevicePlugin(WorkerPlugin):
@@ -140,11 +139,11 @@ class DevicePlugin(WorkerPlugin):
         """Dask calls this in each worker. It makes no context: the first task that needs one does."""
         if not _own_settings:  # an earlier plugin's limit may not have gone yet
             await asyncio.wrap_future(_changer().submit(lambda: None))
-        settings = _own_settings[worker.address] = next(iter(_own_settings.values()), _config.settings())
-        candidates = {_host_wide_name(device): device for device in self._candidates(settings.device)}
+        settings = _own_settings[worker.id] = next(iter(_own_settings.values()), _config.settings())
+        candidates = self._candidates(settings.device)
         worker.stream_handlers[_SHARE_MESSAGE] = self._take_share
         self._whole = self._limit or settings.memory_limit or _DEFAULT_LIMIT
-        arguments = (worker.address, os.getpid(), list(candidates))
+        arguments = (worker.id, _process_token(os.getpid()), list(candidates))
         reply = await worker.scheduler.run_function(function=pickle.dumps(_claim), args=pickle.dumps(arguments))
         gpu, serial, users = reply["result"]
         await asyncio.wrap_future(_changer().submit(configure, device=str(candidates[gpu])))
@@ -153,24 +152,25 @@ class DevicePlugin(WorkerPlugin):
     def teardown(self, worker: Worker) -> None:
         """Dask calls this when the plugin is removed or replaced. The worker's own limit returns."""
         worker.stream_handlers[_SHARE_MESSAGE] = lambda serial, users: None
-        if (own := _own_settings.pop(worker.address, None)) and not _own_settings:
+        if (own := _own_settings.pop(worker.id, None)) and not _own_settings:
             _change_limit(functools.partial(_restore, own))
 
-    def _candidates(self, configured: DeviceChoice) -> list[DeviceChoice]:
+    def _candidates(self, configured: DeviceChoice) -> dict[str, DeviceChoice]:
+        """The devices that this worker may take, by UUID."""
         wanted = self._devices or [configured]
         simulated = configured.simulated or any(device.simulated for device in wanted)
         api = Api(state._library(simulated))
         named = [_device.select(api, device.ordinal).ordinal for device in wanted]  # raises for a missing one
         ordinals = list(range(api.device_count())) if any(device.ordinal is None for device in wanted) else named
         candidates = [DeviceChoice(simulated, ordinal) for ordinal in ordinals]
-        if (started := state._started()) is None:
-            return candidates
-        if (in_use := DeviceChoice(started._simulated, started.device.ordinal)) not in candidates:
-            raise Error(
-                f"This worker has used device {in_use} already, and cannot change to another. Add it to `devices`, "
-                "or call client.restart() before registering the plugin."
-            )
-        return [in_use]
+        if (started := state._started()) is not None:
+            if (in_use := DeviceChoice(started._simulated, started.device.ordinal)) not in candidates:
+                raise Error(
+                    f"This worker has used device {in_use} already, and cannot change to another. Add it to "
+                    "`devices`, or call client.restart() before registering the plugin."
+                )
+            candidates = [in_use]
+        return {api.uuid(api.device(device.ordinal or 0)).hex(): device for device in candidates}
 
     def _take_share(self, serial: int, users: int) -> None:
         if serial <= self._serial:  # the reply to a claim can be overtaken

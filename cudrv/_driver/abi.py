@@ -171,6 +171,7 @@ PROTOTYPES: dict[str, tuple[Any, ...] | None] = {
     "cuDeviceGetCount": (_out_int,),
     "cuDeviceGet": (_out_int, c_int),
     "cuDeviceGetName": (c_char_p, c_int, c_int),
+    "cuDeviceGetUuid_v2": (c_char_p, c_int),
     "cuDeviceGetAttribute": (_out_int, c_int, c_int),
     "cuDeviceTotalMem_v2": (_out_size, c_int),
     "cuDevicePrimaryCtxRetain": (_out_handle, c_int),

@@ -73,6 +73,12 @@ class Api:
         self.call("cuDeviceGetName", name, len(name), device)
         return name.value.decode(errors="replace")
 
+    def uuid(self, device: int) -> bytes:
+        """The same in every process, whatever the ordinal. Each MIG instance has its own."""
+        uuid = create_string_buffer(16)
+        self.call("cuDeviceGetUuid_v2", uuid, device)
+        return uuid.raw
+
     def total_memory(self, device: int) -> int:
         total = c_size_t()
         self.call("cuDeviceTotalMem_v2", total, device)

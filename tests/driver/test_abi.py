@@ -72,7 +72,9 @@ def test_prototypes_match_the_header():
     wide = r"\*|size_t|long long|CU(deviceptr|context|stream|event|module|function|graph|graphExec|occupancyB2DSize)\b"
     for symbol, argtypes in abi.PROTOTYPES.items():
         name = symbol.removesuffix("_v2")
-        if symbol != name:
+        if symbol == "cuDeviceGetUuid_v2":  # CUDA 12 declares it beside the older one, with no macro
+            assert symbol in header
+        elif symbol != name:
             assert re.search(rf"#define {name}\s+(\w+\()?{symbol}\b", header), symbol
         elif name != "cuEventElapsedTime":  # its _v2 came with 12.8, and has the same arguments
             assert not re.search(rf"#define {name}\s+(\w+\()?{name}_v\d", header), symbol

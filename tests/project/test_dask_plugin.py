@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import os
+import shutil
+import socket
+import subprocess
 import threading
 import time
 from collections import Counter
@@ -17,6 +20,8 @@ distributed = pytest.importorskip("distributed")
 import dask  # noqa: E402
 import dask.array as da  # noqa: E402
 
+from cudrv._driver import libcuda  # noqa: E402
+from cudrv._driver.api import Api  # noqa: E402
 from cudrv.dask import DevicePlugin  # noqa: E402
 
 MIB = 2**20
@@ -117,7 +122,7 @@ def test_a_worker_that_is_slow_to_take_its_seat_runs_no_task_before_it_has():
 
 
 @pytest.mark.sim
-def test_devices_are_dealt_out_by_host_as_workers_come_and_go():
+def test_devices_are_dealt_out_as_workers_come_and_go():
     with cluster_of(3, env={"CUDRV_DEVICE": "sim", "CUDRV_MEMORY_LIMIT": "60MiB"}) as client:
         client.register_plugin(DevicePlugin())
         assert seats(client) == {(f"sim:{ordinal}", "60 MiB"): 1 for ordinal in range(3)}
@@ -137,11 +142,13 @@ def test_devices_are_dealt_out_by_host_as_workers_come_and_go():
         client.retire_workers([next(worker for worker in ordinals if worker != alone)], close_workers=True)
         assert seats(client) == {("sim:0", "50%"): 1, ("sim:3", "50%"): 1}
 
-        elsewhere = client.sync(_start_worker, client.scheduler.address, "127.0.0.2")
+        # As in a container, this worker has an address of its own and the same GPUs as the others.
+        contained = client.sync(_start_worker, client.scheduler.address, host="127.0.0.2")
         try:
-            assert seats(client) == {("sim:0", "50%"): 2, ("sim:3", "50%"): 1}
+            await_seated(client)
+            assert seats(client) == {("sim:0", "25%"): 2, ("sim:3", "50%"): 1}
         finally:
-            client.sync(elsewhere.close)
+            client.sync(contained.close)
 
         # The restarted worker has not used its device yet, so it gets its own choice back too.
         client.unregister_worker_plugin("cudrv")
@@ -153,14 +160,46 @@ def test_devices_are_dealt_out_by_host_as_workers_come_and_go():
             client.register_plugin(DevicePlugin(devices=[7]))
 
 
-async def _start_worker(scheduler, host):
-    return await distributed.Nanny(scheduler, host=host, nthreads=1, dashboard=False, env={"CUDRV_DEVICE": "sim"})
+async def _start_worker(scheduler, **options):
+    return await distributed.Nanny(scheduler, nthreads=1, dashboard=False, env={"CUDRV_DEVICE": "sim"}, **options)
 
 
-@pytest.mark.parametrize(("visible", "names"), [(None, ["0", "1"]), ("3, 1", ["3", "1"]), ("GPU-a,2", ["GPU-a", "2"])])
-def test_a_gpu_is_known_by_its_entry_in_cuda_visible_devices(monkeypatch, visible, names):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
-    assert [cudrv.dask._host_wide_name(cudrv._config.parse_device(ordinal)) for ordinal in (0, 1)] == names
+@pytest.mark.sim
+def test_workers_that_each_call_another_gpu_number_0_share_nothing():
+    """Slurm gives each job CUDA_VISIBLE_DEVICES=0."""
+
+    def take_a_gpu_of_its_own():
+        cudrv._driver.api.Api.uuid = lambda self, device: os.getpid().to_bytes(16)
+
+    with cluster_of(2, env={"CUDRV_DEVICE": "sim", "CUDA_VISIBLE_DEVICES": "0"}) as client:
+        client.register_plugin(DevicePlugin(devices=[0], memory_limit="8MiB"))
+        assert seats(client) == {("sim:0", "4 MiB"): 2}
+        client.run(take_a_gpu_of_its_own)
+        client.register_plugin(DevicePlugin(devices=[0], memory_limit="8MiB"))
+        assert seats(client) == {("sim:0", "8 MiB"): 2}
+
+
+@pytest.mark.sim
+def test_a_worker_that_is_known_by_a_host_name_gets_its_share():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    with cluster_of(1, env={"CUDRV_DEVICE": "sim"}) as client:
+        client.register_plugin(DevicePlugin(devices=[0], memory_limit="8MiB"))
+        address = {"host": "127.0.0.1", "worker_port": port, "contact_address": f"tcp://localhost:{port}"}
+        named = client.sync(_start_worker, client.scheduler.address, **address)
+        try:
+            await_seated(client)
+            assert seats(client) == {("sim:0", "4 MiB"): 2}
+        finally:
+            client.sync(named.close)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(shutil.which("nvidia-smi") is None, reason="needs nvidia-smi")
+def test_the_uuid_is_the_one_that_nvidia_smi_shows():
+    api = Api(libcuda.load())
+    shown = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, check=True).stdout
+    assert api.uuid(api.device(0)).hex() in shown.replace("-", "")
 
 
 def test_workers_in_one_process_share_its_device_and_the_whole_limit():

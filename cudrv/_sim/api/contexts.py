@@ -1,5 +1,7 @@
 """Start-up, error names, devices and contexts."""
 
+import hashlib
+import os
 from ctypes import Array, c_char, c_char_p, c_int, c_size_t, c_void_p
 
 from cudrv._driver.abi import Status
@@ -44,6 +46,10 @@ def cuDeviceGetName(machine: Machine, name: "Array[c_char]", length: int, device
     machine.device(device)
     require(length > 0)
     name.value = devices.NAME[: length - 1]
+
+
+def cuDeviceGetUuid_v2(machine: Machine, uuid: "Array[c_char]", device: int) -> None:
+    uuid.raw = hashlib.sha256(f"{os.uname().nodename} {machine.device(device).ordinal}".encode()).digest()[:16]
 
 
 def cuDeviceGetAttribute(machine: Machine, value: c_int, attribute: int, device: int) -> None:
