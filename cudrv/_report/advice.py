@@ -174,7 +174,7 @@ class Adviser:
                 "inside `with cudrv.run(...)` and name it there."
             )
             if not all(self._parameters[site, name][position].dense for position in positions):
-                text += " Make it contiguous first."
+                text += " It must be contiguous: copy it once, before the loop, and use only the copy from then on."
             yield Advice("repeated-upload", site, tally.times, tally.nbytes, text)
 
     def _maybe_const(self) -> Iterator[Advice]:

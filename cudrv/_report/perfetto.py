@@ -61,8 +61,9 @@ class _Converter:
         ledger = self._ledger
         gauges = {"live": ledger.live, "nursery": ledger.held - ledger.live, "spilled": ledger.spilled}
         gauges["limit"] = ledger.limit or 0
-        if changed := {name: value for name, value in gauges.items() if value != self._gauges.get(name, 0)}:
-            self._write("C", "bytes", time, args=changed)
+        # chrome://tracing takes a counter's series from its first event, and reads a missing value as zero.
+        if gauges != self._gauges:
+            self._write("C", "bytes", time, args=gauges)
             self._gauges = gauges
 
     def _moved(self, key: Key, array: Tracked, event: Event) -> None:

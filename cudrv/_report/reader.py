@@ -1,6 +1,5 @@
 """The one place that reads a trace file. It streams, and keeps only the table of source lines."""
 
-import codecs
 import contextlib
 import functools
 import gzip
@@ -11,6 +10,7 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from cudrv._config import show_bytes
 from cudrv._errors import Error
 from cudrv._report import schema
 from cudrv._report.schema import Event
@@ -18,6 +18,9 @@ from cudrv._trace import printable
 from cudrv._trace.writer import FORMAT, VERSION
 
 LONGEST_LINE = 4 << 20  # characters
+LARGEST = 64 << 30  # bytes
+LARGEST_GZIPPED = 1 << 30  # bytes once decompressed; this is lower, since only decompressing it can tell
+MOST_SOURCE_TEXT = 64 << 20  # characters in the table of source lines, which stays in memory
 
 _OTHER_FILES = {
     "PK\x03\x04": "a zip archive",
@@ -69,6 +72,7 @@ class Trace:
         self.line = 0  # the number of the last one read
         self._state = state
         self._places: dict[int, Place] = {}
+        self._gzipped = False
 
     @property
     def title(self) -> str:
@@ -83,15 +87,23 @@ class Trace:
 
     def damage(self, problem: str, line: int | None = None) -> TraceError:
         number = line or self.line
-        return self.error(f"is damaged at line {number}: {problem}. `head -n {number - 1}` keeps what is before it.")
+        remedy = f"{self._head(number - 1)} keeps what is before it." if self.header else "Record it again."
+        return self.error(f"is damaged at line {number}: {problem}. {remedy}")
+
+    def _head(self, lines: int) -> str:
+        return f"`zcat FILE | head -n {lines} > NEW`" if self._gzipped else f"`head -n {lines} FILE > NEW`"
 
     def __iter__(self) -> Iterator[Event]:
         state_of_thread: dict[int, int] = {}
+        source_text = 0
         for event in self._values():
             if problem := schema.problem_with(event):
                 raise self.damage(problem)
             kind = event["event"]
             if kind == "site":
+                source_text += len(event["file"]) + len(event["source"])
+                if source_text > MOST_SOURCE_TEXT:
+                    raise self.damage(f"its source lines pass the limit of {show_bytes(MOST_SOURCE_TEXT)}")
                 self._places[event["id"]] = Place(event["file"], event["line"], event["source"])
                 continue
             if kind == "op/state" and event["state"] not in self.states:
@@ -171,12 +183,35 @@ class Trace:
         with contextlib.ExitStack() as stack:
             try:
                 raw: Any = stack.enter_context(open(self.path, "rb"))
-                if raw.peek(2).startswith(b"\x1f\x8b"):
+                self._gzipped = raw.peek(2).startswith(b"\x1f\x8b")
+                if raw.seekable():  # a pipe can be read only once, so it has no size to check
+                    self._check_size(raw)
+                if self._gzipped:
                     raw = stack.enter_context(gzip.GzipFile(fileobj=raw))
-                wide = raw.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+                encoding = json.detect_encoding(raw.peek(4))
             except (OSError, EOFError, zlib.error) as error:
                 raise self.error(f"cannot be read: {getattr(error, 'strerror', None) or error}.") from None
-            yield stack.enter_context(io.TextIOWrapper(raw, "utf-16" if wide else "utf-8-sig", "surrogateescape"))
+            yield stack.enter_context(io.TextIOWrapper(raw, encoding, "surrogateescape"))
+
+    def _check_size(self, file: io.BufferedReader) -> None:
+        """Refuses a trace that is too large before any of it is parsed, which is far slower."""
+        if os.fstat(file.fileno()).st_size > LARGEST:
+            raise self.error(
+                f"is larger than {show_bytes(LARGEST)}, the limit for a trace. "
+                "Record a part of the program, inside `with cudrv.tracing(FILE)`."
+            )
+        if self._gzipped:
+            size = 0
+            # Damage is left for the reading itself to find, which knows the line.
+            with contextlib.suppress(gzip.BadGzipFile, EOFError, zlib.error), gzip.GzipFile(fileobj=file) as data:
+                while size <= LARGEST_GZIPPED and (block := data.read(1 << 20)):
+                    size += len(block)
+            file.seek(0)
+            if size > LARGEST_GZIPPED:
+                raise self.error(
+                    f"holds more than {show_bytes(LARGEST_GZIPPED)}, the limit for a gzipped trace. "
+                    "Decompress it with gunzip first."
+                )
 
 
 def _guess(text: str) -> str:

@@ -5,13 +5,14 @@ Callers write `if _trace.on: _trace.emit(...)`, so that an event costs one test 
 lock, and again from a finalizer that interrupts it; so it must neither raise nor wait, nor change the fields.
 """
 
-import contextlib
-import os
 import sys
 from collections.abc import Callable
 from time import perf_counter
 from types import CodeType, FrameType
 from typing import Any
+
+from cudrv._trace.ownership import PACKAGE as PACKAGE
+from cudrv._trace.ownership import our_files
 
 Fields = dict[str, Any]  # JSON values
 Site = tuple[CodeType, int] | None  # a code object and an instruction: finding the line can wait
@@ -20,7 +21,6 @@ Sink = Callable[[str, Fields, float, Site, bool], None]  # kind, fields, time, s
 on = False
 _sinks: tuple[Sink, ...] = ()
 _START = perf_counter()
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def now() -> float:
@@ -62,19 +62,8 @@ def silence() -> tuple[Sink, ...]:
     return before
 
 
-class _OurFiles(dict[str, bool]):
-    def __missing__(self, file: str) -> bool:
-        ours = file.startswith(PACKAGE) or file == contextlib.contextmanager.__code__.co_filename
-        if not file.startswith("<"):  # generated names are endless
-            self[file] = ours
-        return ours
-
-
-_ours = _OurFiles()
-
-
 def is_ours(frame: FrameType) -> bool:
-    return _ours[frame.f_code.co_filename]
+    return our_files[frame.f_code.co_filename]
 
 
 def user_site() -> Site:
@@ -82,7 +71,7 @@ def user_site() -> Site:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         code = frame.f_code
-        if not _ours[code.co_filename]:
+        if not our_files[code.co_filename]:
             return code, frame.f_lasti
         frame = frame.f_back
     return None

@@ -5,6 +5,8 @@ import gzip
 import io
 import json
 import pickle
+import re
+import subprocess
 import tracemalloc
 
 import pytest
@@ -12,6 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from cudrv._config import Limit
+from cudrv._report import reader
 from cudrv._report.perfetto import write_perfetto
 from cudrv._report.reader import LONGEST_LINE, Trace, TraceError
 from cudrv._report.replay import predict, prediction_as_text
@@ -47,6 +50,7 @@ UNTIDY = {
     "no last newline": lambda data: data.rstrip(),
     "gzip": gzip.compress,
     "utf-16": lambda data: data.decode().encode("utf-16"),
+    "utf-16 with no mark": lambda data: data.decode().encode("utf-16-be"),
     "all at once": lambda data: gzip.compress(codecs.BOM_UTF8 + data.replace(b"\n", b"\r\n\r\n")),
 }
 
@@ -135,6 +139,46 @@ def test_an_endless_line_is_refused_without_being_read(format1, written):
         assert tracemalloc.get_traced_memory()[1] < 4 * LONGEST_LINE
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("save", [bytes, gzip.compress])
+def test_the_advice_for_a_damaged_line_keeps_the_lines_before_it(format1, written, tmp_path, save):
+    lines = format1.read_bytes().splitlines(keepends=True)
+    path = written(save(b"".join([*lines[:40], b"{oops\n", *lines[40:]])))
+    with pytest.raises(TraceError) as caught:
+        summarise(Trace(path))
+    command = re.search("`(.*)`", str(caught.value))[1].replace("FILE", path.name)
+    subprocess.run(command, shell=True, cwd=tmp_path, check=True)
+    assert (tmp_path / "NEW").read_bytes() == b"".join(lines[:40])
+
+
+@pytest.mark.parametrize(
+    ("limit", "save", "words"),
+    [
+        ("LARGEST", bytes, "the limit for a trace"),
+        ("LARGEST_GZIPPED", gzip.compress, "the limit for a gzipped trace"),
+    ],
+)
+def test_a_trace_past_its_limit_is_refused_before_it_is_parsed(format1, written, monkeypatch, limit, save, words):
+    data = format1.read_bytes()
+    monkeypatch.setattr(reader, limit, len(data))
+    assert summarise(Trace(written(save(data))))["launches"] == 80
+    trace = Trace(written(save(data + b"\n")))
+    with pytest.raises(TraceError, match=f"trace.jsonl .*{words}"):
+        summarise(trace)
+    assert trace.line == 0
+
+
+def test_source_lines_cannot_fill_the_memory(format1, written):
+    site = {"event": "site", "file": "job.py", "line": 1, "source": "a" * 4_000_000}
+    sites = "".join(json.dumps(site | {"id": number}) + "\n" for number in range(17))
+    with pytest.raises(TraceError, match="line 18: its source lines pass the limit of 64 MiB"):
+        summarise(Trace(written(format1.read_bytes().splitlines(keepends=True)[0] + sites.encode())))
+
+
+def test_a_gzipped_trace_can_come_through_a_pipe(format1):
+    with subprocess.Popen(["gzip", "-c", format1], stdout=subprocess.PIPE) as child:
+        assert summarise(Trace(f"/dev/fd/{child.stdout.fileno()}"))["launches"] == 80
 
 
 def test_a_failed_conversion_leaves_the_output_alone(format1, written, tmp_path, trace_command):

@@ -157,7 +157,9 @@ def test_perfetto_gets_balanced_slices_and_counters(format1, tmp_path, trace_com
     names = collections.Counter(event["name"] for event in events)
     assert (names["blend"], names["evict (pressure)"]) == (80, 25)
     assert sum(event["args"]["bytes"] for event in events if event["name"] == "upload") == 688 * KIB
-    assert max(event["args"].get("live", 0) for event in events if event["ph"] == "C") == 160 * KIB
+    counters = [event["args"] for event in events if event["ph"] == "C"]
+    assert max(counter["live"] for counter in counters) == 160 * KIB
+    assert {tuple(counter) for counter in counters} == {("live", "nursery", "spilled", "limit")}
     begun = {}
     for event in events:
         if event["ph"] == "b":
