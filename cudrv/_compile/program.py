@@ -47,7 +47,9 @@ class SourceProgram(NamedTuple):
 
 def _strings(values: Iterable[str | os.PathLike[str]], what: str) -> tuple[str, ...]:
     if isinstance(values, str | os.PathLike):
-        raise TypeError(f"{what} must be a list of strings, not a single one. Write {what}=[{values!r}].")
+        # Several options in one string would be read as one, and a macro's value would take in the rest.
+        items = re.split(r"\s+(?=-)", os.fspath(values).strip()) if what == "options" else [os.fspath(values)]
+        raise TypeError(f"{what} must be a list of strings, not a single one. Write {what}={items!r}.")
     if isinstance(values, bytes) or not isinstance(values, Iterable):
         raise TypeError(f"{what} must be a list of strings, not {type(values).__name__}.")
     strings = tuple(os.fspath(value) if isinstance(value, os.PathLike) else value for value in values)

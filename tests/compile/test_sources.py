@@ -21,6 +21,7 @@ def element(program):
     ("arguments", "error", "message"),
     [
         ({"options": "-O3"}, TypeError, r"options=\['-O3'\]"),
+        ({"options": "-DA=1 -DB=2"}, TypeError, r"options=\['-DA=1', '-DB=2'\]"),
         ({"options": [3]}, TypeError, "must be strings"),
         ({"options": None}, TypeError, "must be a list"),
         ({"options": ["-I"]}, ValueError, "needs a path"),
