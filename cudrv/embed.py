@@ -30,7 +30,7 @@ def write(
 
     `source` is a `Path` or CUDA C++ text. A kernel is a C++ name or `"python_name=c++ name"`; a dict does
     the same. The module has a cubin for each of `arch`, PTX for newer devices and, with `include_source`,
-    the source that the simulator needs.
+    the source, which the simulator needs only for code that has no PTX.
 
     Returns whether `output` was up to date already. With `check`, that is all it does.
     """
@@ -53,7 +53,7 @@ def write(
     if include_source and not request.certain:
         warnings.warn(
             f"{request.label} reaches headers that only the preprocessor can find (as with #include MACRO). "
-            "They are not embedded, so the module may not run on the simulator.",
+            "They are not embedded, so the simulator cannot build the module from its source.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -32,4 +32,4 @@ class CudaTarget:
     def build(self, request: Request) -> Binary:
         from cudrv._compile import pipeline
 
-        return pipeline.build(request, self._device, self.driver_version)
+        return pipeline.build(request, self._device, self.driver_version)[0]

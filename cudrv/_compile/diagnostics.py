@@ -89,6 +89,8 @@ def _hint(request: Request, log: str) -> str:
         return toolkit.header_advice(missing[1] or missing[2] or missing[3], request.compiler)
     if re.search(r"host (functions|variables) are not allowed|considered (a )?host (function|variable)", log):
         return 'NVRTC takes device code only. Mark it `__device__`, or pass compiler="nvcc" for host code.'
+    if re.search(r"device-side kernel launch|kernel launch from __device__", log):
+        return "A launch from a kernel is dynamic parallelism, which cudrv does not support. Launch it from Python."
     if re.search(r'identifier "u?int(8|16|32|64|ptr)_t" is undefined', log):
         return "Add `#include <cstdint>`."
     return ""

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from cudrv._compile.model import Binary, Target
 
 FORMAT = 1
+PREBUILT = "prebuilt"  # the `compiler` of a request whose `source` is a packed binary of PTX, for the simulator
 
 _REGENERATE = "Run `cudrv embed` again"
 
@@ -53,6 +54,13 @@ def pack_binary(binary: "Binary") -> str:
     return _pack(codec.describe(binary), binary.image)
 
 
+def unpack_binary(text: str) -> "Binary":
+    from cudrv._compile import codec
+
+    description, image = unpack(text)
+    return codec.restore(image, description)
+
+
 def request_fields(request: Request) -> dict[str, Any]:
     """Those that format 1 has."""
     return {field: value for field, value in request._asdict().items() if field != "home"}
@@ -73,20 +81,23 @@ class EmbeddedProgram(NamedTuple):
     source: str | None
 
     def start(self, target: "Target") -> "Build":
-        from cudrv._compile import builds, codec
+        from cudrv._compile import builds
 
         try:
             if target.arch.startswith(("sm_", "compute_")):
-                description, image = unpack(self.code[self._choose(target)])
-                return builds.Build.of(codec.restore(image, description))
+                return builds.Build.of(unpack_binary(self.code[self._choose(target)]))
             return builds.start(self._request(), target)
         except CompileError as error:
             return builds.Build.of(error)
 
     def _request(self) -> Request:
+        """What the simulator builds. Code for one device's own instructions comes with no PTX."""
+        for arch, packed in self.code.items():
+            if arch.startswith("compute_"):
+                return Request(packed, None, self.names, (), (), PREBUILT, (), True)
         if self.source is None:
             raise CompileError(
-                f"The embedded module has code for {', '.join(self.code)} but no source, so it cannot run "
+                f"The embedded module has code for {', '.join(self.code)} but no PTX and no source, so it cannot run "
                 f"on the simulator. {_REGENERATE} without --no-source."
             )
         return Request(**{field: _tuples(value) for field, value in unpack(self.source)[0].items()})

@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from cudrv._compile import probe, process, ptx, staging, toolkit
+from cudrv._compile import probe, process, staging, toolkit
 from cudrv._compile.arch import Arch
 from cudrv._compile.model import Output, Request
 from cudrv._errors import CompileError
@@ -123,6 +123,9 @@ def _without_directory(text: str, directory: str) -> str:
 
 
 def translate(request: Request, after: str, arch: Arch) -> Output:
+    with process.undisturbed():
+        from cudrv._compile import ptx  # a cache hit imports this module, and has no use for the reader
+
     # Taking a kernel's address instantiates it, and puts its lowered name in the PTX.
     after += "".join(
         f'#line 1 "{probe.kernel_row(index)}"\n'
@@ -150,9 +153,11 @@ def translate(request: Request, after: str, arch: Arch) -> Output:
             return Output(_explain(log))
         with open(listing, encoding="utf-8", errors="replace") as file:
             text = _without_directory(_unlinked(file.read(), links), stage.directory)
-        found = ptx.variables(text)
-        symbols = tuple(found[_address_row(index)].value.strip() for index in range(len(request.names)))
-        lean = ptx.without_variables(text, probe.PREFIX).encode()
+        module = ptx.read(text)
+        rows = (module.variables[_address_row(index)].initializer for index in range(len(request.names)))
+        symbols = tuple(row.relocations[0].symbol if row.relocations else "" for row in rows)
+        ours = (variable for name, variable in module.variables.items() if name.startswith(probe.PREFIX))
+        lean = module.rewritten((variable.span, "") for variable in ours).encode()
         if arch.virtual:
             return Output(log, lean + b"\0", text, symbols)
         with open(listing, "wb") as stripped:

@@ -1,10 +1,9 @@
 """Building for a GPU: chooses the architecture, runs NVRTC or nvcc, and reads the result from the PTX."""
 
 import re
-from collections import Counter
 
 from cudrv._compile import arch as arches
-from cudrv._compile import compilers, declarations, diagnostics, nvrtc, probe, ptx, toolkit
+from cudrv._compile import compilers, declarations, diagnostics, nvrtc, probe, ptx, symbols, toolkit
 from cudrv._compile.arch import Arch
 from cudrv._compile.compilers import Compiler
 from cudrv._compile.model import Binary, CType, Entry, Request, Variable
@@ -13,7 +12,7 @@ from cudrv._errors import CompileError
 _OLDEST_IN_CUDA_12 = 50
 
 
-def build(request: Request, device: Arch, driver_version: int | None) -> Binary:
+def build(request: Request, device: Arch, driver_version: int | None) -> tuple[Binary, ptx.Module]:
     compiler = compilers.for_request(request)
     options, asked = split_arch(request.options)
     if not any(re.match(r"--?std\b", option) for option in options):
@@ -24,18 +23,24 @@ def build(request: Request, device: Arch, driver_version: int | None) -> Binary:
     output = compiler.translate(request, probe.table(request.names), arch)
     if not output.image:
         raise _failure(compiler, request, arch, output.log)
-    found = ptx.variables(output.ptx)
-    # Each kernel is looked up in its own part of the PTX, so that the whole is read only once.
-    parts = re.split(r"\n(?=[.a-z \t]*\.entry\s)", output.ptx)
-    entries = {symbol: part for part in parts for symbol in ptx.kernels(part)}
+    module = ptx.read(output.ptx)
+    entries = module.kernels
     kernels = {}
     for index, (name, symbol) in enumerate(zip(request.names, output.symbols, strict=True)):
         if symbol not in entries:
             raise probe.not_a_kernel(name)
-        signature = probe.signature(request, name, found[probe.kernel_row(index)].words)
-        kernels[name] = Entry(symbol, signature, ptx.grid_of_clusters(entries[symbol], symbol))
-    variables, stateful = _variables(compiler, request, arch, _users(request, found, output.ptx))
-    return Binary(output.image, kernels, variables, stateful, ptx.prints(output.ptx))
+        signature = probe.signature(request, name, _words(module, probe.kernel_row(index)))
+        kernels[name] = Entry(symbol, signature, "blocksareclusters" in entries[symbol].directives)
+    variables, stateful = _variables(compiler, request, arch, _users(request, module))
+    prints = any(name in module.functions for name in ("vprintf", "__assertfail", "__assert_fail"))
+    return Binary(output.image, kernels, variables, stateful, prints), module
+
+
+def _words(module: ptx.Module, row: str) -> list[int]:
+    """A row of the probe's table."""
+    variable = module.variables[row]
+    data = variable.initializer.data
+    return [int.from_bytes(data[start : start + 8], "little") for start in range(0, variable.size, 8)]
 
 
 def _choose(compiler: Compiler, arch: Arch, asked: Arch | None) -> Arch:
@@ -100,16 +105,17 @@ def _failure(compiler: Compiler, request: Request, arch: Arch, log: str) -> Comp
         alone = compiler.translate(request._replace(names=()), "", arch._replace(virtual=True))
         if not alone.image:
             log = alone.log
-        scoped = (ptx.scopes(symbol) for symbol in ptx.kernels(alone.ptx))
-        known = {"::".join(names) for names, _ in scoped if names}
+        scoped = map(symbols.scopes, ptx.read(alone.ptx).kernels)
+        known = {"::".join(names) for names in scoped if names}
     return diagnostics.compile_error(request, log, compiler.NAME, known)
 
 
-def _users(request: Request, found: dict[str, ptx.Global], text: str) -> list[ptx.Global]:
+def _users(request: Request, module: ptx.Module) -> list[ptx.Variable]:
     """Leaves out our probe, the compiler's literals, and the tables of CUDA's libraries."""
     candidates = [
         variable
-        for symbol, variable in found.items()
+        for symbol, variable in module.variables.items()
+        if variable.space in ("global", "const") and variable.linkage != "extern"
         if "$" not in symbol and not symbol.startswith((probe.PREFIX, "__unnamed_", "__cudart_", "__const"))
     ]
     if not candidates:
@@ -117,32 +123,32 @@ def _users(request: Request, found: dict[str, ptx.Global], text: str) -> list[pt
     code = declarations.code(request) + " ".join(request.options)
     words = set(re.findall(r"\w+", code))
     constants = declarations.plain_constants(code)
-    mentions = Counter(re.findall(r"(?<![\w$.%])[\w$]+", text))
     may_hide_names = "##" in code or not request.certain
 
     def written_by_user(symbol: str) -> bool:
-        names, _ = ptx.scopes(symbol)
+        names = symbols.scopes(symbol)
         if names[:1] in (["cuda"], ["thrust"], ["cub"], ["cooperative_groups"]):
             return False
         # NVRTC also emits plain C++ constants, although their values are folded into the code.
-        unused = mentions[symbol] <= 1
-        if unused and (not ptx.variable_name(symbol) or names[-1] in constants):
+        unused = module.mentions[symbol] <= 1
+        if unused and (not symbols.variable_name(symbol) or names[-1] in constants):
             return False
         return not names or names[-1] in words or may_hide_names
 
-    return [variable for variable in candidates if written_by_user(variable.symbol)]
+    return [variable for variable in candidates if written_by_user(variable.name)]
 
 
 def _variables(
-    compiler: Compiler, request: Request, arch: Arch, found: list[ptx.Global]
+    compiler: Compiler, request: Request, arch: Arch, found: list[ptx.Variable]
 ) -> tuple[dict[str, Variable], bool]:
     """The variables by name, and whether a kernel can write any. Their types take a second compile."""
-    instances = {variable.symbol: name for variable in found if (name := ptx.instance_name(variable.symbol))}
-    names = instances | {variable.symbol: name for variable in found if (name := ptx.variable_name(variable.symbol))}
+    instances = {variable.name: name for variable in found if (name := symbols.instance_name(variable.name))}
+    names = instances | {variable.name: name for variable in found if (name := symbols.variable_name(variable.name))}
     rows = _probe_variables(compiler, request, arch, list(names.values()))
     variables = {}
     stateful = False
-    for symbol, size, alignment, constant, _, _ in found:
+    for variable in found:
+        symbol, size, alignment, constant = variable.name, variable.size, variable.alignment, variable.space == "const"
         name = names.get(symbol, symbol)
         row = rows.get(name)
         stateful |= not constant and not (row and probe.is_const(row))
@@ -161,8 +167,8 @@ def _probe_variables(compiler: Compiler, request: Request, arch: Arch, names: li
         after = probe.table((), names)
         output = compiler.translate(request._replace(names=()), after, arch._replace(virtual=True))
         if output.image:
-            found = ptx.variables(output.ptx)
-            return {name: found[probe.variable_row(index)].words for index, name in enumerate(names)}
+            module = ptx.read(output.ptx)
+            return {name: _words(module, probe.variable_row(index)) for index, name in enumerate(names)}
         # A name can be ambiguous, private or hidden by a macro; the others still get their types.
         failed = {diagnostic.file for diagnostic in diagnostics.parse(output.log) if diagnostic.fatal}
         rest = [name for index, name in enumerate(names) if probe.variable_row(index) not in failed]

@@ -1,12 +1,11 @@
 """Asks the compiler for the types of kernel parameters and of variables.
 
-`table` gives portable C++14 (NVRTC, nvcc, g++, clang++) to put after the user's source. It defines one
+`table` gives C++14 to put after the user's source. It defines one
 `extern "C"` row of 64-bit words for each kernel and variable: a count, then that many words. Read a row from
-the PTX or from an object file, and decode it with `signature` or `variable`.
+the PTX, and decode it with `signature` or `variable`.
 
-The probe includes no header. It knows CUDA's vector and half types by declaring `struct float4;` and so on,
-so a prelude must define them as global structs or not at all. Every identifier starts with `cudrv_`, out of
-the way of the user's macros.
+The probe includes no header. It knows CUDA's vector and half types by declaring `struct float4;` and so on.
+Every identifier starts with `cudrv_`, out of the way of the user's macros.
 """
 
 import re
@@ -139,7 +138,7 @@ def address(name: str) -> str:
     return name if re.match(r"\s*([(&]|static_cast\b)", name) else f"&{name}"
 
 
-def table(kernels: Sequence[str], variables: Sequence[str] = (), qualifier: str = "__device__") -> str:
+def table(kernels: Sequence[str], variables: Sequence[str] = ()) -> str:
     """The probe. Its rows follow the templates, each under a `#line` that names it for diagnostics."""
     named = [
         f"template <> struct $named<{name}> {{ enum : $word {{ $id = {index} }}; }};"
@@ -149,7 +148,7 @@ def table(kernels: Sequence[str], variables: Sequence[str] = (), qualifier: str 
     rows = {kernel_row(i): f"cudrv_kernel<decltype({address(name)})>" for i, name in enumerate(kernels)}
     rows |= {variable_row(i): f"cudrv_shaped<decltype(::{name})>::cudrv_row" for i, name in enumerate(variables)}
     return _TEMPLATES.replace("@NAMED@", "\n".join(named)).replace("$", "cudrv_") + "".join(
-        f'#line 1 "{row}"\nextern "C" {{ {qualifier} {ctype} {row} = {{}}; }}\n' for row, ctype in rows.items()
+        f'#line 1 "{row}"\nextern "C" {{ __device__ {ctype} {row} = {{}}; }}\n' for row, ctype in rows.items()
     )
 
 

@@ -14,7 +14,7 @@ For an external compiler:
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -97,18 +97,16 @@ def unit(
     request: Request,
     before: str = "",
     after: str = "",
-    rewrite: Callable[[str], str] | None = None,
     directory: str = "",
     home: str = "",
 ) -> Unit:
     """The source between `before` and `after`, and its headers.
 
-    `rewrite` is applied to each of the user's files, and should keep their lines where they are.
     `directory` is put before each header's name, and `home` before each relative include directory.
     """
     # A computed include may reach the original of a header, and `#pragma once` cannot match it to a copy.
     originals = ((os.path.join(request.home, path), text) for path, text in request.headers)
-    live = not request.certain and not rewrite and all(sources.reads_as(*header) for header in originals)
+    live = not request.certain and all(sources.reads_as(*header) for header in originals)
     headers = () if live else request.headers
     names = {path: f"{directory}cudrv_header_{index}.h" for index, (path, _) in enumerate(headers)}
     links = {(includer, spelt): f'"{names[to]}"' for includer, spelt, to in request.links if to in names}
@@ -119,7 +117,6 @@ def unit(
             pieces += [text[done:start], links.get((includer, operand), text[start:end])]
             done = end
         text = "".join([*pieces, text[done:]])
-        text = rewrite(text) if rewrite else text
         return f'#line 1 "{spelling(includer or request.label)}"\n{text}\n\n'
 
     forced = "".join(f"#include {links.get(('', operand), operand)}\n" for operand in request.preincludes)
@@ -132,11 +129,9 @@ def unit(
 
 
 @contextmanager
-def staged(
-    request: Request, before: str = "", after: str = "", rewrite: Callable[[str], str] | None = None
-) -> Iterator[Stage]:
+def staged(request: Request, before: str = "", after: str = "") -> Iterator[Stage]:
     """`unit`, written to a private directory that is removed afterwards."""
-    source, headers, options = unit(request, before, after, rewrite, home=HOME)
+    source, headers, options = unit(request, before, after, home=HOME)
     with process.private_directory() as directory:
         if request.home:
             os.symlink(request.home, os.path.join(directory, HOME))

@@ -1,5 +1,6 @@
 """What a simulated device reports about itself, and how many blocks it can hold at once."""
 
+import functools
 from typing import NamedTuple
 
 from cudrv._driver.abi import DeviceAttribute
@@ -15,6 +16,7 @@ MAX_CLUSTER_BLOCKS = 8
 DEFAULT_SHARED = 48 * 1024
 OPT_IN_SHARED = 227 * 1024
 RESERVED_SHARED = 1024  # taken from every block by the system
+HEAP_BYTES = 8 << 20
 
 _SM_THREADS = 2048
 _SM_BLOCKS = 32
@@ -65,6 +67,7 @@ def threads_for_registers(registers: int) -> int:
     return _SM_REGISTERS // 4 // per_warp * 4 * WARP_SIZE
 
 
+@functools.lru_cache(maxsize=1024)  # every launch asks
 def resident_blocks(threads: int, shared: int, registers: int) -> int:
     """How many blocks of this shape fit on one multiprocessor."""
     by_threads = min(_SM_THREADS, threads_for_registers(registers)) // round_up(threads, WARP_SIZE)

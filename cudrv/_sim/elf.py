@@ -1,35 +1,22 @@
-"""Just enough of ELF64 to read our own object files and CUDA's cubins."""
+"""Just enough of ELF64 to read CUDA's cubins."""
 
 import struct
 from typing import NamedTuple
 
 _TABLE_PLACE = struct.Struct("<40xQ10xHHH")
-_SECTION = struct.Struct("<IIQ8xQQI")
-_SYMBOL = struct.Struct("<IBxHQQ")
+_SECTION = struct.Struct("<II16xQQI")
+_SYMBOL = struct.Struct("<I20x")
 _SYMBOL_TABLE, _NO_BITS = 2, 8
-_WRITEABLE = 1
-
-OBJECT, THREAD_LOCAL = 1, 6
 
 
 class Section(NamedTuple):
-    name: str
     size: int
     data: bytes
-    writeable: bool
-
-
-class Symbol(NamedTuple):
-    name: str
-    kind: int
-    section: Section | None  # None where it is undefined
-    value: int
-    size: int
 
 
 class File(NamedTuple):
     sections: dict[str, Section]
-    symbols: list[Symbol]  # by index
+    symbols: list[str]  # by index
 
 
 def _string(table: bytes, offset: int) -> str:
@@ -37,23 +24,15 @@ def _string(table: bytes, offset: int) -> str:
 
 
 def parse(data: bytes) -> File:
+    """Anything but ELF, such as PTX, gives an empty file."""
+    if not data.startswith(b"\x7fELF"):
+        return File({}, [])
     table, stride, count, names_index = _TABLE_PLACE.unpack_from(data)
     headers = [_SECTION.unpack_from(data, table + index * stride) for index in range(count)]
-    contents = [b"" if kind == _NO_BITS else data[start : start + size] for _, kind, _, start, size, _ in headers]
-    sections = [
-        Section(_string(contents[names_index], name), size, content, bool(flags & _WRITEABLE))
-        for (name, _, flags, _, size, _), content in zip(headers, contents, strict=True)
-    ]
-    symbols = [
-        Symbol(
-            _string(contents[link], name),
-            info & 15,
-            sections[place] if 0 < place < count else None,
-            value,
-            size,
-        )
-        for (_, kind, _, _, _, link), content in zip(headers, contents, strict=True)
-        if kind == _SYMBOL_TABLE
-        for name, info, place, value, size in _SYMBOL.iter_unpack(content)
-    ]
-    return File({section.name: section for section in sections}, symbols)
+    contents = [b"" if kind == _NO_BITS else data[start : start + size] for _, kind, start, size, _ in headers]
+    file = File({}, [])
+    for (name, kind, _, size, link), content in zip(headers, contents, strict=True):
+        file.sections[_string(contents[names_index], name)] = Section(size, content)
+        if kind == _SYMBOL_TABLE:
+            file.symbols.extend(_string(contents[link], offset) for (offset,) in _SYMBOL.iter_unpack(content))
+    return file

@@ -1,7 +1,7 @@
 """The simulator's counterpart of a cubin: host code, and what the driver must know about it.
 
-Every image carries the executor that it was built against. So one found in the disk cache, or in an
-embedded module, loads without a compiler.
+Every image carries the executor that it was built against. So one found in the disk cache loads without a
+compiler.
 """
 
 import json
@@ -19,28 +19,23 @@ class KernelInfo(NamedTuple):
     name: str
     symbol: str
     parameter_sizes: list[int]
+    parameter_format: str  # for `struct`, which packs their bytes with the padding between them
     pointers: list[int]  # positions of the parameters that are pointers
+    dynamic_start: int  # the address of its dynamic shared memory
+    uses_heap: bool
+    refusal: str  # why the simulator cannot run it, or ""
     footprint: Footprint
 
 
-class SharedLayout(NamedTuple):
-    """Offsets in the module's thread-local storage, which is where `__shared__` variables live."""
-
-    anchor: int  # of the built-in variables, whose address the module can tell
-    static_end: int  # where dynamic shared memory starts, if `dynamic`
-    dynamic: bool
-
-
 class Image(NamedTuple):
-    kernels: list[KernelInfo]  # in the order of the module's entry table
-    variables: list[str]  # symbols, in the order of its variable table
+    kernels: list[KernelInfo]  # in the order of the module's table
+    variables: dict[str, int]  # sizes by symbol, in the order in which they follow there
     constant_bytes: int
-    layout: SharedLayout
     code: bytes
     executor: bytes
 
     def encode(self) -> bytes:
-        description = json.dumps(self[:4]).encode()
+        description = json.dumps(self[:3]).encode()
         body = description + self.code + self.executor
         return _HEADER.pack(_MAGIC, zlib.crc32(body), len(description), len(self.code), len(self.executor)) + body
 
@@ -53,15 +48,11 @@ def decode(data: bytes) -> Image | None:
     body = data[_HEADER.size :][: described + code_size + executor_size]
     if magic != _MAGIC or zlib.crc32(body) != checksum:
         return None
-    kernels, variables, constant_bytes, layout = json.loads(body[:described])
+    kernels, variables, constant_bytes = json.loads(body[:described])
     return Image(
-        [
-            KernelInfo(name, symbol, sizes, pointers, Footprint(*needs))
-            for name, symbol, sizes, pointers, needs in kernels
-        ],
+        [KernelInfo._make([*fields, Footprint(*needs)]) for *fields, needs in kernels],
         variables,
         constant_bytes,
-        SharedLayout(*layout),
         body[described : described + code_size],
         body[described + code_size :],
     )

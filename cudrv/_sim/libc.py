@@ -23,11 +23,9 @@ def _bind(name: str, result: Any, *arguments: Any) -> Any:
 
 _mmap = _bind("mmap", c_void_p, c_void_p, c_size_t, c_int, c_int, c_int, c_long)
 _munmap = _bind("munmap", c_int, c_void_p, c_size_t)
-_mprotect = _bind("mprotect", c_int, c_void_p, c_size_t, c_int)
 _msync = _bind("msync", c_int, c_void_p, c_size_t, c_int)
 _memfd_create = _bind("memfd_create", c_int, c_char_p, c_int)  # conda's Python has no os.memfd_create
 _dlclose = ctypes.CFUNCTYPE(c_int, c_void_p)(("dlclose", _libc))
-_dlsym = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_char_p)(("dlsym", _libc))
 _loads = itertools.count(1)
 
 
@@ -45,16 +43,16 @@ def unmap_pages(address: int, size: int) -> None:
     _munmap(address, size)
 
 
-def allow_writes(address: int, size: int) -> bool:
-    """Make a loaded library's constants writeable. They may share a page with its code."""
-    return not _mprotect(address - address % PAGE, size + address % PAGE, _READ_WRITE | mmap.PROT_EXEC)
-
-
 def is_mapped(address: int, size: int) -> bool:
     return not _msync(address - address % PAGE, size + address % PAGE, _MS_ASYNC)
 
 
-def open_library(code: bytes) -> ctypes.CDLL:
+class Library(ctypes.CDLL):
+    def close(self) -> None:
+        _dlclose(self._handle)
+
+
+def open_library(code: bytes) -> Library:
     """Load a private copy of a shared object, without touching the disk. Raises OSError."""
     if (descriptor := _memfd_create(b"cudrv-sim", _MFD_CLOEXEC)) < 0:
         raise OSError("No file could be made in memory. Are too many open?")
@@ -63,15 +61,12 @@ def open_library(code: bytes) -> ctypes.CDLL:
         file.flush()
         # The loader recognises a library by its path and descriptors recur, so spell each path differently.
         detour = f"{next(_loads):b}".replace("0", "/").replace("1", "./")
-        return ctypes.CDLL(f"/proc/self/fd/{detour}{file.fileno()}")
+        return Library(f"/proc/self/fd/{detour}{file.fileno()}")
 
 
-def find_symbol(library: ctypes.CDLL, name: str) -> int:
-    return int(_dlsym(library._handle, name.encode()))
-
-
-def close_library(library: ctypes.CDLL) -> None:
-    _dlclose(library._handle)
+def referent(reference: Any) -> Any:
+    """What `ctypes.byref` was given. A cast would lose an array's length, and make every launch slower."""
+    return reference._obj  # noqa: SLF001, RUF100
 
 
 # ctypes.string_at stops at 2 GiB.

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from cudrv._driver.abi import CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, Status
-from cudrv._sim.capture import CapturedPoint, ExecutableGraph, Graph, check_legacy_usable
+from cudrv._sim.capture import ExecutableGraph, Graph, check_legacy_usable
 from cudrv._sim.context import Context
 from cudrv._sim.devices import DeviceSpec
 from cudrv._sim.memory import AddressSpace, Region
 from cudrv._sim.modules import Function, Module
 from cudrv._sim.status import Refusal
-from cudrv._sim.work import Action, Operation, Resource, Stream
+from cudrv._sim.work import Action, CapturedPoint, Operation, Resource, Stream
 
 
 class Event:
@@ -115,6 +115,7 @@ class Machine:
         """Destroy all that a context owns, as its last release does."""
         context.abandon_work()
         context.captures.clear()
+        context.heap = None
         for handle, thing in list(self.objects.items()):
             if thing.context is context:
                 self.objects.pop(handle, None)

@@ -1,7 +1,9 @@
 """Loaded modules, their kernels, and launches as they wait in a queue."""
 
 import ctypes
+import struct
 from collections.abc import Sequence
+from math import prod
 
 from cudrv._driver.abi import Status
 from cudrv._sim import devices, libc, native
@@ -18,26 +20,21 @@ class Module(Resource):
     def __init__(self, context: Context, image: Image) -> None:
         super().__init__()
         self.context = context
-        self.layout = image.layout
         self.constant_bytes = image.constant_bytes
         self.executor = native.executor(image.executor)
         self._library = libc.open_library(image.code)
-        # `Table` in the prelude.
-        table = libc.find_symbol(self._library, "cudrv_sim_table")
-        words = iter((ctypes.c_uint64 * (1 + len(image.kernels) + 3 * len(image.variables))).from_address(table))
-        self.builtins = next(words)
-        self.functions = {info.symbol: Function(self, info, next(words)) for info in image.kernels}
-        self.variables: dict[str, Region] = {}
-        for symbol in image.variables:
-            address, size, const = next(words), next(words), next(words)
-            read_only = bool(const) and not libc.allow_writes(address, size)
-            self.variables[symbol] = Region(Kind.VARIABLE, context, address, size, read_only)
+        table = (ctypes.c_uint64 * (len(image.kernels) + len(image.variables))).in_dll(self._library, "cudrv_sim_table")
+        addresses = iter(table)
+        self.functions = {info.symbol: Function(self, info, next(addresses)) for info in image.kernels}
+        self.variables = {
+            symbol: Region(Kind.VARIABLE, context, next(addresses), size) for symbol, size in image.variables.items()
+        }
 
     def close(self) -> None:
         """None of its kernels may be running."""
         if self.alive:
             self.alive = False
-            libc.close_library(self._library)
+            self._library.close()
 
     def __str__(self) -> str:
         return f"the module of {', '.join(function.info.name for function in self.functions.values())}"
@@ -50,6 +47,7 @@ class Function:
         self.info = info
         self.footprint = info.footprint
         self.entry = entry
+        self.parameters = struct.Struct(info.parameter_format)
         self.handle = 0  # given when first asked for
         self.max_dynamic_shared = devices.DEFAULT_SHARED - info.footprint.shared_bytes
 
@@ -61,7 +59,7 @@ class Function:
 
 
 class Launch(Action):
-    __slots__ = ("_function", "_packed")
+    __slots__ = ("_function", "_heap", "_packed")
 
     def __init__(
         self,
@@ -73,13 +71,23 @@ class Launch(Action):
     ) -> None:
         module = function.module
         super().__init__((module, *regions))
-        anchor, static_end, dynamic = module.layout
-        flags = native.HAS_DYNAMIC_SHARED * dynamic | native.COOPERATIVE * cooperative
-        clock = module.context.spec.clock_khz
+        context, info = module.context, function.info
+        if info.uses_heap and context.heap is None:
+            context.heap = native.Heap(devices.HEAP_BYTES)
         self._function = function
-        self._packed = (
-            native.LAUNCH.pack(function.entry, module.builtins, anchor, static_end, *shape, flags, clock) + parameters
+        self._heap = heap = context.heap
+        multiprocessors = context.spec.multiprocessors
+        head = native.LAUNCH.pack(
+            function.entry,
+            *((heap.address, heap.size) if heap else (0, 0)),
+            info.dynamic_start,
+            function.resident_blocks(prod(shape[3:6]), shape[6]) * multiprocessors,
+            multiprocessors,
+            context.spec.clock_khz,
+            cooperative,
+            *shape,
         )
+        self._packed = head + parameters
 
     def run(self, operation: Operation, timeout: float) -> float | None:
         job = operation.job = operation.job or native.Job(self._function.module.executor, self._packed)

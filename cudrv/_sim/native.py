@@ -1,14 +1,13 @@
-"""The Python side of executor.cpp, which runs each kernel on a native thread of its own."""
+"""The Python side of the executor, which runs each kernel on a native thread of its own."""
 
 import ctypes
+import mmap
 import struct
 from ctypes import c_char, c_char_p, c_double, c_int, c_void_p
 
 from cudrv._sim import libc
 
-# `Launch` in executor.cpp: entry, built-ins, anchor, static end, grid, block, dynamic bytes, flags, clock.
-LAUNCH = struct.Struct("=QQII3I3IIII4x")
-HAS_DYNAMIC_SHARED, COOPERATIVE = 1, 2
+LAUNCH = struct.Struct("=QQQ5I3I3II")  # `Launch` in executor/state.h
 
 
 class _Progress(ctypes.Structure):
@@ -17,8 +16,17 @@ class _Progress(ctypes.Structure):
         ("seconds", c_double),
         ("finished", c_int),
         ("status", c_int),
-        ("message", c_char * 200),
+        ("message", c_char * 300),
     )
+
+
+class Heap:
+    """The memory behind the kernels' `malloc`. It is unmapped when its context and its last launch have dropped it."""
+
+    def __init__(self, size: int) -> None:
+        self._pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        self.address = ctypes.addressof(c_char.from_buffer(self._pages))
+        self.size = size
 
 
 class Executor:

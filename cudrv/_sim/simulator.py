@@ -17,6 +17,7 @@ from typing import Any
 from cudrv._compile.model import Target
 from cudrv._driver.abi import STICKY, Status
 from cudrv._locks import under
+from cudrv._sim import libc
 from cudrv._sim.api import FUNCTIONS
 from cudrv._sim.api.outcome import Then
 from cudrv._sim.capture import ExecutableGraph, Graph
@@ -165,14 +166,15 @@ class Simulator:
     def _poison(self, status: int, arguments: Sequence[object]) -> None:
         """Poison the context of a handle among the arguments, else the current one, else all in use."""
         machine = self._machine
-        configs = [argument._obj for argument in arguments[:1] if hasattr(argument, "_obj")]  # a launch's
+        configs = [libc.referent(first) for first in arguments[:1] if hasattr(first, "_obj")]  # a launch's
         values = [*(config.hStream for config in configs), *arguments]
         owners = [machine.objects[v].context for v in values if isinstance(v, int) and v in machine.objects]
         in_use = [context for context in machine.contexts if context.retains]
         for context in owners[:1] or machine.thread.stack[-1:] or in_use:
             context.poison(status)
 
-    def _enter_child(self) -> None:
+    def enter_child(self) -> None:
+        """Called in the new process after a fork."""
         self._lock = threading.RLock()  # its holder did not come along
         if self._ready:
             self._ready, self._inherited = False, True
@@ -200,7 +202,7 @@ def shared() -> Simulator:
 
 def _after_fork() -> None:
     for simulator in list(_instances.values()):
-        simulator._enter_child()
+        simulator.enter_child()
 
 
 os.register_at_fork(after_in_child=_after_fork)

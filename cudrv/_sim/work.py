@@ -7,23 +7,21 @@ loses nothing.
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import NamedTuple, NoReturn
 
-from cudrv._driver.abi import Status
-from cudrv._sim.status import Fault
-
-if TYPE_CHECKING:
-    from cudrv._sim.capture import Capture
-    from cudrv._sim.context import Context
-    from cudrv._sim.native import Job
+from cudrv._driver.abi import CU_STREAM_CAPTURE_MODE_RELAXED, Status
+from cudrv._sim.native import Job
+from cudrv._sim.status import Fault, OtherStatus, Refusal, require
 
 QUEUE_DEPTH = 1024
 _BUSY_STREAMS = 1024
 _SLICE_SECONDS = 0.005  # the longest that one call holds the lock for a running kernel
 _USES_KEPT = 16
+_MODE_GLOBAL = 0
 
 
 class Resource:
@@ -82,7 +80,7 @@ class Operation:
 class Stream:
     __slots__ = ("blocking", "capture", "context", "queue", "time")
 
-    def __init__(self, context: Context, blocking: bool = False) -> None:
+    def __init__(self, context: Scheduler, blocking: bool = False) -> None:
         self.context = context
         self.blocking = blocking  # ordered with the legacy stream
         self.queue: deque[Operation] = deque()
@@ -141,6 +139,123 @@ class Stream:
         if len(self.context.busy) > _BUSY_STREAMS:
             return next((last for stream in list(self.context.busy) for last in stream.tail()), None)
         return None
+
+
+class CapturedPoint(NamedTuple):
+    """What an event that was recorded during a capture stands for."""
+
+    capture: Capture
+    follows: frozenset[int]  # indexes of the last actions before it
+
+
+class Capture:
+    """Where the work of some streams goes in place of their queues."""
+
+    def __init__(self, origin: Stream, mode: int) -> None:
+        self.origin = origin
+        self.invalidated = False
+        self._mode = mode
+        self._thread = threading.get_ident()
+        self._actions: list[Action] = []
+        self._tips: dict[Stream, frozenset[int]] = {origin: frozenset()}
+        self._followed: set[int] = set()
+
+    def add(self, stream: Stream, action: Action) -> None:
+        self._check_valid()
+        self._followed |= self._tips[stream]
+        self._tips[stream] = frozenset({len(self._actions)})
+        self._actions.append(action)
+
+    def point(self, stream: Stream) -> CapturedPoint:
+        self._check_valid()
+        return CapturedPoint(self, self._tips[stream])
+
+    def join(self, stream: Stream, point: CapturedPoint) -> None:
+        self._check_valid()
+        self._tips[stream] = self._tips.get(stream, frozenset()) | point.follows
+        stream.capture = self
+
+    def refuse(self, status: int) -> NoReturn:
+        """Fail a call that is not allowed now, which also spoils the capture."""
+        self.invalidated = True
+        raise Refusal(status)
+
+    @property
+    def active(self) -> bool:
+        return self.origin.capture is self
+
+    @property
+    def bans_allocation(self) -> bool:
+        if self._mode == CU_STREAM_CAPTURE_MODE_RELAXED:
+            return False
+        return self._mode == _MODE_GLOBAL or self._thread == threading.get_ident()
+
+    def close(self) -> None:
+        context = self.origin.context
+        context.captures = [other for other in context.captures if other is not self]
+        for stream in reversed(self._tips):  # the origin last, so that an interrupted end can be repeated
+            stream.capture = None
+
+    def end(self) -> tuple[Action, ...]:
+        self.close()
+        require(
+            self._mode == CU_STREAM_CAPTURE_MODE_RELAXED or self._thread == threading.get_ident(),
+            OtherStatus.STREAM_CAPTURE_WRONG_THREAD,
+        )
+        self._check_valid()
+        joined = self._followed | self._tips[self.origin]
+        require(len(joined) == len(self._actions), OtherStatus.STREAM_CAPTURE_UNJOINED)
+        return tuple(self._actions)
+
+    def _check_valid(self) -> None:
+        require(not self.invalidated, Status.STREAM_CAPTURE_INVALIDATED)
+
+
+class Scheduler:
+    """The part of a context that its streams share: their order, their captures and the sticky error."""
+
+    def __init__(self, violations: list[str]) -> None:
+        self.retains = 0
+        self.sticky = 0
+        self.cause: str | None = None  # of the sticky error, where it is known
+        self.busy: dict[Stream, None] = {}  # every stream with queued work, destroyed or not, oldest first
+        self.captures: list[Capture] = []
+        self.legacy = Stream(self)
+        self.gate = Stream(self)  # holds what cuCtxWaitEvent makes all later work wait for
+        self._per_thread = threading.local()
+        self._violations = violations
+
+    def check(self) -> None:
+        if self.sticky:
+            raise Refusal(self.sticky)
+        if not self.retains:
+            raise Refusal(Status.CONTEXT_IS_DESTROYED)
+
+    def per_thread_stream(self) -> Stream:
+        stream: Stream | None = getattr(self._per_thread, "stream", None)
+        if stream is None:
+            stream = self._per_thread.stream = Stream(self, blocking=True)
+        return stream
+
+    def mark_all(self) -> Operation:
+        """An operation that finishes with all the work queued so far."""
+        return Stream(self).mark([last for stream in list(self.busy) for last in stream.tail()])
+
+    def poison(self, status: int, violation: str | None = None) -> None:
+        if violation:
+            self._violations.append(violation)
+        if not self.sticky:
+            self.cause, self.sticky = violation, status
+        self.abandon_work()
+
+    def abandon_work(self) -> None:
+        for stream in list(self.busy):
+            for operation in list(stream.queue):
+                if operation.job:
+                    operation.job.cancel()
+                operation.finish()
+            stream.queue.clear()
+        self.busy.clear()
 
 
 def advance(goal: Operation) -> bool:

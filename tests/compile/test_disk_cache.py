@@ -1,17 +1,14 @@
 import argparse
 import errno
 import os
-import shlex
 import warnings
 
 import pytest
 
 from cudrv._cli import cache as command
-from cudrv._compile import builds, cache, nvrtc
+from cudrv._compile import builds, cache
 from cudrv._compile.cuda import CudaTarget
 from cudrv._compile.program import from_source
-from cudrv._sim import toolchain
-from cudrv._sim.target import HostTarget
 
 
 @pytest.fixture
@@ -174,16 +171,6 @@ def test_a_change_of_nvccs_environment_is_a_new_build(echo, monkeypatch, variabl
         held.append(from_source("a;", ["k"], compiler="nvcc").start(echo))
         held[-1].wait()
     assert len(echo.built) == 2
-
-
-def test_a_header_that_the_simulator_finds_through_cxx_is_read_anew(tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", shlex.join([*toolchain.command(), f"-I{tmp_path}"]))
-    monkeypatch.setattr(nvrtc, "available", lambda: False)
-    held = []
-    for name in ("float", "int"):
-        (tmp_path / "real.h").write_text(f"typedef {name} Real;")
-        held.append(from_source("#include <real.h>\n__global__ void k(Real x) {}", ["k"]).start(HostTarget()))
-        assert held[-1].wait().kernels["k"].signature[0].ctype == name
 
 
 def test_every_module_of_the_compiler_is_in_the_key_whatever_its_name(tmp_path, monkeypatch):

@@ -44,6 +44,11 @@ def image(program, arch, driver=None):
     return program.start(CudaTarget(arch, driver)).wait().image
 
 
+def without_ptx(program):
+    """The simulator builds such a program from its source."""
+    return program._replace(code={arch: code for arch, code in program.code.items() if arch.startswith("sm_")})
+
+
 def test_format_1_loads_for_good(load, echo, cache_dir):
     program, attributes = load(DATA / "format1.py")
     assert attributes == {"axpy": "axpy", "hist_i32": "hist<int>"}
@@ -57,7 +62,7 @@ def test_format_1_loads_for_good(load, echo, cache_dir):
     ]
     assert (binary.variables["bias"].shape, binary.variables["bias"].constant) == ((2,), True)
     assert not cache_dir.exists()
-    assert b"#define BINS 16" in program.start(echo).wait().image
+    assert b"#define BINS 16" in without_ptx(program).start(echo).wait().image
 
 
 def test_each_device_gets_the_best_code(load):
@@ -172,7 +177,7 @@ def test_the_command_and_its_check(project, monkeypatch, capsys, load, echo):
     program, attributes = load("k.py")
     assert (list(program.code), list(attributes)) == (["sm_80", "sm_90", "compute_90"], ["axpy", "hist_i32"])
     with pytest.raises(CompileError, match="without --no-source"):
-        program.start(echo).wait()
+        without_ptx(program).start(echo).wait()
 
     monkeypatch.delattr(nvrtc, "translate")
     assert run("--check") == 0
@@ -192,7 +197,7 @@ def test_the_users_text_stays_text(project, load, echo):
     assert not embed.write(source, {"q": "k<'%'>"}, project / "k.py", arch=["sm_90"])
     program, attributes = load(project / "k.py")
     assert attributes == {"q": "k<'%'>"}
-    assert program.start(echo).wait().image == source.read_bytes()
+    assert without_ptx(program).start(echo).wait().image == source.read_bytes()
 
 
 def test_device_specific_code_goes_without_ptx(project, load):

@@ -1,13 +1,10 @@
-import ctypes
 import json
-import shutil
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from cudrv._compile import codec, declarations, nvrtc, probe, process, staging
-from cudrv._compile.program import from_source
+from cudrv._compile import codec, declarations, nvrtc
 from cudrv._errors import CompileError
 
 TYPES = """
@@ -67,27 +64,6 @@ def test_types_and_kernels_of_every_form(build, compiler):
     assert all(entry.symbol.encode() + b"\0" in binary.image for entry in binary.kernels.values())
     assert (binary.variables, binary.stateful, binary.prints) == ({}, False, False)
     assert b"cudrv_named" not in binary.image
-
-
-@pytest.mark.parametrize("cxx", ["g++", "clang++"])
-def test_the_probe_is_portable(cxx):
-    if shutil.which(cxx) is None:
-        pytest.skip(f"{cxx} is not installed")
-    prelude = """
-    #define __global__
-    #define __device__
-    struct alignas(16) float4 { float x, y, z, w; };
-    struct uchar3 { unsigned char x, y, z; };
-    """
-    request = from_source(EVERYTHING, ["k"]).request
-    with staging.staged(request, prelude, probe.table(request.names, qualifier="")) as stage:
-        command = [cxx, "-std=c++14", "-shared", "-fPIC", "-x", "c++", stage.source, "-o", "k.so"]
-        status, log = process.run(command, stage.directory)
-        assert status == 0, log
-        library = ctypes.CDLL(f"{stage.directory}/k.so")
-    count = ctypes.c_uint64.in_dll(library, probe.kernel_row(0)).value
-    row = list((ctypes.c_uint64 * (1 + count)).in_dll(library, probe.kernel_row(0)))
-    check_everything(probe.signature(request, "k", row))
 
 
 def test_variables_have_types_and_shapes(build, compiler):

@@ -21,8 +21,8 @@ def test_it_checks_its_result_and_saves_a_picture(command, tmp_path, pytestconfi
         assert len(picture.getcolors(96 * 96)) > 100
 
 
-def test_it_needs_no_gpu_no_nvrtc_and_no_extras(command, tmp_path, no_driver, no_nvrtc):
-    prelude = f"{no_driver}\n{no_nvrtc}\nsys.modules['tqdm'] = sys.modules['PIL'] = None"
+def test_it_needs_no_gpu_and_no_extras(command, tmp_path, no_driver):
+    prelude = f"{no_driver}\nsys.modules['tqdm'] = sys.modules['PIL'] = None"
     result = command(*SMALL, prelude=prelude, CUDRV_DEVICE=None)
     assert result.returncode == 0, result.stderr
     assert "There is no GPU, so this runs on the simulator" in result.stdout

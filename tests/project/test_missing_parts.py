@@ -76,6 +76,11 @@ def test_no_nvrtc(failure, no_nvrtc):
     )
 
 
+def test_no_nvrtc_for_the_simulator(failure, no_nvrtc):
+    message = failure(f"{KERNEL}[1, 1](x)", no_nvrtc, CUDRV_DEVICE="sim")
+    assert re.match("CompileError The simulator runs the PTX.*embedded module. NVRTC was not found.*pip", message)
+
+
 @pytest.mark.parametrize("variables", [{"PATH": "", "CXX": None}, {"CXX": "absent++"}])
 def test_no_host_compiler_for_the_simulator(failure, variables):
     message = failure(f"{KERNEL}[1, 1](x)", CUDRV_DEVICE="sim", **variables)

@@ -45,7 +45,7 @@ def check_installed(requirement, source, root):
 
 def test_the_wheel_is_complete_and_runs(source, root, tmp_path):
     files = {str(file.relative_to(source)) for file in (source / "cudrv").rglob("*") if file.is_file()}
-    assert {"cudrv/py.typed", "cudrv/_sim/executor.cpp", "cudrv/_sim/include/cudrv_sim_prelude.h"} <= files
+    assert {"cudrv/py.typed", "cudrv/_sim/executor/workers.cpp", "cudrv/_sim/include/threads.h"} <= files
     pip("wheel", "--wheel-dir", tmp_path, source)
     (wheel,) = tmp_path.glob("cudrv-*-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:

@@ -2,26 +2,19 @@ from ctypes import c_int, c_size_t, c_uint64
 
 import pytest
 
-from cudrv._compile import nvrtc, program, toolkit
+from cudrv._compile import program
 from cudrv._driver.abi import FunctionAttribute, Status
 from cudrv._errors import CompileError
 from cudrv._sim.target import HostTarget
 
 pytestmark = pytest.mark.sim
-needs_nvrtc = pytest.mark.skipif(not nvrtc.available(), reason="NVRTC is not installed")
-
-
-@pytest.fixture(params=[pytest.param("with NVRTC", marks=needs_nvrtc), "host compiler alone"])
-def either_way(request, monkeypatch):
-    if request.param == "host compiler alone":
-        monkeypatch.setattr(nvrtc, "available", lambda: False)
 
 
 def attribute(raw, name, which):
     return raw.make("cuFuncGetAttribute", which, raw.kernel(name), kind=c_int)
 
 
-def test_signatures_variables_and_headers(raw, either_way, tmp_path):
+def test_signatures_variables_and_headers(raw, tmp_path):
     (tmp_path / "table.h").write_text("namespace ns { __constant__ int table[2][3] = {{FIRST}}; }")
     source = """
     #include "table.h"
@@ -64,18 +57,10 @@ def test_signatures_variables_and_headers(raw, either_way, tmp_path):
         ("__global__ void kk() {}", r"no kernel named 'k'.*kk"),
     ],
 )
-def test_the_users_mistakes_are_theirs(raw, either_way, source, words):
+def test_the_users_mistakes_are_theirs(raw, source, words):
     with pytest.raises(CompileError, match=words) as caught:
         raw.build(source, ["k"])
     assert "cudrv_" not in str(caught.value)
-
-
-def test_a_folders_name_is_not_taken_for_a_limit(raw, either_way, tmp_path):
-    source = tmp_path / "cuda" / "k.cu"
-    source.parent.mkdir()
-    source.write_text("__global__ void k() { missing = 1; }")
-    with pytest.raises(CompileError, match=r"could not compile.*\n.*k\.cu:1: error.*missing"):
-        raw.build(source, ["k"])
 
 
 def test_ndebug_turns_asserts_off(raw):
@@ -94,56 +79,12 @@ def test_int64_t_mixes_with_long_long_as_under_nvrtc(raw):
     assert (raw.cuCtxSynchronize(), view.tolist()) == (0, [-7, 7])
 
 
-@pytest.mark.parametrize(
-    ("body", "construct"),
-    [
-        ('asm("mov.u32 %0, %%laneid;" : "=r"(*x));', "inline PTX"),
-        ("*x = tex1Dfetch<int>(1, 0);", "textures"),
-        ("atomicAdd((float2*)x, make_float2(1, 2));", "atomics on vectors"),
-        ("atomicExch((int4*)x, make_int4(1, 2, 3, 4));", "atomics on vectors"),
-    ],
-)
-def test_a_limit_is_named(raw, either_way, body, construct):
-    with pytest.raises(CompileError, match=rf"cannot run {construct}.*simulator's limit"):
-        raw.build(f"__global__ void k(int* x) {{ {body} }}", ["k"])
-
-
-@needs_nvrtc
-def test_launch_bounds_and_cluster_dims_come_from_the_cubin(raw):
+def test_launch_bounds_and_cluster_dims_come_from_the_code(raw):
     source = "__global__ void __launch_bounds__(96) a() {} __global__ void __cluster_dims__(2, 1, 1) b() {}"
     raw.load(raw.build(source, ["a", "b"]))
     assert attribute(raw, "a", FunctionAttribute.MAX_THREADS_PER_BLOCK) == 96
     assert [raw.launch("a", block=block) for block in (96, 97)] == [0, Status.INVALID_VALUE]
     assert [raw.launch("b", grid=grid) for grid in (4, 3)] == [0, Status.INVALID_CLUSTER_SIZE]
-
-
-def test_a_file_with_host_code(raw, monkeypatch):
-    monkeypatch.setattr(toolkit, "find_nvcc", lambda: None)
-    source = r"""
-    #include <cmath>
-    #include <cstdio>
-    #include <iostream>
-    #include <vector>
-    using namespace std;
-    template <class T> __global__ void k(T* x) {
-        __syncthreads();
-        x[threadIdx.x] = max(2, (int)sqrt(81.0f)) + abs(-1.5f) + isnan(1.0) + blockDim.x;
-    }
-    int main() {
-        vector<int> host(4);
-        int* x;
-        if (cudaMalloc(&x, 16) != cudaSuccess) printf("<<<%s>>>(", cudaGetErrorString(cudaGetLastError()));
-        dim3 blockDim(32), gridDim = 1;
-        k<int><<<gridDim,
-                 blockDim.x >> 1>>>(x);
-        cudaMemcpy(host.data(), x, 16, cudaMemcpyDeviceToHost);
-        cout << host[0] << endl;
-    }
-    """
-    raw.load(raw.build(source, ["k<int>"], compiler="nvcc"))
-    pointer, view = raw.ints(2)
-    raw.launch("k<int>", pointer, block=2)
-    assert (raw.cuCtxSynchronize(), view.tolist()) == (0, [12, 12])
 
 
 def test_identity_follows_the_compilers(monkeypatch, tmp_path):
@@ -158,7 +99,6 @@ def test_identity_follows_the_compilers(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("variable", ["CXX", "PATH"])
 def test_a_missing_compiler_names_the_fix(raw, monkeypatch, tmp_path, variable):
-    monkeypatch.setattr(nvrtc, "available", lambda: False)
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setenv(variable, str(tmp_path / "absent"))
     with pytest.raises(CompileError, match=r"needs a C\+\+ compiler.*install g\+\+"):

@@ -71,9 +71,60 @@ def test_polling_with_an_atomic_lets_other_threads_run(raw, poll):
     assert status == 0
 
 
-def test_a_missing_return_is_named(raw):
-    source = "__device__ int set(int* x) { *x = 1; } __global__ void k(int* x) { set(x); }"
-    raw.load(raw.build(source, ["k"]))
-    raw.launch("k", raw.ints()[0])
-    assert raw.cuCtxSynchronize() != 0
+def test_a_missing_return_is_named_when_it_is_reached(raw, tmp_path):
+    (tmp_path / "sign.h").write_text("__device__ int sign(int x) { if (x > 0) { return 1; } if (x < 0) return -1; }")
+    source = '#include "sign.h"\n__global__ void k(int* out, int x) { *out = sign(x); }'
+    raw.load(raw.build(source, ["k"], include_dirs=[tmp_path]))
+    pointer, view = raw.ints()
+    assert (raw.launch("k", pointer, -5), raw.cuCtxSynchronize(), view[0]) == (0, 0, -1)
+    raw.launch("k", pointer, 0)
+    assert raw.cuCtxSynchronize() == Status.MISALIGNED_ADDRESS
     assert "without returning a value" in raw.sim.violations[0]
+
+
+def test_a_function_that_takes_no_mark_still_builds(raw):
+    source = "constexpr __device__ int f(int x) { if (x) return 4; } __global__ void k(int* x) { *x = f(*x); }"
+    raw.load(raw.build(source, ["k"]))
+    pointer, view = raw.ints(value=1)
+    assert (raw.launch("k", pointer), raw.cuCtxSynchronize(), view[0]) == (0, 0, 4)
+
+
+MISTAKES = {
+    "reads past static shared memory": (
+        "__shared__ int s[32]; s[threadIdx.x] = 1; __syncthreads(); *x = s[*x + 32];",
+        Status.ILLEGAL_ADDRESS,
+        "past the end of its static and dynamic shared memory, in block",
+    ),
+    "overruns shared memory by a generic address": (
+        '__shared__ int s[32]; int* p = s; asm("" : "+l"(p)); p[32] = 1;',
+        Status.ILLEGAL_ADDRESS,
+        "wrote past the end of its static and dynamic shared memory",
+    ),
+    "misaligns shared memory": (
+        "__shared__ int s[32]; *(volatile int*)((char*)s + *x + 2) = 1;",
+        Status.MISALIGNED_ADDRESS,
+        "misaligned",
+    ),
+    "calls a wild pointer": ("((void (*)())x)();", Status.INVALID_PC, "leads to no function"),
+    "frees twice": ("void* volatile p = malloc(8); free(p); free(p);", Status.ILLEGAL_ADDRESS, "freed memory twice"),
+    "outgrows the heap": ("*(volatile int*)malloc(9 << 20) = 1;", Status.ILLEGAL_ADDRESS, "heap of 8 MiB"),
+    "recurses without end": ("*x = deep(x);", Status.ILLEGAL_ADDRESS, "illegal address"),
+    "multiplies matrices with one lane": (
+        'asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(*x));',
+        Status.ILLEGAL_INSTRUCTION,
+        "less than a whole warp",
+    ),
+}
+
+
+def test_mistakes_are_named(make_raw):
+    source = "__device__ __noinline__ int deep(volatile int* x) { return *x ? 0 : deep(x) * *x; }" + "".join(
+        f"__global__ void k{i}(int* x) {{ {body} }}\n" for i, (body, _, _) in enumerate(MISTAKES.values())
+    )
+    binary = make_raw.build(source, [f"k{i}" for i in range(len(MISTAKES))])
+    for i, (name, (_, status, words)) in enumerate(MISTAKES.items()):
+        raw = make_raw()
+        raw.load(binary)
+        raw.launch(f"k{i}", raw.ints()[0])
+        assert (name, raw.cuCtxSynchronize()) == (name, status)
+        assert words in raw.sim.violations[0]

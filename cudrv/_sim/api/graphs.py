@@ -4,9 +4,10 @@ from ctypes import c_int, c_void_p
 
 from cudrv._driver.abi import CU_STREAM_CAPTURE_MODE_RELAXED, CU_STREAM_LEGACY, Status
 from cudrv._sim.api.outcome import Outcome
-from cudrv._sim.capture import Capture, ExecutableGraph, Graph
+from cudrv._sim.capture import ExecutableGraph, Graph
 from cudrv._sim.machine import Machine
 from cudrv._sim.status import OtherStatus, Refusal, require
+from cudrv._sim.work import Capture
 
 _NOT_CAPTURING, _CAPTURING, _INVALIDATED = range(3)
 
@@ -37,7 +38,7 @@ def cuStreamEndCapture(machine: Machine, handle: int, graph: c_void_p) -> None:
         raise Refusal(OtherStatus.ILLEGAL_STATE)
     if stream.capture.origin is not stream:
         stream.capture.refuse(OtherStatus.STREAM_CAPTURE_UNMATCHED)
-    graph.value = machine.register(stream.capture.end())
+    graph.value = machine.register(Graph(stream.context, stream.capture.end()))
 
 
 def cuGraphInstantiateWithFlags(machine: Machine, executable: c_void_p, graph: int, flags: int) -> None:

@@ -13,6 +13,7 @@ from cudrv._driver.abi import (
     LaunchConfig,
     Status,
 )
+from cudrv._errors import CompileError
 from cudrv._sim import devices, image, libc
 from cudrv._sim.api.outcome import Outcome
 from cudrv._sim.machine import Machine
@@ -51,6 +52,8 @@ def cuModuleGetFunction(machine: Machine, handle: c_void_p, module: int, symbol:
     function = machine.get(Module, module).functions.get(symbol.decode(errors="replace"))
     if function is None:
         raise Refusal(Status.NOT_FOUND)
+    if function.info.refusal:  # no status could carry the reason, and the module's other kernels must still run
+        raise CompileError(function.info.refusal)
     handle.value = function.handle = function.handle or machine.register(function)
 
 
@@ -114,9 +117,9 @@ def cuOccupancyMaxPotentialBlockSize(
 
 
 def cuLaunchKernelEx(machine: Machine, reference: Any, handle: Any, parameters: Any, extra: None) -> Outcome:
-    config: LaunchConfig = reference._obj
+    config: LaunchConfig = libc.referent(reference)
     stream = machine.stream(config.hStream)
-    function = machine.get(Function, addressof(handle._obj))
+    function = machine.get(Function, addressof(libc.referent(handle)))
     require(function.context is stream.context, Status.INVALID_HANDLE)
     require(extra is None, Status.NOT_SUPPORTED)
     grid = config.gridDimX, config.gridDimY, config.gridDimZ
@@ -126,7 +129,7 @@ def cuLaunchKernelEx(machine: Machine, reference: Any, handle: Any, parameters: 
     cooperative = bool(config.numAttrs or function.footprint.cluster) and _check_attributes(
         function, config, grid, prod(block)
     )
-    values, regions = _read_parameters(machine, function, parameters._obj)
+    values, regions = _read_parameters(machine, function, libc.referent(parameters))
     return machine.enqueue(stream, Launch(function, (*grid, *block, shared), cooperative, values, regions))
 
 
@@ -175,7 +178,7 @@ def _check_attributes(function: Function, config: LaunchConfig, grid: Sequence[i
 
 
 def _read_parameters(machine: Machine, function: Function, addresses: Sequence[int]) -> tuple[bytes, list[Region]]:
-    """The values end to end, and the memory that the pointers among them lead to."""
+    """The values as the kernel wants them laid out, and the memory that the pointers among them lead to."""
     sizes = function.info.parameter_sizes
     addresses = addresses[: len(sizes)]
     require(len(addresses) == len(sizes) and all(addresses))
@@ -189,4 +192,4 @@ def _read_parameters(machine: Machine, function: Function, addresses: Sequence[i
         elif pointer and libc.is_mapped(pointer, 1):
             # Pageable memory, or another device's. A GPU cannot reach it, so following it must fault.
             values[position] = (pointer | _UNREACHABLE).to_bytes(8, sys.byteorder)
-    return b"".join(values), regions
+    return function.parameters.pack(*values), regions

@@ -4,11 +4,11 @@ from ctypes import c_float, c_void_p
 
 from cudrv._driver.abi import CU_EVENT_DISABLE_TIMING, CU_STREAM_NON_BLOCKING, Status
 from cudrv._sim.api.outcome import Outcome
-from cudrv._sim.capture import CapturedPoint, check_no_capture
+from cudrv._sim.capture import check_no_capture
 from cudrv._sim.context import Context
 from cudrv._sim.machine import Event, Machine
 from cudrv._sim.status import OtherStatus, Refusal, require
-from cudrv._sim.work import Operation, Stream, advance
+from cudrv._sim.work import CapturedPoint, Operation, Stream, advance
 
 _EVENT_FLAGS = 0b111
 _NOT_READY = int(Status.NOT_READY)

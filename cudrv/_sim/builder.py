@@ -1,0 +1,95 @@
+"""Builds an image for the simulator: the CUDA compiler makes PTX, which is translated and compiled for the host.
+
+Signatures, variables, resource use and diagnostics are therefore those of a GPU of compute capability 9.0.
+"""
+
+import os
+import re
+from contextlib import suppress
+
+from cudrv._compile import embedded, pipeline, ptx, staging
+from cudrv._compile.arch import Arch
+from cudrv._compile.model import Binary, Entry, Request
+from cudrv._errors import CompileError
+from cudrv._sim import elf, footprint, missing_returns, toolchain, translate
+from cudrv._sim.image import Image, KernelInfo
+
+_DEVICE = Arch(90)
+_HAS_LINES = r"--?(G|lineinfo|device-debug|generate-line-info)"
+
+
+def build(request: Request) -> Binary:
+    binary, module = _compile(request)
+    variables = {variable.symbol: module.variables[variable.symbol].size for variable in binary.variables.values()}
+    # Two names may be spellings of one kernel.
+    entries = {entry.symbol: (name, entry) for name, entry in binary.kernels.items()}
+    translation = translate.translate(module, list(entries), list(variables))
+    sizes = [
+        (module.functions[symbol], kernel.shared_bytes)
+        for symbol, kernel in zip(entries, translation.kernels, strict=True)
+    ]
+    kernels = [
+        _describe(request, name, entry, module.functions[entry.symbol], kernel, needs)
+        for (name, entry), kernel, needs in zip(
+            entries.values(), translation.kernels, footprint.measure(sizes, elf.parse(binary.image)), strict=True
+        )
+    ]
+    if kernels and all(kernel.refusal for kernel in kernels):
+        raise CompileError(kernels[0].refusal)
+    constant_bytes = sum(variable.size for variable in module.variables.values() if variable.space == "const")
+    executor = toolchain.executor()
+    code = toolchain.library(translation.source, request.label)
+    return binary._replace(image=Image(kernels, variables, constant_bytes, code, executor).encode())
+
+
+def _compile(request: Request) -> tuple[Binary, ptx.Module]:
+    if request.compiler == embedded.PREBUILT:
+        binary = embedded.unpack_binary(request.source)
+        return binary, ptx.read(binary.image.decode(errors="replace"))
+    lines = () if any(re.fullmatch(_HAS_LINES, option) for option in request.options) else ("-lineinfo",)
+    request = request._replace(options=("-D__CUDRV_SIM__=1", *request.options, *lines))
+    try:
+        return pipeline.build(request._replace(options=(missing_returns.REPORT, *request.options)), _DEVICE, None)
+    except CompileError as error:
+        if missing_returns.COMPLAINT not in error.log:
+            raise
+        with suppress(CompileError):  # a constexpr function takes no mark, and other errors should quote none
+            return pipeline.build(missing_returns.mark(request, error.log), _DEVICE, None)
+    return pipeline.build(request, _DEVICE, None)
+
+
+def _describe(
+    request: Request, name: str, entry: Entry, code: ptx.Function, kernel: translate.Kernel, needs: footprint.Footprint
+) -> KernelInfo:
+    sizes = [parameter.size for parameter in code.parameters]
+    layout, end = "", 0
+    for offset, size in zip(kernel.parameter_offsets, sizes, strict=True):
+        layout, end = f"{layout}{offset - end}x{size}s", offset + size
+    pointers = [parameter.position for parameter in entry.signature if parameter.pointer]
+    refusal = _explain(request, name, kernel.refusal) if kernel.refusal else ""
+    return KernelInfo(
+        name, entry.symbol, sizes, layout, pointers, kernel.dynamic_start, kernel.uses_heap, refusal, needs
+    )
+
+
+def _explain(request: Request, kernel: str, refusal: translate.Refusal) -> str:
+    instruction, detail = refusal
+    what = f"{detail}, in the instruction" if detail else "the instruction"
+    return (
+        f"The simulator cannot run {kernel}: it does not support {what} `{instruction.name}`"
+        f"{_show_line(request, instruction.source)}\n"
+        "Run the kernel on a GPU, or give it a plain version under `#ifdef __CUDRV_SIM__`."
+    )
+
+
+def _show_line(request: Request, source: ptx.SourceLine | None) -> str:
+    """The innermost line that is the user's, since the instruction may have been inlined from CUDA's headers."""
+    if source is None:
+        return ". Its PTX has no source lines: embed it with -lineinfo to see where that is."
+    files = {staging.spelling(path): (path, text) for path, text in (*request.headers, (request.label, request.source))}
+    for each in source.chain():
+        # The compiler puts its working directory before a name that is no path.
+        if found := files.get(each.file) or files.get(os.path.basename(each.file)):
+            quoted = "".join(found[1].split("\n")[each.line - 1 : each.line]).strip()
+            return f" at {found[0]}:{each.line}:\n    {quoted}"
+    return f" at {list(source.chain())[-1]}."
