@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import cudrv
-from cudrv import _config
+from cudrv import _config, _lifecycle
 from cudrv._driver import libcuda
 from cudrv._driver.api import Api
 from cudrv._sim import Simulator
@@ -57,7 +57,7 @@ def _restore_settings():
     before = _config.settings()
     yield
     if _config.settings() != before:
-        cudrv.state._configure(before._replace(device=_config.settings().device))
+        _lifecycle.configure(before._replace(device=_config.settings().device))
         _config.install(before)
 
 

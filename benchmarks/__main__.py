@@ -22,7 +22,7 @@ def machine() -> dict[str, object]:
     installed = {(each.name or "").lower().replace("_", "-"): each.version for each in metadata.distributions()}
     return {
         "device": cudrv.device().name,
-        "driver": show_driver(cudrv.state.get_state()._memory.driver.api.version),
+        "driver": show_driver(cudrv.state.get_state()._runtime.memory.driver.api.version),
         "processor": next(
             iter(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())), platform.machine()
         ),

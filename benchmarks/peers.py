@@ -56,7 +56,7 @@ def same(found: Any, expected: Any) -> None:
 
 def synchronize() -> None:
     """Every library's work, since all share the primary context."""
-    cudrv.state.get_state()._memory.driver.synchronize_context()
+    cudrv.state.get_state()._runtime.memory.driver.synchronize_context()
 
 
 def traced(session: Iterator[Round]) -> Iterator[Round]:
@@ -73,10 +73,10 @@ def traced(session: Iterator[Round]) -> Iterator[Round]:
 
 def bare_launch(name: str, grid: int, values: list[Any]) -> tuple[Any, tuple[Any, ...]]:
     """The driver's function, and its first three arguments. The caller keeps the ctypes `values` alive."""
-    memory = cudrv.state.get_state()._memory
+    memory = cudrv.state.get_state()._runtime.memory
     config = abi.LaunchConfig(grid, 1, 1, BLOCK, 1, 1, 0, memory.streams.home.handle)
     parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    function = ours[name]._cache().bound.function.reference
+    function = ours[name]._plan().function.reference
     return memory.driver.launch_unbound, (ctypes.byref(config), function, ctypes.byref(parameters))
 
 

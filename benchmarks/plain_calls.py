@@ -109,7 +109,7 @@ def _row(key, size, n, calls, rounds, targets):
 
 def _bare(x, y, out):
     """One copy each way through pinned memory, with no checks and nothing to look up."""
-    memory = cudrv.state.get_state()._memory
+    memory = cudrv.state.get_state()._runtime.memory
     functions, stream = memory.driver.api.functions, memory.streams.home.handle
     upload, download = functions["cuMemcpyHtoDAsync_v2"], functions["cuMemcpyDtoHAsync_v2"]
     block, staged, nbytes = cudrv.empty(3 * x.size, np.float32), memory.driver.host_malloc(3 * x.nbytes), x.nbytes

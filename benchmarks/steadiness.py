@@ -91,7 +91,7 @@ def size_classes(allocations=5000):
     with limited(cudrv.device().total_memory) as state, state:
         for _ in range(allocations):
             array = alive[rng.randrange(32)] = cudrv.empty(int(2 ** rng.uniform(12, 26)), np.uint8)
-            waste = max(waste, (array._buffer.size - 4096) / array.nbytes - 1)
+            waste = max(waste, (array._view.buffer.size - 4096) / array.nbytes - 1)
         hits = cudrv.stats().nursery_hits
     return {"hits, per cent": 100 * hits / allocations, "worst waste above a chunk, per cent": round(100 * waste, 1)}
 

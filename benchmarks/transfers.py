@@ -185,7 +185,7 @@ def _(hands):
 @contextmanager
 def _pinned():
     """Copies of a gibibyte between pinned memory and the device, each half on a stream of its own if asked."""
-    driver = cudrv.state.get_state()._memory.driver
+    driver = cudrv.state.get_state()._runtime.memory.driver
     host, ptr, streams = driver.host_malloc(GIB), driver.malloc(GIB), [driver.create_stream() for _ in range(2)]
     view = bytes_at(host, GIB).view(np.float32)
     view[:] = data()
@@ -252,9 +252,10 @@ def _sweeping(update, finish, holding):
 def limited(nbytes):
     """A state of its own, so that the limit binds no other contender."""
     state = State()
-    state._memory.set_limit(nbytes)
+    memory = state._runtime.memory
+    memory.lock.run(memory.set_limit, nbytes)
     yield state
-    assert state._memory.counters()["peak_bytes"] <= nbytes
+    assert state._runtime.memory.counters()["peak_bytes"] <= nbytes
     state.close()
 
 

@@ -9,18 +9,19 @@ Only what defines a kernel is imported at once. The rest follows on first need, 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from cudrv._errors import CompileError, CudaError, Error, LayoutWarning, NoDeviceError, OutOfMemoryError
-from cudrv._launch import boot as _boot
-from cudrv._launch.kernel import Kernel, Module, kernel, module
+from cudrv._errors import CompileError, CudaError, Error, NoDeviceError, OutOfMemoryError
+from cudrv._launch.kernel import Kernel
+from cudrv._launch.module import Module, kernel, module
 from cudrv._version import __version__
 
 if TYPE_CHECKING:
     from cudrv import nursery, remote, state, table
-    from cudrv._api.holds import free, modify, peek, run, use
+    from cudrv._api.holds import free, peek, run, use
+    from cudrv._api.modify import modify
     from cudrv._api.runtime import configure, device, reclaim, stats
     from cudrv._api.streams import Stream, synchronize, timer
     from cudrv._api.tracing import memory_summary, tracing
-    from cudrv._array import DeviceArray, asarray, empty, zeros
+    from cudrv._array.device_array import DeviceArray, asarray, empty, zeros
     from cudrv._graph import capture
     from cudrv._marshal.promises import packed, readonly, writeonly
 
@@ -30,7 +31,6 @@ __all__ = [
     "DeviceArray",
     "Error",
     "Kernel",
-    "LayoutWarning",
     "Module",
     "NoDeviceError",
     "OutOfMemoryError",
@@ -64,17 +64,24 @@ __all__ = [
     "zeros",
 ]
 
-_LATE = ("_api.holds", "_api.runtime", "_api.streams", "_api.tracing", "_array", "_graph", "_marshal.promises")
+_LATE = (
+    "_api.holds",
+    "_api.modify",
+    "_api.runtime",
+    "_api.streams",
+    "_api.tracing",
+    "_array.device_array",
+    "_graph",
+    "_marshal.promises",
+)
 
 
 def _import_the_rest() -> None:
     for late in _LATE:
         found = vars(_import_module(f"cudrv.{late}"))
-        globals().update({name: found[name] for name in __all__ if name in found and name not in globals()})
+        globals().update({name: found[name] for name in __all__ if getattr(found.get(name), "__name__", None) == name})
     globals().pop("__getattr__", None)  # Python looks attributes up faster without one
 
-
-_boot.import_the_rest = _import_the_rest
 
 if not TYPE_CHECKING:
 

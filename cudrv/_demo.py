@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from cudrv._api.holds import run
 from cudrv._api.streams import synchronize
-from cudrv._launch.kernel import kernel
+from cudrv._launch.module import kernel
 
 Plate = NDArray[np.float32]
 

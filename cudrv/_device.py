@@ -3,7 +3,10 @@
 from typing import NamedTuple
 
 from cudrv._driver.abi import DeviceAttribute as Attribute
+from cudrv._driver.abi import Status
 from cudrv._driver.api import Api, no_device
+from cudrv._driver.driver import Driver
+from cudrv._errors import CudaError, OutOfMemoryError
 
 
 class Device(NamedTuple):
@@ -50,17 +53,32 @@ def describe(api: Api, ordinal: int) -> Device:
     )
 
 
-def select(api: Api, ordinal: int | None) -> Device:
-    """The device asked for, or else Accelerate's selectBestDevice: the newest, then the fastest, then the first.
+def candidates(api: Api, ordinal: int | None) -> list[Device]:
+    """The device asked for, or else all in the order of Accelerate's selectBestDevice: newest, fastest, first.
 
     Devices of equal capability have equal cores per multiprocessor, so that factor is left out.
     """
     count = api.device_count()
     if not count:
         raise no_device("the driver found none", "Check nvidia-smi and CUDA_VISIBLE_DEVICES")
-    if ordinal is None:
-        devices = [describe(api, each) for each in range(count)]
-        return max(devices, key=lambda device: (device.compute_capability, device.multiprocessors * device.clock_khz))
-    if ordinal >= count:
+    if ordinal is not None and ordinal >= count:
         raise no_device(f"there is no device {ordinal}", f"Choose one from 0 to {count - 1}")
-    return describe(api, ordinal)
+    devices = [describe(api, each) for each in (range(count) if ordinal is None else [ordinal])]
+    return sorted(devices, key=_rank, reverse=True)
+
+
+def _rank(device: Device) -> tuple[tuple[int, int], int]:
+    return device.compute_capability, device.multiprocessors * device.clock_khz
+
+
+def open_first(api: Api, devices: list[Device]) -> tuple[Device, Driver]:
+    """The first device that gives us a context. One that another process has to itself, or has filled, does not."""
+    for device in devices:
+        try:
+            return device, Driver(api, device.ordinal)
+        except (CudaError, OutOfMemoryError) as error:
+            if isinstance(error, CudaError) and error.code != Status.DEVICE_UNAVAILABLE:
+                raise
+            refusal = str(error).partition(". ")[0].rstrip(".")
+    which = "every device is" if len(devices) > 1 else f"device {devices[0].ordinal} is"
+    raise no_device(f"{which} busy ({refusal})", "See in nvidia-smi who is using it")

@@ -1,4 +1,4 @@
-"""Every exception and warning that cudrv defines. Each message names the cause and what to do."""
+"""Every exception that cudrv defines. Each message names the cause and what to do."""
 
 
 class Error(Exception):
@@ -38,9 +38,3 @@ class CompileError(Error):
     def __init__(self, message: str, log: str = "") -> None:
         super().__init__(message)
         self.log = log
-
-
-class LayoutWarning(UserWarning):
-    """An array of two or more dimensions was packed into C order for a kernel."""
-
-    __module__ = "cudrv"

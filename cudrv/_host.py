@@ -95,6 +95,10 @@ def chain_of(array: Array) -> list[Array]:
     return chain
 
 
+def owner_of(array: Array) -> Array:
+    return chain_of(array)[-1]
+
+
 def bytes_at(address: int, nbytes: int) -> Array:
     """Writeable bytes at an address. The caller keeps that memory alive."""
     return np.frombuffer(_MEMORY, np.uint8, nbytes, address - _ORIGIN)

@@ -6,22 +6,24 @@ The state's lock guards loading and unloading; a build is waited for without it.
 
 import functools
 import weakref
-from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 from cudrv import _trace
 from cudrv._compile.arch import show_driver
 from cudrv._compile.builds import Build
 from cudrv._compile.model import Binary, Entry, Target
 from cudrv._compile.program import Program, waiting
-from cudrv._driver.abi import FunctionAttribute, Status, handle_reference
+from cudrv._driver.abi import FunctionAttribute, Status
 from cudrv._driver.driver import Driver
 from cudrv._errors import CompileError, CudaError
-from cudrv._streams import Away, Streams, Timeline
+from cudrv._locks import may_wait
+from cudrv._residency.lock import reentered
+from cudrv._residency.residency import Residency
+from cudrv._signals import tolerating
+from cudrv._streams.order import History
+from cudrv._streams.timeline import Timeline
 
-T = TypeVar("T")
-
+_DROPS_BEFORE_DRAINING = 16
 _UNLOADABLE = (Status.INVALID_IMAGE, Status.NO_BINARY_FOR_GPU, Status.UNSUPPORTED_PTX_VERSION)
 
 
@@ -44,7 +46,6 @@ class Attributes(NamedTuple):
 class Function:
     def __init__(self, driver: Driver, handle: int, entry: Entry) -> None:
         self.handle = handle
-        self.reference = handle_reference(handle)
         self.signature = entry.signature
         self.grid_of_clusters = entry.grid_of_clusters
         self.attributes = Attributes(
@@ -60,16 +61,18 @@ class Function:
 class Loaded:
     """A module on the device. Its variables, taken together, are one `Used` memory."""
 
-    def __init__(self, handle: int, binary: Binary) -> None:
+    def __init__(self, handle: int, binary: Binary, home: Timeline) -> None:
         self.handle = handle
         self.binary = binary
         self.functions: dict[str, Function] = {}
         self.ptr = self.written_at = self.read_at = 0  # its variables are found by absolute address
-        self.away: Away | None = None
-
-    def uses(self) -> "tuple[tuple[Loaded, bool], ...]":
-        """What a launch does to the variables, if there are any: it reads them, and may write them."""
-        return ((self, self.binary.stateful),) if self.binary.variables or self.binary.stateful else ()
+        self.timeline = home
+        self.others: History | None = None
+        self.readable_on: Timeline | None = None
+        self.writable_on: Timeline | None = None
+        # Unpickled copies of one module take turns in it: these are the one whose turn it is, and where each starts.
+        self.tenant: weakref.ref[Any] | None = None
+        self.initial_values: dict[str, bytes] = {}
 
 
 class KernelEntry:
@@ -78,63 +81,45 @@ class KernelEntry:
         self.build = build  # kept after loading, so that others with the same source share it
         self.loaded: Loaded | None = None
 
-    @property
-    def status(self) -> Build | Loaded:
-        return self.loaded or self.build
-
-
-class Host(Protocol):
-    """What the table needs of the memory side."""
-
-    streams: Streams
-
-    def exclusively(self, action: Callable[[], T], /) -> T: ...
-
-    def making_room(self, create: Callable[[], T], /) -> T: ...
-
-    def after(self, tasks: list[tuple[Timeline, int]], action: Callable[[], object], /) -> None: ...
+    def binary(self) -> Binary:
+        if not (self.build.done() or may_wait()):  # a finalizer in the very thread that is building it, perhaps
+            raise reentered()
+        return self.build.wait()
 
 
 class KernelTable:
-    def __init__(self, target: Target, host: Host) -> None:
+    def __init__(self, target: Target, memory: Residency) -> None:
         self.target = target
-        self._host = host
-        self._driver = host.streams.driver
+        self._memory, self._driver = memory, memory.driver
         self._entries: dict[weakref.ref[object], KernelEntry] = {}
-        self._dead: deque[weakref.ref[object]] = deque()
 
     def __len__(self) -> int:
-        self._host.exclusively(self.sweep)
+        self._memory.refresh()
         return len(self._entries)
 
     def start_waiting(self) -> None:
-        while True:
-            try:
-                holder, program = waiting.popitem()
-            except KeyError:
-                return
-            self.entry(holder, program)
+        while waiting:
+            with tolerating(KeyError):  # another thread was quicker
+                self.entry(*waiting.popitem())
 
     def entry(self, holder: object, program: Program) -> KernelEntry:
         """`holder`'s entry. The first request starts its build."""
-        entry = self._entries.get(weakref.ref(holder))
-        if entry is None:
-            entry = KernelEntry(", ".join(program.names), program.start(self.target))
-            entry = self._entries.setdefault(weakref.ref(holder, self._dead.append), entry)
-            if len(self._dead) > 16:  # definitions that are never launched must not pile up
-                self._host.exclusively(self.sweep)
+        if (entry := self._entries.get(key := weakref.ref(holder))) is None:
+            self._memory.deferred.when_dropped(holder, functools.partial(self._drop, key))
+            entry = self._entries.setdefault(key, KernelEntry(", ".join(program.names), program.start(self.target)))
+            if len(self._memory.table.queue) > _DROPS_BEFORE_DRAINING and may_wait():
+                self._memory.refresh()  # definitions that are never launched must not pile up
         return entry
 
     def load(self, entry: KernelEntry) -> Loaded:
         if entry.loaded is not None:
             return entry.loaded
-        binary = entry.build.wait()
-        return self._host.exclusively(lambda: entry.loaded or self._load(entry, binary))
+        binary = entry.binary()
+        return self._memory.lock.run(lambda: entry.loaded or self._load(entry, binary))
 
     def _load(self, entry: KernelEntry, binary: Binary) -> Loaded:
-        self.sweep()
         try:
-            handle = self._host.making_room(lambda: self._driver.load_module(binary.image))
+            handle = self._memory.lru.retry(lambda: self._driver.load_module(binary.image))
         except CudaError as error:
             if error.code not in _UNLOADABLE:
                 raise
@@ -142,7 +127,7 @@ class KernelTable:
                 f"The driver (CUDA {show_driver(self._driver.api.version)}) cannot load the code built for "
                 f"{entry.name}: {error} Update the driver, or build with a compiler that is no newer than it."
             ) from None
-        entry.loaded = Loaded(handle, binary)
+        entry.loaded = Loaded(handle, binary, self._memory.streams.home)
         self._driver.prints |= binary.prints
         if _trace.on:
             _trace.emit("module/load", name=entry.name)
@@ -154,18 +139,13 @@ class KernelTable:
             return Function(self._driver, self._driver.function(loaded.handle, entry.symbol), entry)
 
         if name not in loaded.functions:  # the driver loads code lazily, so this too takes memory
-            loaded.functions.setdefault(name, self._host.exclusively(lambda: self._host.making_room(find)))
+            loaded.functions.setdefault(name, self._memory.lock.run(self._memory.lru.retry, find))
         return loaded.functions[name]
 
-    def sweep(self) -> None:
-        """Drop the entries whose holders have died. The caller holds the state's lock."""
-        while self._dead:
-            entry = self._entries.pop(self._dead.popleft(), None)
-            if entry is not None and entry.loaded is not None:
-                if tasks := self._host.streams.unfinished():
-                    self._host.after(tasks, functools.partial(self._unload, entry))
-                else:
-                    self._unload(entry)
+    def _drop(self, key: weakref.ref[object]) -> None:
+        if (entry := self._entries.get(key)) is not None and entry.loaded is not None:
+            self._memory.deferred.after(self._memory.streams.unfinished(), functools.partial(self._unload, entry))
+        self._entries.pop(key, None)
 
     def _unload(self, entry: KernelEntry) -> None:
         loaded, entry.loaded = entry.loaded, None

@@ -1,15 +1,7 @@
-"""What kind of process this is, and whether it is ending. `multiprocessing` is never imported for this."""
+"""What kind of process this is. `multiprocessing` is never imported for this."""
 
 import sys
 from collections.abc import Callable
-
-hook_has_run = False  # cudrv's exit hook
-
-
-def is_ending() -> bool:
-    """Is it too late for an exit hook?"""
-    util = sys.modules.get("multiprocessing.util")
-    return hook_has_run or (util is not None and util.is_exiting())
 
 
 def in_worker() -> bool:

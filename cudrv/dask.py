@@ -20,7 +20,7 @@ try:
 except ImportError as error:
     raise ImportError("cudrv.dask needs Dask's distributed scheduler. Run: pip install 'dask[distributed]'") from error
 
-from cudrv import _config, _device, state
+from cudrv import _config, _device, _lifecycle, _runtime, state
 from cudrv._api.runtime import configure
 from cudrv._config import DeviceChoice, Limit
 from cudrv._driver.api import Api
@@ -112,8 +112,8 @@ def _change_limit(change: Callable[[], None]) -> None:
 
 def _restore(own: _config.Settings) -> None:
     now = _config.settings()
-    device = own.device if state._started() is None else now.device  # a started one cannot change
-    state._configure(now._replace(device=device, memory_limit=own.memory_limit))
+    device = own.device if state.started() is None else now.device  # a started one cannot change
+    _lifecycle.configure(now._replace(device=device, memory_limit=own.memory_limit))
 
 
 class DevicePlugin(WorkerPlugin):
@@ -159,12 +159,12 @@ class DevicePlugin(WorkerPlugin):
         """The devices that this worker may take, by UUID."""
         wanted = self._devices or [configured]
         simulated = configured.simulated or any(device.simulated for device in wanted)
-        api = Api(state._library(simulated))
-        named = [_device.select(api, device.ordinal).ordinal for device in wanted]  # raises for a missing one
+        api = Api(_runtime.load_library(simulated))
+        named = [_device.candidates(api, device.ordinal)[0].ordinal for device in wanted]  # raises for a missing one
         ordinals = list(range(api.device_count())) if any(device.ordinal is None for device in wanted) else named
         candidates = [DeviceChoice(simulated, ordinal) for ordinal in ordinals]
-        if (started := state._started()) is not None:
-            if (in_use := DeviceChoice(started._simulated, started.device.ordinal)) not in candidates:
+        if (started := state.started()) is not None:
+            if (in_use := DeviceChoice(started.simulated, started.device.ordinal)) not in candidates:
                 raise Error(
                     f"This worker has used device {in_use} already, and cannot change to another. Add it to "
                     "`devices`, or call client.restart() before registering the plugin."

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from cudrv._compile import embedded, program
 
 if TYPE_CHECKING:
-    from cudrv._launch.kernel import Module
+    from cudrv._launch.module import Module
 
 __all__ = ["write"]
 
@@ -77,6 +77,6 @@ def _replace(path: str, text: str) -> None:
 
 def _load(version: int, data: dict[str, Any]) -> "Module":
     """Every generated module calls this, so its name and arguments are fixed."""
-    from cudrv._launch.kernel import Module
+    from cudrv._launch.module import Module
 
     return Module(embedded.load(version, data))

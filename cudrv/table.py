@@ -1,33 +1,28 @@
-"""Which device block belongs to which host array (Accelerate's Remote.Table).
+"""Device blocks for NumPy arrays (Accelerate's Remote.Table).
 
-Invariants: every block that the table has allocated is in `_blocks`, and in exactly one entry or in the
-nursery. An unmanaged pointer is in neither `_blocks` nor the nursery. Updates are ordered so that an
-interrupt can only mislay a block, never hand it out twice, and `_recover` finds mislaid ones.
-
-One re-entrant lock guards it all. Finalizers only enqueue, and do not keep the table alive. The runtime's
-LRU layer shares the lock, and builds on the underscored operations, which work on entries, not arrays.
+A `MemoryTable` turns an array into an entry, and calls `cudrv._table.Table`, where the steps and their invariants
+are. One re-entrant lock guards a table that stands alone. Finalizers only enqueue, and do not keep it alive.
 """
 
 import functools
 import gc
 import itertools
-import sys
 import threading
 import weakref
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from cudrv import _config, _trace
-from cudrv._host import Array, address_of, chain_of
+from cudrv._host import Array, address_of, owner_of
+from cudrv._table import Entry, Table, next_key
 from cudrv._trace import sinks
-from cudrv.nursery import Nursery
 from cudrv.remote import RemoteMemory
 
 __all__ = ["MemoryTable", "StableArray", "make_stable_array", "make_weak_array_data"]
+
+T = TypeVar("T")
 
 
 class StableArray(NamedTuple):
@@ -48,7 +43,7 @@ _names: dict[int, tuple[int, "weakref.ref[Array]"]] = {}  # by the owner's id
 def _owner_of(array: Array) -> Array:
     if not isinstance(array, np.ndarray):
         raise TypeError(f"The memory table is keyed by NumPy arrays, not by {type(array).__name__}.")
-    return chain_of(array)[-1]
+    return owner_of(array)
 
 
 def make_stable_array(array: Array) -> StableArray:
@@ -70,29 +65,13 @@ def make_weak_array_data(array: Array, finalizer: Callable[[], object] | None = 
     return weakref.ref(owner)
 
 
-class _RemoteArray(weakref.ref[Any]):
-    """An entry: a weak reference to the host side, and the block that goes with it."""
+class ArrayEntry(Entry):
+    """An entry that the user made by hand. Nothing is ever copied to or from its block."""
 
-    __slots__ = ("key", "managed", "nbytes", "ptr", "size")
-    __hash__ = object.__hash__
-    __eq__ = object.__eq__
+    __slots__ = ("dtype", "name")
 
-    key: Hashable
-    nbytes: int  # as asked for
-    size: int  # as rounded
-    ptr: int
-    managed: bool
-
-
-def _size_class(size: int, chunk: int) -> int:
-    """Four classes to each doubling: sizes that vary still meet in the nursery, and under 25% is wasted."""
-    step = chunk << max((size // chunk - 1).bit_length() - 3, 0)
-    return -(-size // step) * step
-
-
-def _give_back(release: Callable[[int], object], blocks: dict[int, int]) -> None:
-    while blocks:
-        release(blocks.popitem()[0])
+    name: StableArray
+    dtype: np.dtype[Any]
 
 
 class MemoryTable:
@@ -103,83 +82,81 @@ class MemoryTable:
     """
 
     def __init__(self, remote: RemoteMemory, release: Callable[[int], object] | None = None) -> None:
-        self._remote = remote
-        self._release = release or remote.free
-        self._chunk = remote.chunk_size
-        self._lock = threading.RLock()
-        self._entries: dict[Hashable, _RemoteArray] = {}
-        self._dtypes: dict[Hashable, np.dtype[Any]] = {}
-        self._blocks: dict[int, int] = {}
-        self._dead: deque[_RemoteArray] = deque()
-        this = weakref.proxy(self)  # no cycle, so that a dropped table lets go at once
-        self._nursery = Nursery(lambda ptr: this._release_block(ptr))
-        self._nursery._finalizer.detach()  # the table's covers its blocks too
-        self._nursery_bound = remote.total_memory() // 4
-        self._limit = sys.maxsize
-        self._collect: Callable[[], object] = gc.collect
-        self._class_of = functools.lru_cache(4096)(lambda nbytes: _size_class(this._round(nbytes), this._chunk))
-        self._live_bytes = self._held_bytes = self._peak_bytes = 0  # held is live plus nursery
-        self._driver_allocs = self._nursery_hits = 0
-        self._finalizer = weakref.finalize(self, _give_back, self._release, self._blocks)
-        self._finalizer.atexit = False
         sinks.apply(_config.settings())
-        if _trace.on:
-            _trace.emit("initialise memory table")
+        self._table = Table(remote, release or remote.free)
+        self._lock = threading.RLock()
 
-    @contextmanager
-    def _tidy(self) -> Iterator[None]:
-        """Run pending finalizers before an operation, and recover after a failed one."""
-        try:
-            self._finalise()
-            yield
-        except GeneratorExit:  # abandoned by an interrupt, and closed later without the lock
-            raise
-        except BaseException:
-            self._recover()
-            raise
+    def _operation(self, action: Callable[[], T]) -> T:
+        """Run pending finalizers before `action`, and recover if it fails."""
+        with self._lock:
+            try:
+                self._table.drain()
+                return action()
+            except BaseException:
+                self._table.recover()
+                raise
+
+    def _entry(self, name: StableArray) -> ArrayEntry | None:
+        entries = self._table.lookup(name.address, name.address + 1)
+        return next((entry for entry in entries if type(entry) is ArrayEntry and entry.name == name), None)
+
+    def _insert(self, array: Array, nbytes: int, give_pointer: Callable[[Entry], object]) -> int | None:
+        entry = ArrayEntry(_owner_of(array), self._table.enqueue)
+        entry.name = name = make_stable_array(array)
+        entry.key, entry.dtype, entry.nbytes = next_key(), array.dtype, nbytes
+        entry.address, entry.end = name.address, name.address + max(name.nbytes, 1)
+        give_pointer(entry)
+        if entry.key not in self._table.entries:
+            return None
+        self._table.index.add(entry)
+        return entry.ptr
+
+    def _lookup(self, array: Array) -> int | None:
+        entry = self._entry(name := make_stable_array(array))
+        if _trace.on:
+            _trace.emit("lookup/not found" if entry is None else "lookup/found", key=str(name))
+        if entry is not None and entry.dtype != array.dtype:
+            raise TypeError(f"lookup: this memory was entered as {entry.dtype}, but the array is {array.dtype}.")
+        return None if entry is None else entry.ptr
+
+    def _malloc(self, array: Array, n: int | None) -> int | None:
+        known = self._entry(make_stable_array(array))
+        if n is not None and n < 0:
+            raise ValueError(f"malloc: the number of elements is negative ({n}).")
+        nbytes = array.nbytes if n is None else n * array.itemsize
+        if known is None:
+            if ptr := self._insert(array, nbytes, self._table.malloc):
+                self._table.wait_for(ptr)  # its new owner knows nothing of earlier work on it
+            return ptr
+        if known.nbytes < nbytes:
+            raise ValueError(f"malloc: this array has a block of {known.nbytes} bytes. Free it first.")
+        return self._lookup(array)
+
+    def _insert_unmanaged(self, array: Array, ptr: int) -> None:
+        if self._entry(make_stable_array(array)) is not None:
+            raise ValueError("insert_unmanaged: this array has an entry already. Free it first.")
+        self._insert(array, array.nbytes, lambda entry: self._table.insert_unmanaged(entry, ptr))
+
+    def _free(self, name: StableArray) -> None:
+        if (entry := self._entry(name)) is not None:
+            self._table.remove(entry)
+        elif _trace.on:
+            _trace.emit("free/already-removed", key=str(name))
 
     def lookup(self, array: Array) -> int | None:
         """The pointer that goes with `array`, valid while the array lives and is not freed; or None."""
-        key = make_stable_array(array)
-        with self._lock, self._tidy():
-            entry = self._entries.get(key)
-            dtype = self._dtypes.get(key)
-        if _trace.on:
-            _trace.emit("lookup/not found" if entry is None else "lookup/found", key=str(key))
-        if entry is not None and dtype != array.dtype:
-            raise TypeError(f"lookup: this memory was entered as {dtype}, but the array is {array.dtype}.")
-        return None if entry is None else entry.ptr
+        return self._operation(lambda: self._lookup(array))
 
     def malloc(self, array: Array, n: int | None = None) -> int | None:
         """Allocate a block of `n` elements (by default all) for `array`. None means out of memory.
 
         Nothing is copied. An array that has a large enough block already keeps it; no elements get pointer 0.
         """
-        with self._lock, self._tidy():
-            entry = self._new_entry(array)
-            if n is not None:
-                if n < 0:
-                    raise ValueError(f"malloc: the number of elements is negative ({n}).")
-                entry.nbytes = n * array.itemsize
-            known = self._entries.get(entry.key)
-            if known is None:
-                self._dtypes[entry.key] = array.dtype
-                if self._malloc(entry):
-                    return entry.ptr
-                del self._dtypes[entry.key]
-                return None
-            if known.nbytes < entry.nbytes:
-                raise ValueError(f"malloc: this array has a block of {known.nbytes} bytes. Free it first.")
-            return self.lookup(array)
+        return self._operation(lambda: self._malloc(array, n))
 
     def insert_unmanaged(self, array: Array, ptr: int) -> None:
         """Associate `array` with memory that is somebody else's: it is never reused or freed."""
-        with self._lock, self._tidy():
-            entry = self._new_entry(array)
-            if entry.key in self._entries:
-                raise ValueError("insert_unmanaged: this array has an entry already. Free it first.")
-            self._dtypes[entry.key] = array.dtype
-            self._insert_unmanaged(entry, int(ptr))
+        self._operation(lambda: self._insert_unmanaged(array, int(ptr)))
 
     def free(self, array: Array) -> None:
         """Remove `array`'s entry, if any. Its block goes to the nursery, so no work may still need it."""
@@ -187,158 +164,17 @@ class MemoryTable:
 
     def free_stable(self, key: StableArray) -> None:
         """`free`, by name."""
-        with self._lock, self._tidy():
-            if (entry := self._entries.get(key)) is not None:
-                self._free(entry)
-                del self._dtypes[key]
-            elif _trace.on:
-                _trace.emit("free/already-removed", key=str(key))
+        self._operation(lambda: self._free(key))
 
     def clean(self) -> None:
         """Collect garbage, and move the blocks of dead arrays to the nursery."""
-        with self._lock, self._tidy():
-            self._clean(gc.collect)
+        self._operation(lambda: self._table.clean(gc.collect))
 
     def purge(self) -> None:
         """Give the nursery's blocks back to the device."""
-        with self._lock, self._tidy(), self._management("purge"):
-            self._nursery.cleanup()
+        self._operation(self._table.purge)
 
     def reclaim(self) -> None:
         """`clean`, then `purge`."""
         self.clean()
         self.purge()
-
-    # Entries. The caller holds the lock, and calls `_recover` after any exception.
-
-    def _new_entry(self, array: Array) -> _RemoteArray:
-        entry = _RemoteArray(_owner_of(array), self._dead.append)
-        entry.key, entry.nbytes = make_stable_array(array), array.nbytes
-        return entry
-
-    def _round(self, nbytes: int) -> int:
-        return -(-nbytes // self._chunk) * self._chunk
-
-    def _malloc(self, entry: _RemoteArray, exact: bool = False) -> bool:
-        """Give `entry` a block of its size class or, if `exact`, of whole chunks; and insert it."""
-        size = self._round(entry.nbytes) if exact else self._class_of(entry.nbytes)
-        ptr = self._nursery.lookup(size) if size else 0
-        if ptr is None:
-            if (ptr := self._ladder(size, self._round(entry.nbytes))) is None:
-                return False
-            size = self._blocks[ptr]
-        elif size:
-            self._nursery_hits += 1
-            if _trace.on:
-                _trace.emit("malloc/nursery", size=size)
-        entry.ptr = ptr
-        entry.size = size
-        entry.managed = True
-        self._entries[entry.key] = entry
-        self._live_bytes += size
-        if _trace.on:
-            _trace.emit("insert", key=_show(entry.key), size=size)
-        return True
-
-    def _ladder(self, size: int, least: int) -> int | None:
-        """The steps after a miss in the nursery. Once memory is short, a block of `least` bytes will do."""
-        if (ptr := self._new_block(size)) is not None:
-            return ptr
-        _report_failure("cleaning", size)
-        self._clean(self._collect)
-        for acceptable in (size, least):
-            if (ptr := self._nursery.lookup(acceptable)) is not None:
-                self._nursery_hits += 1
-                if _trace.on:
-                    _trace.emit("malloc/nursery", size=acceptable)
-                return ptr
-        _report_failure("purging", size)
-        self.purge()
-        for acceptable in dict.fromkeys((size, least)):
-            if (ptr := self._new_block(acceptable)) is not None:
-                return ptr
-        _report_failure("non-recoverable", size)
-        return None
-
-    def _new_block(self, size: int) -> int | None:
-        if self._held_bytes + size > self._limit or (ptr := self._remote.malloc(size)) is None:
-            return None
-        self._blocks[ptr] = size
-        self._held_bytes += size
-        self._driver_allocs += 1
-        self._peak_bytes = max(self._peak_bytes, self._held_bytes)
-        if _trace.on:
-            _trace.emit("malloc/new", size=size)
-        return ptr
-
-    def _release_block(self, ptr: int) -> None:
-        size = self._blocks[ptr]
-        del self._blocks[ptr]  # first: a leak is better than a double free
-        self._held_bytes -= size
-        self._release(ptr)
-        if _trace.on:
-            _trace.emit("nursery/release", size=size)
-
-    def _insert_unmanaged(self, entry: _RemoteArray, ptr: int) -> None:
-        entry.ptr, entry.size, entry.managed = ptr, 0, False
-        self._entries[entry.key] = entry
-        if _trace.on:
-            _trace.emit("insertUnmanaged", key=_show(entry.key))
-
-    def _free(self, entry: _RemoteArray) -> None:
-        ptr, size = entry.ptr, entry.size
-        del self._entries[entry.key]
-        entry.ptr = entry.size = 0
-        self._live_bytes -= size
-        if _trace.on:
-            _trace.emit("free/evict", key=_show(entry.key), size=size)
-        if entry.managed and size:
-            self._nursery.insert(size, ptr)
-            if self._held_bytes - self._live_bytes > self._nursery_bound:
-                # Sizes that are no longer used must not crowd out the one that is.
-                self._nursery._trim(self._nursery_bound, wanted=size if size <= self._nursery_bound else 0)
-
-    def _finalise(self) -> None:
-        while self._dead:
-            entry = self._dead[0]
-            if self._entries.get(entry.key) is entry:
-                if _trace.on:
-                    _trace.emit("finalise", key=_show(entry.key))
-                self._free(entry)
-            self._dtypes.pop(entry.key, None)
-            self._dead.popleft()
-
-    def _clean(self, collect: Callable[[], object]) -> None:
-        with self._management("clean"):
-            collect()
-            self._finalise()
-
-    def _recover(self) -> None:
-        """Put any block that an interrupted update mislaid into the nursery."""
-        found = {ptr for _, ptr in self._nursery._contents()}
-        if self._live_bytes + sum(self._blocks[ptr] for ptr in found) != self._held_bytes:
-            found.update(entry.ptr for entry in self._entries.values() if entry.managed)
-            for ptr in self._blocks.keys() - found:
-                self._nursery.insert(self._blocks[ptr], ptr)
-
-    @contextmanager
-    def _management(self, step: str) -> Iterator[None]:
-        held, live = self._held_bytes, self._live_bytes
-        yield
-        if _trace.on:
-            _trace.emit(
-                step,
-                freed=held - self._held_bytes,
-                stashed=live - self._live_bytes,
-                remaining=min(self._remote.available_memory(), self._limit - self._held_bytes),
-                total=min(self._remote.total_memory(), self._limit),
-            )
-
-
-def _show(key: Hashable) -> int | str:
-    return key if isinstance(key, int) else str(key)
-
-
-def _report_failure(next_step: str, size: int) -> None:
-    if _trace.on:
-        _trace.emit(f"malloc/remote-malloc-failed ({next_step})", size=size)

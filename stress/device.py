@@ -33,8 +33,18 @@ def dispose_of(state):
     try:
         state.close()
     except Exception:
-        state._memory.driver.abandon()
+        state._runtime.memory.driver.abandon()
         state.close()
+
+
+def memory_of(state):
+    return state._runtime.memory
+
+
+def set_limit(state, limit):
+    """For this state alone, which `configure` cannot do."""
+    memory = memory_of(state)
+    memory.lock.run(memory.set_limit, limit)
 
 
 class Meter:

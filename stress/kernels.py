@@ -73,6 +73,10 @@ def module():
     return built
 
 
+def _code_of(array):
+    return np.dtype(array.dtype.removeprefix("torch.") if isinstance(array.dtype, str) else array.dtype).str[1:]
+
+
 def _threads():
     return 2 if on_simulator() else 256
 
@@ -80,15 +84,15 @@ def _threads():
 def launch(effect, x, y, salt, stream=None, linger=False):
     """`effect` is one of EFFECTS. The arrays are of any kind that cudrv takes."""
     kernel, flag = _CALLS[effect]
-    name, nx, ny = _name(kernel, x.dtype.str[1:], y.dtype.str[1:]), x.size, y.size
+    name, nx, ny = _name(kernel, _code_of(x), _code_of(y)), x.size, y.size
     x, y = (cudrv.packed(array) if len(array.shape) > 1 else array for array in (x, y))
     x, y = cudrv.readonly(x) if effect == "readonly" else x, cudrv.writeonly(y) if effect == "writeonly" else y
     module()[name].configure(1, _threads(), stream=stream)(x, nx, y, ny, flag, salt, LINGER_CYCLES * linger)
 
 
-def poke(array, salt, stream=None):
-    """Write a DeviceArray through its `ptr`."""
-    module()["poke"].configure(1, _threads(), stream=stream, uses=[array])(array.ptr, array.nbytes, salt)
+def poke(array, ptr, salt, stream, named):
+    """Write a DeviceArray through its `ptr`, whether or not it is `named` in `uses`."""
+    module()["poke"].configure(1, _threads(), stream=stream, uses=[array] * named)(ptr, array.nbytes, salt)
 
 
 _CALLS = {"update": ("blend", 3), "both": ("stir", 1), "writeonly": ("blend", 0), "readonly": ("stir", 0)}

@@ -10,7 +10,8 @@ from collections import Counter, deque
 import hypothesis
 from hypothesis import HealthCheck, Phase, stateful
 
-from cudrv import _trace, _transfer
+from cudrv import _trace
+from cudrv._transfer import routes
 
 _TRACE_LINES = 120
 _WAITS = {"_release_block": "wait/before freeing a block", "settle": "wait/for a page-locked copy"}
@@ -30,7 +31,7 @@ def count_event(kind, fields, *_):
     if kind == "evict":
         kind = f"evict/{fields['reason']}"
     elif kind in ("upload", "download"):
-        large = sum(fields["sizes"]) > _transfer.SMALL_BYTES
+        large = sum(fields["sizes"]) > routes.SMALL_BYTES
         kind += "/page-locked" if fields["direct"] else "/ring" if large else "/small"
     elif kind == "stream/wait":  # the event does not say what for
         callers = {frame.f_code.co_name for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), 8)}
@@ -78,6 +79,16 @@ class Machine(stateful.RuleBasedStateMachine):
             for line in self.evidence():
                 error.add_note(line)
             raise
+
+    def repeat(self, program):
+        """A step is left out if what it needs, such as an earlier step's loan, did not come about this time."""
+        try:
+            for name, arguments in program:
+                rule = getattr(getattr(type(self), name), "hypothesis_stateful_rule", None)
+                if rule is None or all(holds(self) for holds in rule.preconditions):
+                    getattr(self, name)(**arguments)
+        finally:
+            self.teardown()
 
     def teardown(self):
         with self.cleanup, self.watching():

@@ -205,17 +205,17 @@ class TableMachine(Machine):
         if how in ("purge", "reclaim"):
             assert self.ledger.blocks == live, f"{how} left more or less than what is alive"
         elif how == "clean":
-            assert self.table._live_bytes == sum(live.values()), "clean left a dead array's entry"
+            assert self.table._table.live_bytes == sum(live.values()), "clean left a dead array's entry"
 
     def check(self):
         """This calls nothing in the table, so that pending finalizers stay pending."""
         ledger, live = self.ledger, self.live_blocks()
         assert not ledger.misuse, ledger.misuse
-        audit_table(self.table, ledger.blocks)
-        assert self.table._driver_allocs == ledger.mallocs, "allocations differ from a recount"
-        assert self.table._nursery.size() <= ledger.total_memory() // 4, "the nursery has passed its bound"
+        audit_table(self.table._table, ledger.blocks)
+        assert self.table._table.driver_allocs == ledger.mallocs, "allocations differ from a recount"
+        assert self.table._table.nursery.size() <= ledger.total_memory() // 4, "the nursery has passed its bound"
         assert len({entry.ptr for entry in live}) == len(live), "two live arrays share a block"
-        waiting = {ptr for _, ptr in self.table._nursery._contents()}
+        waiting = {ptr for _, ptr in self.table._table.nursery.contents()}
         for ptr, nbytes, _ in live:
             assert ptr in ledger.blocks and ptr not in waiting, "a live array's block was freed, or is unmanaged"
             assert nbytes <= ledger.blocks[ptr] <= -(-nbytes // self.chunk) * self.chunk * 1.25, "a block's size is off"

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 
+from cudrv._launch.plan import Target
 from stress.faults.scene import OPERATIONS, Scene
 from stress.faults.trial import sweep
 from stress.faults.tripwire import Tripwire
@@ -21,19 +22,20 @@ pytestmark = pytest.mark.sim
         ("sticky error", "locked", 3),
         ("interrupt", "locked", 11),
         ("interrupt", "ring", 47),
+        ("handler's error", "small", 29),
     ],
 )
 def test_a_fault_loses_nothing(name, fault, route, stride):
     assert sweep(name, fault, route, stride=stride) > 0
 
 
-@pytest.mark.parametrize("name", ["quick_call", "quick_plain_call"])
-def test_the_trials_take_the_quick_paths(name):
+@pytest.mark.parametrize("name", ["warm_call", "warm_plain_call"])
+def test_the_trials_take_the_generated_launcher(name):
     scene = Scene(Tripwire())
     with scene.state:
         scene.fill()
         OPERATIONS[name].prepare(scene)
-        with mock.patch.object(scene.state._memory, "call") as general_path:
+        with mock.patch.object(Target, "call") as general_path:
             OPERATIONS[name](scene)
     scene.state.close()
     assert not general_path.called

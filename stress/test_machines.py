@@ -10,7 +10,7 @@ from stress.machine import reached, search
 from stress.table_machine import TableMachine
 
 
-@pytest.mark.parametrize(("machine", "steps"), [(TableMachine, 3000), (LawMachine, 10_000), (CacheMachine, 600)])
+@pytest.mark.parametrize(("machine", "steps"), [(TableMachine, 3000), (LawMachine, 14_000), (CacheMachine, 600)])
 def test_random_programs(machine, steps):
     """A seed's programs change with the sources, so it goes on for longer if it has yet to reach something."""
 

@@ -185,7 +185,7 @@ def test_exit_outwaits_another_threads_call_if_results_are_due(output, tmp_path)
 
         cudrv.state._EXIT_PATIENCE, begun = 0.01, threading.Event()
         bump(cudrv.use(np.memmap("results", np.int32, "w+", shape=2)))
-        threading.Thread(target=cudrv.state.get_state()._memory.exclusively, args=[long_call], daemon=True).start()
+        threading.Thread(target=cudrv.state.get_state()._runtime.memory.lock.run, args=[long_call], daemon=True).start()
         begun.wait()
     """)
     assert np.fromfile(tmp_path / "results", np.int32).tolist() == [1, 1]

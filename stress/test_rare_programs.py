@@ -46,7 +46,7 @@ def test_a_pinned_range_that_eviction_has_passed_over_takes_the_quick_path():
 def test_burying_a_freed_array_leaves_new_storage_at_its_address_locked():
     with program(("device", CHUNK), ("device", CHUNK), route="locked") as machine:
         storage, world = np.empty(CHUNK, np.uint8), machine.world
-        world.state._memory.storage.transfer.host_storage = lambda nbytes: storage  # as malloc might
+        world.state._runtime.memory.copies.transfer.host_storage = lambda nbytes: storage  # as malloc might
         machine.set_limit(limit=1)
         freed = world.reals[machine.slots[0]].whole
         machine.free(view=View(0))  # its replacement spills the other array

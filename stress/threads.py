@@ -15,7 +15,7 @@ import numpy as np
 import cudrv
 from stress import kernels, tuning
 from stress.audit import audit_state
-from stress.device import Meter, device_name, on_simulator
+from stress.device import Meter, device_name, on_simulator, set_limit
 
 THREADS = 8
 WORDS = 1024
@@ -86,7 +86,7 @@ def main(route, rounds):
     state = meter.open_state()
     faulthandler.dump_traceback_later(PATIENCE, exit=True)
     with state, tuning.tuned(route):
-        state._memory.set_limit(LIMIT)
+        set_limit(state, LIMIT)
         meter.limit = LIMIT
         common, host = np.arange(WORDS, dtype=np.uint32), np.zeros((THREADS, WORDS), np.uint32)
         slices = list(zip(host, cudrv.zeros(host.shape, np.uint32), strict=True))

@@ -5,13 +5,12 @@ import gc
 import itertools
 from unittest import mock
 
-from cudrv import _lru, _transfer
-from cudrv._residency import storage
-from cudrv._transfer import ring
+from cudrv._residency import copies, lru
+from cudrv._transfer import ring, routes
 
-_RING = [(_transfer, "SMALL_BYTES", 2048), (ring, "_LEAST_CHUNK", 1024), (ring, "SLOT_BYTES", 4096)]
+_RING = [(routes, "SMALL_BYTES", 2048), (ring, "_LEAST_CHUNK", 1024), (ring, "SLOT_BYTES", 4096)]
 _RING += [(ring, "_MAX_LANES", 3)]
-_LOCKED = [(storage, "_LEAST_LOCKED", 1), (storage, "_MOVES_BEFORE_LOCKING", 0)]
+_LOCKED = [(copies, "_LEAST_LOCKED", 1), (copies, "_MOVES_BEFORE_LOCKING", 0)]
 ROUTES = {"small": [], "locked": _LOCKED, "ring": _RING, "ring and locked": _RING + _LOCKED}
 
 _examples = itertools.count(1)
@@ -20,7 +19,7 @@ _examples = itertools.count(1)
 @contextlib.contextmanager
 def tuned(route, eager_collector=False):
     """The runtime collects garbage by the clock. So that programs replay, it does so always, or only when it must."""
-    share = (_lru, "_COLLECTION_SHARE", 1e12 if eager_collector else 1e-12)
+    share = (lru, "_COLLECTION_SHARE", 1e12 if eager_collector else 1e-12)
     with contextlib.ExitStack() as stack:
         for module, name, value in [*ROUTES[route], share]:
             stack.enter_context(mock.patch.object(module, name, value))

@@ -1,34 +1,44 @@
-"""Asking for residency: `run`, `use`, `peek`, `modify` and `free`."""
+"""Asking for residency: `run`, `use`, `peek` and `free`."""
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from cudrv import _foreign
-from cudrv._array import DeviceArray, current, empty
-from cudrv._array.held import HeldArray
+from cudrv._array.contents import fetched
+from cudrv._array.device_array import DeviceArray, empty, view_of, wrap
+from cudrv._array.layout import layout_of
+from cudrv._array.view import HeldView
+from cudrv._call import capture
+from cudrv._foreign import torch
+from cudrv._foreign.device import on_device
+from cudrv._foreign.host import host_array
 from cudrv._host import Array, is_native
-from cudrv._lru import Lease
+from cudrv._locks import may_wait
 from cudrv._marshal.promises import Promise
-from cudrv._residency import everyone, freeze
-from cudrv._residency.model import Buffer, Hold, HoldKind, Span, host_span
-from cudrv._residency.residency import Residency, holding
-from cudrv.state import State, get_state
+from cudrv._residency import freeze
+from cudrv._residency.buffer import Hold, HoldKind
+from cudrv._residency.lru import Lease
+from cudrv._residency.residency import Residency, holding, refuse_if_elsewhere
+from cudrv._residency.span import host_span
+from cudrv._signals import reraise_if_signalled
+from cudrv.state import get_runtime
 
 T = TypeVar("T")
 
 
-def _host(value: object, call: str) -> Array | None:
+def on_host(value: object, call: str) -> Array | None:
     """None for another library's device array, which is always resident and current."""
-    if not isinstance(value, np.ndarray) and _foreign.on_device(value):
+    if not isinstance(value, np.ndarray) and on_device(value):
         return None
     try:
-        array = _foreign.host_array(value, shared=call != "peek")
+        array = host_array(value, written=call != "peek")
     except (TypeError, ValueError) as error:
+        reraise_if_signalled(error)
         raise type(error)(f"cudrv.{call} cannot take this array: {error}.") from None
     if array is None:
         advice = ""
@@ -40,25 +50,31 @@ def _host(value: object, call: str) -> Array | None:
     return array
 
 
-def _holdable(array: Array, state: State, call: str) -> Span:
+def _make_hold(memory: Residency, value: object, array: Array, kind: HoldKind) -> Hold:
+    """`array` is our view of the user's `value`."""
     span = host_span(array, name="This array")
     if not span.dense:
         if not is_native(array.dtype):
-            problem, fix = "byte-swapped", "a.astype(a.dtype.newbyteorder('='), order='C')"
+            problem, fix = "byte-swapped", "b = a.astype(a.dtype.newbyteorder('='), order='C')"
         elif array.flags.f_contiguous:
-            problem, fix = "in Fortran order", "a.T, or np.ascontiguousarray(a)"
+            problem, fix = "in Fortran order", "a.T, or b = np.ascontiguousarray(a)"
         else:
-            problem, fix = "not contiguous", "np.ascontiguousarray(a), or the array that it is a view of"
-        raise ValueError(f"cudrv.{call} cannot hold an array that is {problem}. Hold {fix}.")
-    state._memory.refuse_if_elsewhere(span)
-    return span
+            problem, fix = "not contiguous", "the array that it is a view of, or b = np.ascontiguousarray(a)"
+        raise ValueError(
+            f"cudrv.{kind.value} cannot hold an array that is {problem}. Hold {fix}, and use b from then on."
+        )
+    refuse_if_elsewhere(span, memory)
+    hold = memory.holds.make(span, kind, None if value is array else value)
+    hold.on_write = torch.write_listener(value)
+    return hold
 
 
-def _finish(step: Callable[[], None], failure: BaseException | None) -> None:
-    """End a block without hiding its own exception."""
+def end_block(step: Callable[[], None], failure: BaseException | None) -> None:
+    """End a `with` block without hiding its own exception."""
     try:
         step()
     except Exception as error:
+        reraise_if_signalled(error)
         if failure is None:
             raise
         if str(error) != str(failure):
@@ -68,38 +84,40 @@ def _finish(step: Callable[[], None], failure: BaseException | None) -> None:
 class _Run:
     def __init__(self, arrays: tuple[object, ...]) -> None:
         self._arrays = arrays
-        self._entered: list[tuple[State, list[Hold], set[Lease[Buffer]]]] = []
+        self._entered: list[tuple[Residency, list[Hold], set[Lease]]] = []
 
     def __enter__(self) -> None:
-        state, spans = get_state(), []
+        memory, holds = get_runtime().memory, dict[Hold, Array]()
         for value in self._arrays:
             if isinstance(value, DeviceArray):
-                value._span()
-                value = value._elements() if isinstance(value, HeldArray) else None
+                (view := view_of(value)).check_not_freed()
+                source, array = (view.source, view.elements()) if isinstance(view, HeldView) else (None, None)
+                source = array if isinstance(source, np.ndarray) else source
             else:
-                value = _host(value, "run")
-            if value is not None and value.nbytes:
-                spans.append(_holdable(value, state, "run"))
-        holds: list[Hold] = []
+                source, array = value, on_host(value, "run")
+            if array is not None and array.nbytes:
+                holds[hold := _make_hold(memory, source, array, HoldKind.RUN)] = array
+                hold.block = weakref.ref(self)
         try:
-            state._memory.hold(spans, self, holds)
-            self._entered += [(state, holds, set(state._memory.lru.leases))]
+            # Read-only views go first: after their owner they would look as if the freeze had made them so.
+            memory.lock.run(memory.holds.acquire, dict(sorted(holds.items(), key=lambda item: item[1].flags.writeable)))
+            self._entered += [(memory, list(holds), memory.lru.leases.copy())]
         except BaseException as error:
-            _finish(lambda: state._memory.release(holds), error)
+            end_block(lambda: memory.end_run(list(holds)), error)
             raise
 
     def __exit__(self, kind: object, failure: BaseException | None, traceback: TracebackType | None) -> None:
-        state, holds, leases = self._entered[-1]
+        memory, holds, leases = self._entered[-1]
         del self._entered[-1]
-        memory = state._memory
         try:
-            unwritten = memory.recordings and failure is None and memory.captured_a_write(holds)
-            _finish(lambda: memory.release(holds), failure)
+            recording = capture.current() if capture.recordings and failure is None else None
+            unwritten = recording is not None and recording.writes_only_holders(holds)
+            end_block(lambda: memory.end_run(holds), failure)
         finally:
             for hold in holds:  # any that could not be ended stay resident, until `free`
                 hold.kind = HoldKind.USE
-        if memory.lru.leases and not memory.nested():
-            _finish(lambda: memory.exclusively(lambda: memory.lru.check_leases(leases)), failure)
+        if memory.lru.leases and may_wait():
+            end_block(lambda: memory.lock.run(memory.lru.check_leases, leases), failure)
         if unwritten:
             message = "This run has ended inside a capture, so its arrays lack the results. Put it around the capture."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -113,21 +131,20 @@ def run(*arrays: object) -> contextlib.AbstractContextManager[None]:
 def use(a: object) -> DeviceArray:
     """Upload an array and keep it on the device, and frozen on the host, until `free` or until it dies."""
     if isinstance(a, DeviceArray):
-        span = a._span()
+        span, memory = view_of(a).span(), view_of(a).runtime.memory
         if span.nbytes:
-            a._state._memory.fetch(span)
+            memory.lock.run(memory.buffers.fetch, span)
         return a
-    array = _host(a, "use")
+    array = on_host(a, "use")
     if array is None:
         raise TypeError("This array is on the device already. Pass it as it is, or share it with cudrv.asarray.")
     if not array.nbytes:
         return empty(array.shape, array.dtype)
-    state = get_state()
-    span, writeable = _holdable(array, state, "use"), freeze.writeable(array)
-    hold = state._memory.use(span)
-    if array is not a:  # nothing else keeps our view of another kind of array alive
-        hold.strong = array
-    return HeldArray.of(state, hold, array, writeable)
+    runtime = get_runtime()
+    memory = runtime.memory
+    view = HeldView.without_buffer(runtime, layout_of(array.shape, array.dtype, freeze.writeable(array)))
+    view.attach(memory.lock.run(memory.use, host_span(array), _make_hold(memory, a, array, HoldKind.USE)), array, a)
+    return wrap(view)
 
 
 @overload
@@ -135,88 +152,30 @@ def peek(a: DeviceArray) -> Array: ...
 @overload
 def peek(a: T) -> T: ...
 def peek(a: Any) -> Any:
-    """Bring an array up to date, and return it. For a DeviceArray: its host array or, if it has none, a copy."""
-    if isinstance(a, HeldArray):
-        a._span()
-        return current(a._host)
-    if isinstance(a, DeviceArray):
-        return np.asarray(a)
-    if (array := _host(a, "peek")) is not None:
-        current(array)
-    return a
+    """Bring an array up to date, and return it. For a DeviceArray: its host array, or else a read-only copy."""
+    if not isinstance(a, DeviceArray):
+        if (array := on_host(a, "peek")) is not None:
+            fetched(array)
+        return a
+    (view := view_of(a)).check_not_freed()
+    if isinstance(view, HeldView):
+        return fetched(view.host)
+    copy = view.read()
+    copy.flags.writeable = False  # a write to it would be lost
+    return copy
 
 
 def free(a: object) -> None:
     """End `use` on all that `a` overlaps: write back, thaw, and free the device memory. Idempotent."""
     if isinstance(a, DeviceArray):
-        if (a._hold._buffer if isinstance(a, HeldArray) else a._buffer.current) is None:
+        if (view := view_of(a)).freed:
             return
-        span, memories = a._span(), [a._state._memory]
-    elif (array := _host(a, "free")) is not None:
+        span, memories = view.span(), [view.runtime.memory]
+    elif (array := on_host(a, "free")) is not None:
         span = host_span(array)
         memories = holding(span)
     else:
         return
     for memory in memories:
-        memory.refuse_if_capturing("cudrv.free")
+        capture.refuse_if_capturing("cudrv.free")
         memory.free(span)
-
-
-class _Modify:
-    def __init__(self, value: object) -> None:
-        self._value = value
-        self._edits: list[tuple[Residency, list[tuple[int, int]]]] = []
-        self._view: Array | None = None
-
-    def __enter__(self) -> Array:
-        value = self._value
-        if isinstance(value, DeviceArray):
-            self._span = value._target()
-            holders = memories = [value._state._memory]
-            array = value._elements() if isinstance(value, HeldArray) else None
-        else:
-            array = _host(value, "modify")
-            if array is None:
-                raise TypeError("cudrv.modify cannot take another library's device array. Pass cudrv.asarray(a).")
-            if not freeze.writeable(array):
-                raise ValueError("cudrv.modify cannot take an array that is read-only in itself. Modify a copy.")
-            self._span = host_span(array)
-            # Plain memory too is edited in every state, since the block may go on to hold it.
-            holders = holding(self._span)
-            memories = [memory for memory in everyone if memory in holders or memory.driver.fault is None]
-        try:
-            for memory in holders:
-                memory.refuse_if_capturing("cudrv.modify")
-            for memory in memories if self._span.nbytes else ():
-                self._edits.append((memory, []))
-                memory.begin_edit(self._span, self._edits[-1][1])
-            self._view = self._storage_view() if array is None else freeze.writeable_view(array)
-            freeze.editing[id(self._view)] = self._view
-        except BaseException as error:
-            _finish(self._end, error)
-            raise
-        return self._view
-
-    def _storage_view(self) -> Array:
-        span, like = self._span, self._span.array
-        host = span.buffer.host if span.buffer is not None else None
-        if host is None or host.storage is None:
-            return np.empty(like.shape, like.dtype)
-        return np.ndarray(like.shape, like.dtype, host.storage, span.low)
-
-    def _end(self) -> None:
-        if self._view is not None:
-            freeze.editing.pop(id(self._view), None)
-            if self._span.buffer is not None or holding(self._span):
-                self._view.flags.writeable = False  # later writes would not reach the device
-        for memory, opened in self._edits:
-            memory.end_edit(self._span, opened)
-        self._edits.clear()
-
-    def __exit__(self, kind: object, failure: BaseException | None, traceback: TracebackType | None) -> None:
-        _finish(self._end, failure)
-
-
-def modify(a: object) -> contextlib.AbstractContextManager[Array]:
-    """`with modify(a) as view:` gives a current, writeable view, whose changes reach the device."""
-    return _Modify(a)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import NamedTuple, TypedDict, Unpack
 
-from cudrv import _config, state
+from cudrv import _config, _lifecycle, state
 from cudrv._compile import builds
 from cudrv._device import Device
 
@@ -29,17 +29,16 @@ class Stats(NamedTuple):
 
 def stats() -> Stats:
     """A snapshot, taken after pending finalizers have run."""
-    current = state.get_state()
-    current._memory.exclusively(current.kernel_table.sweep)
+    memory = state.get_runtime().memory
     compiles, cache_hits = builds.counters()
-    return Stats(**current._memory.exclusively(current._memory.counters), compiles=compiles, cache_hits=cache_hits)
+    return Stats(**memory.lock.run(memory.counters), compiles=compiles, cache_hits=cache_hits)
 
 
 def reclaim() -> None:
     """Collect garbage, and give all cached device memory back to the driver."""
-    current = state.get_state()
-    current._memory.reclaim()
-    current._memory.exclusively(current.kernel_table.sweep)
+    memory = state.get_runtime().memory
+    memory.lock.run(memory.reclaim)
+    memory.refresh()  # which unloads the kernels that the collection found dead
 
 
 def device() -> Device:
@@ -60,4 +59,4 @@ def configure(**changes: Unpack[_Changes]) -> None:
 
     If any value is refused, nothing changes.
     """
-    state._configure(_config.changed(dict(changes)))
+    _lifecycle.configure(_config.changed(dict(changes)))

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from cudrv import _trace, state
 from cudrv._config import show_bytes
-from cudrv._residency import everyone, snapshot
-from cudrv._residency.model import ON_HOST
-from cudrv._residency.residency import Residency
+from cudrv._residency import journal, snapshot
+from cudrv._residency.buffer import ON_HOST
+from cudrv._residency.residency import Residency, open_states
+from cudrv._runtime import introduce
 from cudrv._trace import sinks
 from cudrv._trace.tables import html_table, text_table
 
@@ -20,14 +21,15 @@ def tracing(file: str | os.PathLike[str]) -> Iterator[str]:
     """Record a `with` block, in all threads, for `cudrv trace`. Gives the name of the file that it writes."""
     if not isinstance(file, str | os.PathLike):
         raise TypeError(f"cudrv.tracing takes the name of a file, not {type(file).__name__}.")
-    writer = sinks.start(os.path.abspath(os.path.expanduser(file)))
+    writer = sinks.start(os.path.abspath(os.path.expanduser(file)), introduce)
     try:
         yield writer.path
-        for memory in list(everyone):  # so that the arrays which have just died are seen to
+        for memory in list(open_states):  # so that the arrays which have just died are seen to
             if memory.driver.fault is None:
                 memory.refresh()
     finally:
         sinks.stop(writer)
+        journal.watch_collector(sinks.recording())
 
 
 class Line(NamedTuple):
@@ -76,13 +78,13 @@ def _take_stock(memory: Residency) -> tuple[list[tuple[_trace.Site, int, int, in
         for buffer in snapshot.buffers_of(memory)
         if buffer.managed
     ]
-    return buffers, memory.counters()["nursery_bytes"], memory.lru.table._limit if memory.lru.limited else None
+    return buffers, memory.counters()["nursery_bytes"], memory.table.limit if memory.lru.limited else None
 
 
 def memory_summary() -> MemorySummary:
     """The current state's live arrays, by the source line that made or holds them. It needs no trace."""
-    memory = state.get_state()._memory
-    buffers, nursery_bytes, limit = memory.exclusively(lambda: _take_stock(memory))
+    memory = state.get_runtime().memory
+    buffers, nursery_bytes, limit = memory.lock.run(_take_stock, memory)
     by_place: dict[tuple[str, int], list[list[int]]] = {}
     for site, *sizes in buffers:
         by_place.setdefault(_trace.locate(site), []).append(sizes)

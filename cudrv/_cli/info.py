@@ -75,7 +75,7 @@ def _devices(choice: _config.DeviceChoice | None) -> Iterator[Row]:
             memory = _config.show_bytes(device.total_memory)
             yield f"GPU {ordinal}", f"{device.name}, {arch}, {memory}, {device.multiprocessors} multiprocessors"
         if choice is not None and not simulated:
-            yield "in use", f"GPU {_device.select(api, choice.ordinal).ordinal}"
+            yield "in use", f"GPU {_device.candidates(api, choice.ordinal)[0].ordinal}"
     except Error as error:
         yield "GPU", str(error)
 

@@ -17,6 +17,7 @@ from cudrv import _config, _trace
 from cudrv._compile import process, snapshot
 from cudrv._compile.model import Binary, Request, Target
 from cudrv._errors import CompileError
+from cudrv._locks import helpers
 
 _Job = tuple[Request, Target, tuple[str, ...], int]  # what equal builds have in common; see `start`
 
@@ -228,8 +229,10 @@ def _spawn(build: Build) -> bool:
 def _work(handed: list[Build]) -> None:
     build = handed.pop()
     try:
+        helpers.add(threading.get_ident())
         build.run()
     finally:
+        helpers.discard(threading.get_ident())
         with _lock:
             _running.discard(build)
             del build

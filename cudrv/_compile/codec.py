@@ -17,6 +17,7 @@ def describe(binary: Binary) -> dict[str, Any]:
         "fixed": [name for name, variable in binary.variables.items() if variable.fixed],
         "stateful": binary.stateful,
         "prints": binary.prints,
+        "has_statics": binary.has_statics,
     }
 
 
@@ -33,4 +34,5 @@ def restore(image: bytes, description: dict[str, Any]) -> Binary:
         name: Variable(symbol, CType(*element), tuple(shape), constant, name in description.get("fixed", ()))
         for name, (symbol, element, shape, constant) in description["variables"].items()
     }
-    return Binary(image, kernels, variables, description["stateful"], description["prints"])
+    facts = description["stateful"], description["prints"], description.get("has_statics", True)
+    return Binary(image, kernels, variables, *facts)

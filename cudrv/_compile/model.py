@@ -104,6 +104,7 @@ class Binary(NamedTuple):
     variables: Mapping[str, Variable]  # by qualified C++ name
     stateful: bool  # kernels can write memory of the module's own, so their order matters
     prints: bool  # a kernel calls printf or assert
+    has_statics: bool = True  # some function has a static variable, or that is not known
 
 
 class Target(Protocol):

@@ -31,9 +31,10 @@ def build(request: Request, device: Arch, driver_version: int | None) -> tuple[B
             raise probe.not_a_kernel(name)
         signature = probe.signature(request, name, _words(module, probe.kernel_row(index)))
         kernels[name] = Entry(symbol, signature, "blocksareclusters" in entries[symbol].directives)
-    variables, stateful = _variables(compiler, request, arch, _users(request, module))
+    variables, stateful = _variables(compiler, request, arch, users := _users(request, module))
+    has_statics = len(users) > len({variable.symbol for variable in variables.values()})
     prints = any(name in module.functions for name in ("vprintf", "__assertfail", "__assert_fail"))
-    return Binary(output.image, kernels, variables, stateful, prints), module
+    return Binary(output.image, kernels, variables, stateful, prints, has_statics), module
 
 
 def _words(module: ptx.Module, row: str) -> list[int]:

@@ -104,7 +104,7 @@ def kill(pid: int) -> None:
         os.waitpid(pid, 0)
 
 
-def _at_exit() -> None:
+def at_exit() -> None:
     global exiting
     with _lock:
         exiting = True

@@ -26,6 +26,7 @@ class Status(IntEnum):
     OUT_OF_MEMORY = 2
     NOT_INITIALIZED = 3
     DEINITIALIZED = 4
+    DEVICE_UNAVAILABLE = 46
     NO_DEVICE = 100
     INVALID_DEVICE = 101
     INVALID_IMAGE = 200
@@ -121,6 +122,8 @@ class FunctionAttribute(IntEnum):
 # These keep the header's names, by which the tests find them in cuda.bindings.
 CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2
 CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4
+CU_MEMORYTYPE_DEVICE = 2
+CU_POINTER_ATTRIBUTE_CONTEXT = 1
 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 CU_STREAM_NON_BLOCKING = 1
 CU_STREAM_LEGACY = 1
@@ -156,12 +159,63 @@ class LaunchConfig(ctypes.Structure):
     )
 
 
+class KernelNode(ctypes.Structure):
+    """CUDA_KERNEL_NODE_PARAMS"""
+
+    _fields_ = (
+        ("func", c_void_p),
+        *((name, c_uint) for name, *_ in LaunchConfig._fields_[:7]),
+        ("kernelParams", POINTER(c_void_p)),
+        ("extra", c_void_p),
+        ("kern", c_void_p),
+        ("ctx", c_void_p),
+    )
+
+
+class MemsetNode(ctypes.Structure):
+    """CUDA_MEMSET_NODE_PARAMS"""
+
+    _fields_ = (
+        ("dst", c_uint64),
+        ("pitch", c_size_t),
+        ("value", c_uint),
+        ("elementSize", c_uint),
+        ("width", c_size_t),
+        ("height", c_size_t),
+    )
+
+
+class CopyEnd(ctypes.Structure):
+    """The fields that CUDA_MEMCPY3D has for its source, and again for its destination."""
+
+    _fields_ = (
+        ("position", c_size_t * 4),
+        ("memoryType", c_int),
+        ("host", c_void_p),
+        ("device", c_uint64),
+        ("unused", c_size_t * 4),
+    )
+
+
+class CopyNode(ctypes.Structure):
+    """CUDA_MEMCPY3D"""
+
+    _fields_ = (
+        ("src", CopyEnd),
+        ("dst", CopyEnd),
+        ("WidthInBytes", c_size_t),
+        ("Height", c_size_t),
+        ("Depth", c_size_t),
+    )
+
+
 def handle_reference(handle: int) -> object:
     return ctypes.byref(ctypes.c_char.from_address(handle))
 
 
 _handle, _device_ptr, _host_ptr = c_void_p, c_uint64, c_void_p
 _out_int, _out_size, _out_handle = POINTER(c_int), POINTER(c_size_t), POINTER(c_void_p)
+_new_node = (_out_handle, _handle, POINTER(_handle), c_size_t)  # the node, its graph, and the nodes that it follows
 
 PROTOTYPES: dict[str, tuple[Any, ...] | None] = {
     "cuInit": (c_uint,),
@@ -196,15 +250,20 @@ PROTOTYPES: dict[str, tuple[Any, ...] | None] = {
     "cuMemsetD8Async": (_device_ptr, c_ubyte, c_size_t, _handle),
     "cuMemsetD16Async": (_device_ptr, c_ushort, c_size_t, _handle),
     "cuMemsetD32Async": (_device_ptr, c_uint, c_size_t, _handle),
-    "cuPointerGetAttribute": (_out_int, c_int, _device_ptr),
+    "cuPointerGetAttribute": (POINTER(c_uint64), c_int, _device_ptr),
     "cuStreamCreate": (_out_handle, c_uint),
     "cuStreamDestroy_v2": (_handle,),
     "cuStreamQuery": (_handle,),
     "cuStreamSynchronize": (_handle,),
     "cuStreamWaitEvent": (_handle, _handle, c_uint),
     "cuStreamIsCapturing": (_handle, _out_int),
-    "cuStreamBeginCapture_v2": (_handle, c_int),
+    "cuStreamBeginCapture_v2": (_handle, c_int),  # this and the next are for tests, which act as another library
     "cuStreamEndCapture": (_handle, _out_handle),
+    "cuGraphCreate": (_out_handle, c_uint),
+    "cuGraphAddKernelNode_v2": (*_new_node, POINTER(KernelNode)),
+    "cuGraphAddMemsetNode": (*_new_node, POINTER(MemsetNode), _handle),
+    "cuGraphAddMemcpyNode": (*_new_node, POINTER(CopyNode), _handle),
+    "cuGraphKernelNodeSetAttribute": (_handle, c_int, POINTER(c_uint)),
     "cuGraphInstantiateWithFlags": (_out_handle, _handle, c_uint64),
     "cuGraphLaunch": (_handle, _handle),
     "cuGraphDestroy": (_handle,),

@@ -6,25 +6,26 @@ After a sticky error every call raises it again, and releasing does nothing. The
 """
 
 import ctypes
-from collections import deque
 from ctypes import c_float, c_int, c_size_t, c_uint64, c_void_p
 
 from cudrv._driver import abi
 from cudrv._driver.abi import Status
 from cudrv._driver.api import FORKED, Api
+from cudrv._driver.launch import Launch
 from cudrv._errors import CudaError, Error
 
 _WRONG_CONTEXT = (Status.INVALID_CONTEXT, Status.INVALID_HANDLE, Status.CONTEXT_IS_DESTROYED)
 _NOT_READY = int(Status.NOT_READY)
 _CONTEXT_GONE = (Status.DEINITIALIZED, Status.CONTEXT_IS_DESTROYED)
+_KERNELS_NAMED = 32
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
 
 
 class Driver:
     def __init__(self, api: Api, ordinal: int) -> None:
         self.api = api
-        self._recent_kernels: deque[str] = deque(maxlen=5)
-        self.last_kernel = ""
+        self._recent_kernels: dict[str, None] = {}
+        self._last_kernel = ""
         # The text and code rather than the exception, whose frames would keep the user's arrays alive.
         self.fault: tuple[str, int] | None = None
         self.prints = False  # some loaded kernel calls printf
@@ -33,7 +34,7 @@ class Driver:
         self._pop = api.functions["cuCtxPopCurrent_v2"]
         self._popped = c_void_p()
         self._device = api.device(ordinal)
-        self.launch_unbound = api.functions["cuLaunchKernelEx"]
+        self._launch = api.functions["cuLaunchKernelEx"]
         self.has_context_events = abi.OPTIONAL.issubset(api.functions)
         context = c_void_p()
         api.call("cuDevicePrimaryCtxRetain", context, self._device)
@@ -79,19 +80,23 @@ class Driver:
             if not refused:
                 self._pop(self._popped)
 
-    def _call(self, symbol: str, *args: object) -> None:
+    def call(self, symbol: str, *args: object) -> None:
         if status := self._bound(symbol, *args):
             raise self._error(symbol, status)
 
     def _queue(self, symbol: str, stream: int, *args: object) -> None:
         """For a call on a stream. Only the default streams, and a driver that asks for it, get a context."""
         if stream > abi.CU_STREAM_PER_THREAD and self.fault is None:
-            status = self._functions[symbol](*args)
-            if not status:
-                return
-            if status not in _WRONG_CONTEXT:
-                raise self._error(symbol, status)
-        self._call(symbol, *args)
+            if status := self._functions[symbol](*args):
+                self._retry_bound(symbol, status, *args)
+        else:
+            self.call(symbol, *args)
+
+    def _retry_bound(self, symbol: str, status: int, *args: object) -> None:
+        """After a call that was made without pushing the context has failed."""
+        if status not in _WRONG_CONTEXT:
+            raise self._error(symbol, status)
+        self.call(symbol, *args)
 
     def _attempt(self, symbol: str, *args: object) -> bool:
         """For calls whose refusal has a fallback."""
@@ -111,20 +116,20 @@ class Driver:
             raise self._error(symbol, status)
         return not status
 
-    def _release(self, symbol: str, handle: int) -> None:
+    def release(self, symbol: str, handle: int) -> None:
         if self.fault is None and (status := self._bound(symbol, handle)):
             error = self._error(symbol, status)
             if status not in abi.STICKY and status not in _CONTEXT_GONE:
                 raise error
 
-    def _handle(self, symbol: str, *args: object) -> int:
+    def create(self, symbol: str, *args: object) -> int:
         out = c_void_p()
-        self._call(symbol, out, *args)
+        self.call(symbol, out, *args)
         return out.value or 0
 
     def _integer(self, symbol: str, *args: object) -> int:
         out = c_int()
-        self._call(symbol, out, *args)
+        self.call(symbol, out, *args)
         return out.value
 
     # Memory
@@ -142,12 +147,12 @@ class Driver:
         return None if status else ptr.value
 
     def free(self, ptr: int) -> None:
-        self._release("cuMemFree_v2", ptr)
+        self.release("cuMemFree_v2", ptr)
 
     def memory_info(self) -> tuple[int, int]:
         """Free and total bytes."""
         free, total = c_size_t(), c_size_t()
-        self._call("cuMemGetInfo_v2", free, total)
+        self.call("cuMemGetInfo_v2", free, total)
         return free.value, total.value
 
     def host_malloc(self, nbytes: int) -> int | None:
@@ -156,7 +161,7 @@ class Driver:
         return address.value
 
     def host_free(self, address: int) -> None:
-        self._release("cuMemFreeHost", address)
+        self.release("cuMemFreeHost", address)
 
     def host_register(self, address: int, nbytes: int) -> bool:
         return self._attempt("cuMemHostRegister_v2", address, nbytes, abi.CU_MEMHOSTREGISTER_PORTABLE)
@@ -166,11 +171,17 @@ class Driver:
         if self.fault is None:
             self._attempt("cuMemHostUnregister", address)
 
+    def _pointer_attribute(self, ptr: int, attribute: int) -> int | None:
+        value = c_uint64()
+        return value.value if self._attempt("cuPointerGetAttribute", value, attribute, ptr) else None
+
     def device_of(self, ptr: int) -> int | None:
         """The ordinal of the device that `ptr` is on, or None if the driver does not know the address."""
-        ordinal = c_int()
-        known = self._attempt("cuPointerGetAttribute", ordinal, abi.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, ptr)
-        return ordinal.value if known else None
+        return self._pointer_attribute(ptr, abi.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+
+    def in_other_context(self, ptr: int) -> bool:
+        """Memory from a pool, or from the virtual memory calls, is in no context at all."""
+        return self._pointer_attribute(ptr, abi.CU_POINTER_ATTRIBUTE_CONTEXT) not in (None, 0, self.context)
 
     def upload(self, ptr: int, address: int, nbytes: int, stream: int) -> None:
         self._queue("cuMemcpyHtoDAsync_v2", stream, ptr, address, nbytes, stream)
@@ -190,28 +201,16 @@ class Driver:
             return False
         return True
 
-    def fill(self, ptr: int, pattern: bytes, nbytes: int, stream: int) -> None:
-        """Repeat `pattern` over `nbytes`, a multiple of its length."""
-        for width, symbol in _MEMSETS.items():
-            if ptr % width == 0 and pattern == pattern[:width] * (len(pattern) // width):
-                self._call(symbol, ptr, int.from_bytes(pattern[:width], "little"), nbytes // width, stream)
-                return
-        # No memset is wide enough: write one element in pieces, then keep doubling it.
-        width = 4 if ptr % 4 == len(pattern) % 4 == 0 else 1
-        for offset in range(0, len(pattern), width):
-            self.fill(ptr + offset, pattern[offset : offset + width], width, stream)
-        filled = len(pattern)
-        while filled < nbytes:
-            self.copy(ptr + filled, ptr, min(filled, nbytes - filled), stream)
-            filled *= 2
+    def memset(self, ptr: int, value: int, width: int, count: int, stream: int) -> None:
+        self.call(_MEMSETS[width], ptr, value, count, stream)
 
     # Streams and events
 
     def create_stream(self) -> int:
-        return self._handle("cuStreamCreate", abi.CU_STREAM_NON_BLOCKING)
+        return self.create("cuStreamCreate", abi.CU_STREAM_NON_BLOCKING)
 
     def destroy_stream(self, stream: int) -> None:
-        self._release("cuStreamDestroy_v2", stream)
+        self.release("cuStreamDestroy_v2", stream)
 
     def stream_done(self, stream: int) -> bool:
         return self._ready("cuStreamQuery", stream)
@@ -227,17 +226,17 @@ class Driver:
 
     def stream_capturing(self, stream: int) -> bool:
         status = c_int()
-        self._call("cuStreamIsCapturing", stream, status)
+        self.call("cuStreamIsCapturing", stream, status)
         return bool(status.value)
 
     def stream_wait(self, stream: int, event: int) -> None:
         self._queue("cuStreamWaitEvent", stream, stream, event, 0)
 
     def create_event(self, timed: bool = False) -> int:
-        return self._handle("cuEventCreate", abi.CU_EVENT_DEFAULT if timed else abi.CU_EVENT_DISABLE_TIMING)
+        return self.create("cuEventCreate", abi.CU_EVENT_DEFAULT if timed else abi.CU_EVENT_DISABLE_TIMING)
 
     def destroy_event(self, event: int) -> None:
-        self._release("cuEventDestroy_v2", event)
+        self.release("cuEventDestroy_v2", event)
 
     def record(self, event: int, stream: int) -> None:
         self._queue("cuEventRecord", stream, event, stream)
@@ -247,44 +246,44 @@ class Driver:
 
     def seconds_between(self, start: int, end: int) -> float:
         milliseconds = c_float()
-        self._call("cuEventElapsedTime", milliseconds, start, end)
+        self.call("cuEventElapsedTime", milliseconds, start, end)
         return milliseconds.value / 1000
 
     def synchronize_context(self) -> None:
-        self._call("cuCtxSynchronize")
+        self.call("cuCtxSynchronize")
 
     def record_context(self, event: int) -> None:
-        self._call("cuCtxRecordEvent", self.context, event)
+        self.call("cuCtxRecordEvent", self.context, event)
 
     def context_wait(self, event: int) -> None:
-        self._call("cuCtxWaitEvent", self.context, event)
+        self.call("cuCtxWaitEvent", self.context, event)
 
     # Modules and launches
 
     def load_module(self, image: bytes) -> int:
-        return self._handle("cuModuleLoadData", image)
+        return self.create("cuModuleLoadData", image)
 
     def unload_module(self, module: int) -> None:
-        self._release("cuModuleUnload", module)
+        self.release("cuModuleUnload", module)
 
     def function(self, module: int, symbol: str) -> int:
-        return self._handle("cuModuleGetFunction", module, symbol.encode())
+        return self.create("cuModuleGetFunction", module, symbol.encode())
 
     def variable(self, module: int, symbol: str) -> tuple[int, int]:
         """Its address and size."""
         ptr, nbytes = c_uint64(), c_size_t()
-        self._call("cuModuleGetGlobal_v2", ptr, nbytes, module, symbol.encode())
+        self.call("cuModuleGetGlobal_v2", ptr, nbytes, module, symbol.encode())
         return ptr.value, nbytes.value
 
     def function_attribute(self, function: int, attribute: int) -> int:
         return self._integer("cuFuncGetAttribute", attribute, function)
 
     def allow_dynamic_shared(self, function: int, nbytes: int) -> None:
-        self._call("cuFuncSetAttribute", function, abi.FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes)
+        self.call("cuFuncSetAttribute", function, abi.FunctionAttribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes)
 
     def best_block_size(self, function: int, shared: int) -> int:
         grid, block = c_int(), c_int()
-        self._call("cuOccupancyMaxPotentialBlockSize", grid, block, function, None, shared, 0)
+        self.call("cuOccupancyMaxPotentialBlockSize", grid, block, function, None, shared, 0)
         return block.value
 
     def blocks_per_multiprocessor(self, function: int, threads: int, shared: int) -> int:
@@ -292,41 +291,25 @@ class Driver:
 
     def note_kernel(self, name: str) -> None:
         """For the message of a sticky error."""
-        if self.last_kernel is not name:
-            self._recent_kernels.append(name)
-            self.last_kernel = name
+        if self._last_kernel is not name:
+            recent, self._last_kernel = self._recent_kernels, name
+            recent[name] = recent.pop(name, None)
+            if len(recent) > _KERNELS_NAMED:
+                del recent[next(iter(recent))]
 
-    def launch(self, name: str, config: object, function: object, parameters: object, stream: int) -> None:
-        self.note_kernel(name)
-        self._queue("cuLaunchKernelEx", stream, config, function, parameters, None)
-
-    def check_unbound_launch(self, status: int) -> None:
-        """Raise for a failed `launch_unbound`, unless a context or more free memory could cure it."""
-        if status not in _WRONG_CONTEXT and status != Status.OUT_OF_MEMORY:
-            raise self._error("cuLaunchKernelEx", status)
-
-    # Graphs
-
-    def begin_capture(self, stream: int) -> None:
-        self._call("cuStreamBeginCapture_v2", stream, abi.CU_STREAM_CAPTURE_MODE_RELAXED)
-
-    def end_capture(self, stream: int) -> int | None:
-        """The captured graph; None if the capture had failed or never began."""
-        graph = c_void_p()
-        self._attempt("cuStreamEndCapture", stream, graph)
-        return graph.value
-
-    def instantiate(self, graph: int) -> int:
-        return self._handle("cuGraphInstantiateWithFlags", graph, 0)
-
-    def destroy_graph(self, graph: int) -> None:
-        self._release("cuGraphDestroy", graph)
+    def launch(self, launch: Launch, packed: bytes, stream: int) -> None:
+        """Even a default stream is tried with no push, since a kernel refuses any context but its own."""
+        if self._last_kernel is not launch.name:
+            self.note_kernel(launch.name)
+        if launch.stream != stream:
+            launch.config.hStream = launch.stream = stream
+        launch.memory[:] = packed
+        if status := self._launch(launch.config_reference, launch.function_reference, launch.pointers_reference, None):
+            arguments = launch.config_reference, launch.function_reference, launch.pointers_reference, None
+            self._retry_bound("cuLaunchKernelEx", status, *arguments)
 
     def launch_graph(self, executable: int, stream: int) -> None:
-        self._call("cuGraphLaunch", executable, stream)
-
-    def destroy_executable(self, executable: int) -> None:
-        self._release("cuGraphExecDestroy", executable)
+        self._queue("cuGraphLaunch", stream, executable, stream)
 
 
 class DriverMemory:

@@ -66,3 +66,13 @@ def open_capsule(capsule: object) -> tuple[Tensor, bool]:
     if managed.major != VERSION[0]:
         raise TypeError(f"it speaks DLPack {managed.major}, and cudrv speaks DLPack {VERSION[0]}")
     return managed.tensor, not managed.flags & (_READ_ONLY | _COPIED)
+
+
+def mark_copied(capsule: object) -> None:
+    """Tell the consumer that it has the memory to itself. A capsule from before DLPack 1.0 has no way to say so."""
+    if _is_named(capsule, b"dltensor_versioned"):
+        _Versioned.from_address(_pointer(capsule, b"dltensor_versioned")).flags |= _COPIED
+
+
+def device_type(value: Any) -> int | None:
+    return int(value.__dlpack_device__()[0]) if hasattr(value, "__dlpack_device__") else None

@@ -1,1 +1,1 @@
-"""Kernels and modules, launch shapes, and the paths of a launch."""
+"""Kernels and modules, and the plan by which each kernel is launched."""

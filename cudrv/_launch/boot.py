@@ -10,10 +10,10 @@ from cudrv import _config
 from cudrv._compile.program import Program, waiting
 
 if TYPE_CHECKING:
+    from cudrv._runtime import Runtime
     from cudrv.state import State
 
 _get_state: "Callable[[], State] | None" = None
-import_the_rest: Callable[[], None] = lambda: None  # noqa: E731 (the package replaces it, to bind its late names)
 
 
 def _imported() -> bool:
@@ -25,13 +25,19 @@ def define(holder: object, program: Program) -> None:
     settings = _config.settings()
     waiting[holder] = program
     if _imported() or settings.flags or settings.trace:
-        from cudrv.state import _notice_definitions
+        from cudrv._lifecycle import notice_definitions
 
-        _notice_definitions()
+        notice_definitions()
 
 
 def get_state() -> "State":
     return (_get_state or _start)()
+
+
+def get_runtime() -> "Runtime":
+    get_state()
+    runtime: Runtime = sys.modules["cudrv.state"].get_runtime()
+    return runtime
 
 
 def _start() -> "State":
@@ -40,22 +46,23 @@ def _start() -> "State":
 
     choice = _config.settings().device
     with contextlib.nullcontext() if _imported() or choice.simulated else head_start(choice.ordinal):
-        from cudrv._launch import bound  # noqa: F401 (the first launch needs it)
+        from cudrv._launch import plan  # noqa: F401 (the first launch needs it)
+        from cudrv._marshal import kinds
         from cudrv.state import get_state
 
+        kinds.load()
         _get_state = get_state
         return get_state()
 
 
 @atexit.register  # from here, so that it follows every hook that was registered after `import cudrv`
 def _at_exit() -> None:
-    from cudrv import _process
-
-    _process.hook_has_run = True
     try:
         if _imported():
-            sys.modules["cudrv.state"]._at_exit()
-            import_the_rest()  # for finalizers, which run once nothing can be imported
+            from cudrv._lifecycle import at_exit
+
+            at_exit()
+            sys.modules["cudrv"].stats  # noqa: B018 (it imports the rest, for finalizers that run once nothing can be)
     finally:
         if "cudrv._compile.process" in sys.modules:
-            sys.modules["cudrv._compile.process"]._at_exit()
+            sys.modules["cudrv._compile.process"].at_exit()

@@ -5,8 +5,6 @@ from typing import Any
 
 Launcher = Callable[..., None]
 
-NOTHING = ()  # the default of `uses`
-
 _REMEMBERED = 512
 
 

@@ -1,79 +1,151 @@
-"""A module's `__device__` and `__constant__` variables, reached in launch order."""
+"""One module's `__device__` and `__constant__` variables in one state, reached in launch order.
+
+Unpickled copies of a module share its loaded code, but each has values of its own. So they take turns: when another
+copy is to run, the values of the last are saved and its own are put in their place, under the state's lock.
+"""
 
 import math
+import weakref
 
 import numpy as np
 
-from cudrv import _config, _foreign
-from cudrv._array import DeviceArray, current
-from cudrv._compile.model import Variable
+from cudrv import _config
+from cudrv._array.contents import fetched
+from cudrv._array.device_array import DeviceArray
+from cudrv._call.capture import refuse_if_capturing
+from cudrv._compile.model import Binary, Variable
+from cudrv._foreign.host import host_array
 from cudrv._host import Array, address_of
 from cudrv._kernels import Loaded
-from cudrv._marshal.pointers import suits
+from cudrv._marshal.parameters import suits
 from cudrv._marshal.scalars import to_bytes
 from cudrv._residency.residency import Residency
+from cudrv._signals import reraise_if_signalled
+from cudrv._streams.timeline import Timeline
 from cudrv._transfer.staging import Piece
 
-
-def _find(memory: Residency, loaded: Loaded, symbol: str, call: str) -> tuple[Variable, int, int]:
-    """The variable, its address and its size."""
-    memory.refuse_if_capturing(call)
-    known = loaded.binary.variables
-    if symbol not in known and isinstance(symbol, str):  # template arguments may be spaced in any way
-        symbol = next((name for name in known if name.replace(" ", "") == symbol.replace(" ", "")), symbol)
-    if symbol not in known:
-        advice = _config.suggest(str(symbol), known) if known else "It has none."
-        raise KeyError(f"{symbol!r} is not a __device__ or __constant__ variable of this module. {advice}")
-    variable = known[symbol]
-    place = memory.exclusively(
-        lambda: memory.making_room(lambda: memory.driver.variable(loaded.handle, variable.symbol))
-    )
-    return variable, *place
+_MOST_BYTES_IN_A_TURN = 1 << 20
 
 
-def read(memory: Residency, loaded: Loaded, symbol: str) -> Array:
-    variable, ptr, nbytes = _find(memory, loaded, symbol, "Module.get")
+def _nbytes(variable: Variable) -> int:
+    return math.prod(variable.shape) * variable.element.size
+
+
+def can_take_turns(binary: Binary) -> bool:
+    """A function's static variable has no name by which it could be saved."""
+    nbytes = sum(_nbytes(variable) for variable in binary.variables.values() if not variable.fixed)
+    return nbytes <= _MOST_BYTES_IN_A_TURN and not (binary.stateful and binary.has_statics)
+
+
+def _bytes_of(value: object, variable: Variable) -> bytes:
     element = variable.element
-    data = np.empty(nbytes, np.uint8)
-    pieces = [Piece(ptr, nbytes, address_of(data))]
-    memory.exclusively(lambda: memory.storage.transfer.download(loaded, pieces, memory.streams.home))
-    return data.view(element.dtype).reshape(variable.shape + (element.lanes,) * (element.lanes > 1))
-
-
-def _bytes_of(value: object, variable: Variable) -> Array:
-    element = variable.element
-    array = np.asarray(value) if isinstance(value, DeviceArray) else _foreign.host_array(value, shared=False)
+    array = np.asarray(value) if isinstance(value, DeviceArray) else host_array(value, written=False)
     if array is None:
         if variable.shape:
             raise TypeError(f"got {type(value).__name__}. Pass np.array(values, '{element.dtype}')")
-        return np.frombuffer(to_bytes(value, element), np.uint8)
+        return to_bytes(value, element)
     native = array.dtype.newbyteorder("=")
     # A struct is checked by its size alone, which the caller does.
     if element.kind != "struct" and not suits(element, native):
-        raise TypeError(f"it takes {element.dtype}, but the array is {array.dtype}. Convert it with astype")
-    return np.array(current(array), native, order="C")
+        addresses = "Pass np.array([d.ptr for d in arrays], np.uint64)"
+        advice = addresses if element.kind == "pointer" else "Convert it with astype"
+        raise TypeError(f"it takes {element.dtype}, but the array is {array.dtype}. {advice}")
+    return np.asarray(fetched(array), native).tobytes()
 
 
-def write(memory: Residency, loaded: Loaded, symbol: str, value: object) -> None:
-    variable, ptr, nbytes = _find(memory, loaded, symbol, "Module.set")
-    if variable.fixed:
-        raise ValueError(
-            f"{symbol} cannot be set: it is const, so its value may be compiled into the kernels. "
-            "Remove `const` or `constexpr` from its definition; `__constant__` alone keeps kernels from writing it."
+class Variables:
+    def __init__(self, memory: Residency, loaded: Loaded, takes_turns: bool) -> None:
+        self.loaded = loaded
+        self.exist = bool(loaded.binary.variables) or loaded.binary.stateful
+        self.reference = weakref.ref(self)
+        self.pending: dict[str, bytes] = {}  # by symbol: values that must go up before the next use
+        self._memory, self._takes_turns = memory, takes_turns
+        self._set_here: set[str] = set()
+
+    def inherit(self, values: dict[str, bytes]) -> None:
+        """Values that were set in another state or process. It needs no lock."""
+        self.pending.update({symbol: data for symbol, data in values.items() if symbol not in self._set_here})
+
+    def activate(self) -> tuple[Loaded, bool]:
+        loaded = self.loaded
+        if loaded.tenant is not self.reference:
+            if self._takes_turns:
+                self._take_turn()
+            loaded.tenant = self.reference
+        for symbol, data in self.pending.copy().items():
+            self._upload(symbol, data)
+            if self.pending[symbol] is data:
+                del self.pending[symbol]
+        return loaded, loaded.binary.stateful
+
+    def _take_turn(self) -> None:
+        loaded = self.loaded
+        symbols = {variable.symbol for variable in loaded.binary.variables.values() if not variable.fixed}
+        if loaded.tenant is None:
+            loaded.initial_values = {symbol: self._download(symbol).tobytes() for symbol in symbols}
+            return
+        if isinstance(last := loaded.tenant(), Variables):
+            for symbol in symbols - last.pending.keys():
+                last.pending.setdefault(symbol, self._download(symbol).tobytes())
+        for symbol, data in loaded.initial_values.items():
+            self.pending.setdefault(symbol, data)
+
+    def make_ready(self, timeline: Timeline) -> bool:
+        """For a launcher, as `Buffers.make_ready` is."""
+        self._memory.order.prepare(timeline, self.loaded, self.loaded.binary.stateful)
+        self.loaded.readable_on = self.loaded.writable_on = timeline
+        return True
+
+    def _place(self, symbol: str) -> tuple[int, int]:
+        return self._memory.lru.retry(lambda: self._memory.driver.variable(self.loaded.handle, symbol))
+
+    def _download(self, symbol: str) -> Array:
+        ptr, nbytes = self._place(symbol)
+        data = np.empty(nbytes, np.uint8)
+        self._memory.copies.transfer.download(
+            self.loaded, [Piece(ptr, nbytes, address_of(data))], self._memory.streams.home
         )
-    try:
-        data = _bytes_of(value, variable)
-    except (TypeError, OverflowError) as error:
-        raise type(error)(f"{symbol} cannot be set: {error}.") from None
-    if data.nbytes != nbytes:
-        raise ValueError(
-            f"{symbol} is {nbytes} bytes ({math.prod(variable.shape)} of {variable.element.name}), "
-            f"but the array is {data.nbytes}. Set the whole variable."
-        )
+        return data
 
-    def upload() -> None:
-        home = memory.streams.home
-        loaded.read_at = home.tick  # the quick path does not stamp reads of constants
-        memory.storage.transfer.upload(loaded, [Piece(ptr, nbytes, address_of(data))], home)
+    def _upload(self, symbol: str, data: bytes) -> None:
+        piece = Piece(self._place(symbol)[0], len(data), address_of(np.frombuffer(data, np.uint8)))
+        self._memory.copies.transfer.upload(self.loaded, [piece], self._memory.streams.home)
 
-    memory.exclusively(upload)
+    def _find(self, name: str, call: str) -> Variable:
+        refuse_if_capturing(call)
+        known = self.loaded.binary.variables
+        if name not in known and isinstance(name, str):  # template arguments may be spaced in any way
+            name = next((other for other in known if other.replace(" ", "") == name.replace(" ", "")), name)
+        if name not in known:
+            advice = _config.suggest(str(name), known) if known else "It has none."
+            raise KeyError(f"{name!r} is not a __device__ or __constant__ variable of this module. {advice}")
+        return known[name]
+
+    def get(self, name: str) -> Array:
+        variable = self._find(name, "Module.get")
+        data = self._memory.lock.run(lambda: (self.activate(), self._download(variable.symbol))[1])
+        lanes = variable.element.lanes
+        return data.view(variable.element.dtype).reshape(variable.shape + (lanes,) * (lanes > 1))
+
+    def set(self, name: str, value: object) -> tuple[str, bytes]:
+        """Returns the symbol and its new bytes."""
+        variable = self._find(name, "Module.set")
+        if variable.fixed:
+            raise ValueError(
+                f"{name} cannot be set: it is const, so its value may be compiled into the kernels. "
+                "Remove `const` or `constexpr` from its definition; `__constant__` alone keeps kernels from writing it."
+            )
+        try:
+            data = _bytes_of(value, variable)
+        except (TypeError, OverflowError) as error:
+            reraise_if_signalled(error)
+            raise type(error)(f"{name} cannot be set: {error}.") from None
+        if len(data) != (nbytes := self._memory.lock.run(self._place, variable.symbol)[1]):
+            raise ValueError(
+                f"{name} is {nbytes} bytes ({math.prod(variable.shape)} of {variable.element.name}), "
+                f"but the array is {len(data)}. Set the whole variable."
+            )
+        self._set_here.add(variable.symbol)
+        self.pending[variable.symbol] = data
+        self._memory.lock.run(self.activate)
+        return variable.symbol, data

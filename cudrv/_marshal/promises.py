@@ -1,36 +1,40 @@
 """What a caller can say about an argument."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-from cudrv._residency.model import READ, WRITE
-
-_new = tuple.__new__  # a third of the cost of calling the class
+from cudrv._residency.span import READ, WRITE
 
 
-class Promise(NamedTuple):
+class Promise:
+    """It has no `__init__`, whose call would double the cost of making one."""
+
+    __slots__ = ("access", "array", "packed")
+
     array: Any
-    access: int | None = None
-    packed: bool = False
+    access: int | None
+    packed: bool
 
 
-def _promised(array: object, access: int) -> Promise:
-    if not isinstance(array, Promise):
-        return _new(Promise, (array, access, False))
-    if array.access not in (None, access):
-        raise ValueError("An argument cannot be both readonly and writeonly. Pass it as it is.")
-    return array._replace(access=access)
+def _promised(array: object, access: int | None, packed: bool) -> Promise:
+    promise = Promise()
+    if type(array) is Promise:
+        if access and array.access not in (None, access):
+            raise ValueError("An argument cannot be both readonly and writeonly. Pass it as it is.")
+        array, access, packed = array.array, access or array.access, packed or array.packed
+    promise.array, promise.access, promise.packed = array, access, packed
+    return promise
 
 
 def readonly(array: object) -> Promise:
     """Promise that the kernel writes no element of `array`, which then is not downloaded."""
-    return _promised(array, READ)
+    return _promised(array, READ, False)
 
 
 def writeonly(array: object) -> Promise:
     """Promise that the kernel writes every element of `array` before reading it, which then is not uploaded."""
-    return _promised(array, WRITE)
+    return _promised(array, WRITE, False)
 
 
 def packed(array: object) -> Promise:
-    """Say that the kernel expects `array`'s elements in C order, whatever its layout: no LayoutWarning."""
-    return array._replace(packed=True) if isinstance(array, Promise) else Promise(array, None, True)
+    """Say that the kernel expects `array`'s elements in C order, whatever its layout."""
+    return _promised(array, None, True)

@@ -1,4 +1,4 @@
-"""Parameters that are passed by value."""
+"""Python values as the bytes of a C++ type. Errors are phrases, to which the caller adds the name."""
 
 import ctypes
 import math
@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from cudrv._compile.model import CType, Parameter
+from cudrv._compile.model import CType
+from cudrv._signals import reraise_if_signalled
 
-_CODES = {
+STRUCT_CODES = {
     ("bool", 1): "?", ("char", 1): "b", ("float", 2): "e", ("float", 4): "f", ("float", 8): "d",
     ("int", 1): "b", ("int", 2): "h", ("int", 4): "i", ("int", 8): "q",
     ("uint", 1): "B", ("uint", 2): "H", ("uint", 4): "I", ("uint", 8): "Q",
 }  # fmt: skip
-_INTEGERS = frozenset({int, bool, *(np.dtype(code).type for code in np.typecodes["AllInteger"])})
-_REALS = _INTEGERS | {float, np.float16, np.float32, np.float64}
 _BFLOAT_OVERFLOW = float.fromhex("0x1.ffp127")
 
 
@@ -51,7 +50,7 @@ def _show(value: object) -> str:
 
 def _hint(value: object, conversion: str) -> str:
     if isinstance(value, float | np.floating):
-        return f": {conversion}(x)"
+        return f": {conversion}(x)" if value.is_integer() else ", or declare a floating type"
     return " (a.item()), or declare a pointer" if hasattr(value, "shape") and not np.isscalar(value) else ""
 
 
@@ -75,8 +74,9 @@ def _lane(value: Any, element: CType, width: int) -> bytes:
         parts = (value.real, value.imag) if isinstance(value, complex | np.complexfloating) else (value, 0.0)
         return b"".join(_lane(part, element._replace(kind="float"), width // 2) for part in parts)
     try:
-        return struct.pack("=" + _CODES["float", width], _real(value))
-    except (OverflowError, struct.error):
+        return struct.pack("=" + STRUCT_CODES["float", width], _real(value))
+    except (OverflowError, struct.error) as error:
+        reraise_if_signalled(error)
         raise OverflowError(f"{value} is too large for it. Declare a wider type") from None
 
 
@@ -110,32 +110,3 @@ def to_bytes(value: object, element: CType) -> bytes:
             raise TypeError(f"got {_show(value)}. Pass a tuple of {element.lanes} numbers")
         return b"".join(_lane(lane, element, element.size // element.lanes) for lane in value)
     return _lane(value, element, element.size)
-
-
-class ScalarSlot:
-    """`code` packs what `convert` returns. Values of a type in `plain` it also packs, and checks, by itself."""
-
-    def __init__(self, parameter: Parameter) -> None:
-        self.parameter = parameter
-        element = self._element = parameter.element
-        code = _CODES.get((element.kind, element.size)) if element.lanes == 1 else None
-        self.code = code or f"{element.size}s"
-        self.alignment = element.alignment
-        self._packer = struct.Struct("=" + code) if code else None
-        self.plain: frozenset[object] = frozenset()
-        if code:
-            self.plain = (
-                frozenset({bool, np.bool_}) if code == "?" else _REALS if element.kind == "float" else _INTEGERS
-            )
-
-    def convert(self, value: object) -> Any:
-        if self._packer is None:
-            return to_bytes(value, self._element)
-        if type(value) in self.plain:
-            try:
-                self._packer.pack(value)
-            except (OverflowError, struct.error):
-                pass  # the long way says why
-            else:
-                return value
-        return self._packer.unpack(to_bytes(value, self._element))[0]

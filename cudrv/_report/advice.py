@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cudrv._config import show_bytes
 from cudrv._report.ledger import Ledger
 from cudrv._report.schema import Event
-from cudrv._residency.model import READ, WRITE
+from cudrv._residency.span import READ, WRITE
 
 _OFTEN = 3  # repeats, before a pattern is worth a remark
 _ARRAYS_REMEMBERED = 64  # for each parameter at each line

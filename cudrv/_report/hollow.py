@@ -7,8 +7,7 @@ from typing import cast
 from cudrv._driver.driver import Driver
 from cudrv._host import Array, bytes_at
 from cudrv._residency.residency import Residency
-from cudrv._streams import Streams
-from cudrv._transfer import Transfer
+from cudrv._transfer.routes import Transfer
 
 _SPILL_ADDRESSES = 1 << 60  # above any recorded address
 
@@ -57,16 +56,20 @@ class _NullDriver(_Instant):
 class _NullTransfer(_Instant):
     def __init__(self) -> None:
         self._address = _SPILL_ADDRESSES
+        self.slots = _Instant()
 
     def host_storage(self, nbytes: int) -> Array:
         """Never read or written. Its addresses are its own, since open edits are found by address."""
         self._address += nbytes
         return bytes_at(self._address - nbytes, nbytes)
 
-    def locked(self, _address: int) -> bool:
+    def begin_download(self, *_args: object) -> None:
+        """There is no slot to wait for."""
+
+    def is_page_locked(self, _holder: object) -> bool:
         return False
 
 
-def hollow_residency(total: int, chunk_size: int) -> Residency:
-    streams = Streams(cast(Driver, _NullDriver()))
-    return Residency(_CountingMemory(total, chunk_size), streams, cast(Transfer, _NullTransfer()))
+def hollow_residency(total: int, chunk_size: int, collect: Callable[[int], object]) -> Residency:
+    remote = _CountingMemory(total, chunk_size)
+    return Residency(cast(Driver, _NullDriver()), remote, lambda *_: cast(Transfer, _NullTransfer()), collect)

@@ -1,7 +1,7 @@
 """Makes one state's recorded calls again, on a hollow `Residency`. It decides nothing about memory itself.
 
 A one-byte array stands in for each owner of host memory, and dies where the trace says that the owner did.
-Nothing else dies by itself: buffers and pins are buried by hand.
+Nothing else dies by itself: buffers and pins are dropped by hand.
 """
 
 import contextlib
@@ -11,14 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from cudrv._call.execute import execute
+from cudrv._call.placement import Placement
+from cudrv._call.work import Queue, Work
 from cudrv._errors import Error, OutOfMemoryError
 from cudrv._host import Array
 from cudrv._report.hollow import hollow_residency
 from cudrv._report.schema import COUNTERS
 from cudrv._report.script import Step
-from cudrv._residency.model import Buffer, Current, Hold, HoldKind, Pin, PinKind, Span
-from cudrv._residency.plan import Plan
-from cudrv._residency.work import Work
+from cudrv._residency.buffer import Buffer, Current, Hold, HoldKind, Pin, PinKind
+from cudrv._residency.edits import Edit
+from cudrv._residency.span import READ, Span
 
 Fields = dict[str, Any]
 
@@ -29,11 +32,11 @@ class _Holder:
     """Stands in for what a pin lasts as long as."""
 
 
-def _submit(_pointers: list[int], _stream: int) -> None:
+def _submit(_pointers: list[int], _queue: Queue) -> None:
     """No kernel runs."""
 
 
-def _refuse(_pointers: list[int], _stream: int) -> None:
+def _refuse(_pointers: list[int], _queue: Queue) -> None:
     raise Error("This call failed in the recording.")
 
 
@@ -41,40 +44,40 @@ class Player:
     """A `limit` above the recorded device's memory means a device of that size."""
 
     def __init__(self, total: int, chunk: int, limit: int) -> None:
-        self._memory = memory = hollow_residency(max(total, limit), chunk)
-        self._lru, self._table = memory.lru, memory.lru.table
-        self._lru.collect = self._table._collect = self._collect  # type: ignore[method-assign]
+        self._memory = memory = hollow_residency(max(total, limit), chunk, self._collect)
+        self._lru, self._table, self._run = memory.lru, memory.table, memory.lock.run
         self._limit = limit
         self._things: dict[int, Buffer | Hold | Pin] = {}  # by recorded key
         self._holders: dict[int, _Holder] = {}
         self._owners: dict[int, Array] = {}  # by recorded id
         self._owner_of: dict[int, int] = {}  # by the hold's recorded key
         self._holds_on: Counter[int] = Counter()
-        self._edits: dict[tuple[int, ...], list[tuple[Span, list[tuple[int, int]]]]] = {}
+        self._edits: dict[tuple[int, ...], list[Edit]] = {}
+        self._acquiring: dict[Hold, Array] = {}  # holds begin and end in batches
+        self._releasing: list[int] = []
         self._garbage: Sequence[int] = ()
         self._carried = dict.fromkeys(COUNTERS, 0)
         self._begun = False
         # Calls that moved nothing, and so will not until something else does; each with its buffers. Repeating one
-        # only renews them, as on the quick path.
+        # only renews them, as a launcher does.
         self._settled: dict[Step, list[Buffer]] = {}
         self._actions: dict[str, Callable[[Fields], object]] = {
             "op/allocate": self._allocate,
             "op/adopt": self._adopt,
-            "op/read": lambda fields: memory.read(self._span(fields["span"]), _NO_DATA),
+            "op/read": lambda fields: self._run(memory.arrays.read, self._span(fields["span"]), _NO_DATA),
             "op/write": self._write,
             "op/hold": self._hold,
-            "op/release": lambda fields: self._release(fields["key"]),
+            "op/release": self._release,
             "op/pin": self._pin,
-            "op/fetch": lambda fields: memory.fetch(self._span(fields["span"])),
+            "op/fetch": lambda fields: self._run(memory.buffers.fetch, self._span(fields["span"])),
             "op/peek": lambda fields: memory.peek(self._span(fields["span"])),
-            "op/edit": self._begin_edit,
+            "op/edit": lambda fields: self._run(memory.edits.begin, self._make_edit(fields)),
             "op/edited": self._end_edit,
             "op/drop": lambda fields: self._drop(fields["key"]),
-            "op/reclaim": lambda _: memory.reclaim(),
-            "op/close": lambda _: memory.release_all(),
-            "op/exit": lambda _: memory.flush(),
+            "op/reclaim": lambda _: self._run(memory.reclaim),
+            "op/close": lambda _: self._run(memory.release_all),
             "had/buffer": self._had_buffer,
-            "had/edit": self._had_edit,
+            "had/edit": lambda fields: memory.edits.register(self._make_edit(fields)),
             "had/nursery": self._had_nursery,
             "had/counters": self._had_counters,
         }
@@ -101,9 +104,10 @@ class Player:
             self._act(step)
         else:
             self._fail_again(step)
-        if self._garbage or self._memory.dead:
+        if self._garbage or self._table.queue:
             self._settled.clear()
             self._collect()
+            self._memory.refresh()
 
     def close(self) -> None:
         """The freezer is the whole process's, and would keep the holds."""
@@ -112,7 +116,7 @@ class Player:
 
     def _begin(self) -> None:
         self._begun = True
-        self._memory.set_limit(self._limit)
+        self._run(self._memory.set_limit, self._limit)
 
     def _act(self, step: Step) -> None:
         if step.kind == "op/call":
@@ -139,8 +143,8 @@ class Player:
         return Span(buffer, low, high, nbytes, bool(dense), None, access, alignment)
 
     def _activity(self) -> int:
-        storage, table = self._memory.storage, self._table
-        return storage.uploads + storage.downloads + self._lru.evictions + table._driver_allocs + table._nursery_hits
+        copies, table = self._memory.copies, self._table
+        return copies.uploads + copies.downloads + self._lru.evictions + table.driver_allocs + table.nursery_hits
 
     def _call(self, step: Step) -> None:
         first: dict[int, Span] = {}  # a position that comes twice is one span, which two arguments share
@@ -148,41 +152,52 @@ class Player:
         spans = [span if position < 0 else first.setdefault(position, span) for position, span in pairs]
         before = self._activity()
         submit = _submit if step.error in (None, OutOfMemoryError.__name__) else _refuse
-        self._memory.call(Work("call", spans, submit, None, step.fields["launches"]))
+        execute(self._memory, Work("call", spans, submit, None, step.fields["launches"]))
         if self._activity() != before:
             self._settled.clear()
         else:
-            self._settled[step] = list(Plan(spans, self._memory.holds.ranges).shared)
+            self._settled[step] = list(Placement(spans, self._memory.buffers).resident)
 
     def _allocate(self, fields: Fields) -> None:
-        self._things[fields["key"]] = self._memory.allocate(self, fields["nbytes"], None)
+        self._things[fields["key"]] = self._memory.arrays.allocate(self, fields["nbytes"], None)
 
     def _adopt(self, fields: Fields) -> None:
         ptr = -(fields["key"] + 1) << 64  # apart from all others, or it would pass for an alias
-        self._things[fields["key"]] = self._memory.adopt(self, ptr, fields["nbytes"], None)
+        self._things[fields["key"]] = self._run(self._memory.arrays.adopt, self, ptr, fields["nbytes"], None, None)
 
     def _write(self, fields: Fields) -> None:
         span = self._span(fields["span"])
-        self._memory.write(span, Span(None, 0, span.nbytes, span.nbytes, True, None))
+        self._run(self._memory.arrays.write, span, Span(None, 0, span.nbytes, span.nbytes, True, None))
 
     def _hold(self, fields: Fields) -> None:
         _, low, high, *_ = fields["span"]
-        self._acquire(fields["key"], low, high, fields["owner"], fields["owned"], fields["how"])
+        hold = self._make_hold(fields["key"], low, high, fields["owner"], fields["owned"], fields["how"])
+        hold.write_through = fields.get("through", False)
+        if not fields.get("more"):
+            self._acquire()
 
-    def _acquire(self, key: int, low: int, high: int, owner: int, owned: bool, how: str) -> Hold:
+    def _make_hold(self, key: int, low: int, high: int, owner: int, owned: bool, how: str) -> Hold:
         array = self._owners.setdefault(owner, np.empty(1, np.uint8))
         self._owner_of[key] = owner
         self._holds_on[owner] += 1
-        holds = self._memory.holds
-        hold = self._things[key] = holds.make(Span(None, low, high, high - low, True, array), HoldKind(how))
+        hold = self._things[key] = self._memory.holds.make(
+            Span(None, low, high, high - low, True, array), HoldKind(how)
+        )
         hold.owned = owned
-        holds.acquire(hold, array)
+        self._acquiring[hold] = array
         return hold
 
-    def _release(self, key: int) -> None:
-        if isinstance(hold := self._things.get(key), Hold):
-            self._memory.release([hold])
-            self._forget(key)
+    def _acquire(self) -> None:
+        holds, self._acquiring = self._acquiring, {}
+        self._run(self._memory.holds.acquire, holds)
+
+    def _release(self, fields: Fields) -> None:
+        self._releasing.append(fields["key"])
+        if not fields.get("more"):
+            keys, self._releasing = self._releasing, []
+            self._memory.end_run([hold for key in keys if isinstance(hold := self._things.get(key), Hold)])
+            for key in keys:
+                self._forget(key)
 
     def _forget(self, key: int) -> Buffer | Hold | Pin | None:
         if (owner := self._owner_of.pop(key, None)) is not None:
@@ -194,13 +209,13 @@ class Player:
 
     def _pin(self, fields: Fields) -> None:
         span, holder = self._span(fields["span"]), _Holder()
-        self._memory.pin(span, holder, PinKind(fields["how"]))
-        self._holders[fields["key"]] = holder
-        self._things[fields["key"]] = self._memory._locate(span)[0].pins[-1]
+        span.access = READ  # the calls that count as writing through a `ptr` were recorded with it among their spans
+        pin, _ = self._run(self._memory.pins.pin, span, holder, PinKind(fields["how"]), fields.get("outlasts", True))
+        self._holders[fields["key"]], self._things[fields["key"]] = holder, pin
 
     def _kill(self, keys: Sequence[int]) -> None:
-        """Leave exactly these waiting to be buried. Other holds of the same owners have drops of their own."""
-        dead = self._memory.dead
+        """Leave exactly these waiting to be finalised. Other holds of the same owners have drops of their own."""
+        dead = self._table.queue
         waiting = list(dead)
         for key in keys:
             self._holders.pop(key, None)
@@ -213,22 +228,21 @@ class Player:
 
     def _drop(self, key: int) -> None:
         self._kill([key])
-        self._memory.catch_up()
+        self._memory.refresh()
 
-    def _collect(self) -> None:
+    def _collect(self, _generation: int = 2) -> None:
         garbage, self._garbage = self._garbage, ()
         self._kill(garbage)
-        self._lru._drain()
 
-    def _begin_edit(self, fields: Fields) -> None:
-        span, opened = self._span(fields["span"]), list[tuple[int, int]]()
-        self._edits.setdefault(tuple(fields["span"][:3]), []).append((span, opened))
-        self._memory.begin_edit(span, opened)
+    def _make_edit(self, fields: Fields) -> Edit:
+        edit = self._memory.edits.make(self._span(fields["span"]), self)
+        self._edits.setdefault(tuple(fields["span"][:3]), []).append(edit)
+        return edit
 
     def _end_edit(self, fields: Fields) -> None:
         place = tuple(fields["span"][:3])
         if edits := self._edits.get(place):
-            self._memory.end_edit(*edits.pop())
+            self._run(self._memory.edits.end, edits.pop())
             if not edits:
                 del self._edits[place]
 
@@ -238,37 +252,33 @@ class Player:
         memory, key, size = self._memory, fields["key"], fields["size"]
         if not fields["managed"]:
             self._adopt(fields)
-        holds = [(hold[0], self._acquire(*hold)) for hold in fields["holds"]]
-        buffer = holds[-1][1]._buffer if holds else self._things.get(key)
+        holds = {hold[0]: self._make_hold(*hold) for hold in fields["holds"]}
+        for hold_key in fields.get("through", ()):
+            holds[hold_key].write_through = True
+        self._acquire()
+        buffer = next(iter(holds.values())).buffer if holds else self._things.get(key)
         if not isinstance(buffer, Buffer):
-            buffer = self._things[key] = memory.storage.new_buffer(self, fields["nbytes"], None)
-        if size and not self._lru.place(buffer, exact=size != self._table._class_of(buffer.nbytes), evict=False):
+            buffer = self._things[key] = memory.buffers.new(self, fields["nbytes"], None)
+        if size and not self._lru.malloc(buffer, exact=size != self._table.size_class(buffer.nbytes), evict=False):
             raise ValueError("its arrays are larger than its device")
         for pin_key, how in fields["pins"]:
             holder = self._holders[pin_key] = _Holder()
-            self._things[pin_key] = memory.holds.pin(buffer, holder, PinKind(how), pin_key)
-        for hold_key, hold in holds:
-            if hold.kind is HoldKind.PIN:  # the new pins have copies of it
-                self._release(hold_key)
+            self._things[pin_key] = memory.pins.add(buffer, holder, PinKind(how), pin_key)
+        for hold_key, hold in holds.items():
+            if hold.kind is HoldKind.PIN:  # the new pins have one of their own
+                self._release({"key": hold_key})
         buffer.current = Current(fields["current"])
         if fields["evicted"] or fields["rent"]:
-            host = memory.storage.host_of(buffer)
-            host.evicted, host.rent = fields["evicted"], fields["rent"]
-
-    def _had_edit(self, fields: Fields) -> None:
-        span, storage = self._span(fields["span"]), self._memory.storage
-        start = 0 if span.buffer is None else storage.host_of(span.buffer).address
-        extent = (start + span.low, start + span.high)
-        storage.edits.append(extent)
-        self._edits.setdefault(tuple(fields["span"][:3]), []).append((span, [extent]))
+            host = memory.copies.host_of(buffer)
+            host.evicted, host.bytes_moved_since_eviction = fields["evicted"], fields["rent"]
 
     def _had_nursery(self, fields: Fields) -> None:
-        if (ptr := self._table._new_block(fields["size"])) is None:
+        if (ptr := self._table.new_block(fields["size"])) is None:
             raise ValueError("its nursery is larger than its device")
-        self._table._nursery.insert(fields["size"], ptr)
+        self._table.nursery.insert(fields["size"], ptr)
 
     def _had_counters(self, fields: Fields) -> None:
-        self._table._peak_bytes = fields["counters"]["peak_bytes"]
+        self._table.peak_bytes = fields["counters"]["peak_bytes"]
         now = self._memory.counters()
         self._carried = {name: fields["counters"][name] - now[name] for name in COUNTERS}
         self._begin()

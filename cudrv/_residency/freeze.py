@@ -3,14 +3,12 @@
 `freeze` and `thaw` are idempotent, so an interrupted one can be run again. The lock is a leaf.
 """
 
-import os
-import threading
 import weakref
 from collections.abc import Callable
 
 from cudrv import _host
 from cudrv._host import Array, bounds_of, chain_of
-from cudrv._locks import Arguments, T, under
+from cudrv._locks import Arguments, T, new_lock, under
 
 
 class _Frozen:
@@ -27,27 +25,16 @@ class _Frozen:
         return flag if reference is not None and reference() is array else None
 
 
-_lock = threading.RLock()
+_lock = new_lock()
 _by_owner: dict[int, _Frozen] = {}
-_by_claim: dict[object, tuple[int, _Frozen]] = {}
-editing: dict[int, Array] = {}  # by id: the views that `modify` has open, which no hold freezes
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+_by_claim: dict[object, dict[_Frozen, int]] = {}
+editing: "weakref.WeakValueDictionary[int, Array]" = (
+    weakref.WeakValueDictionary()
+)  # by id: the views that `modify` has open, which no hold freezes
 
 
 def _locked(function: Callable[[*Arguments], T]) -> Callable[[*Arguments], T]:
     return lambda *args: under(_lock, function, *args)
-
-
-def busy() -> bool:
-    """Does this thread hold the lock?"""
-    return bool(_lock._is_owned())  # type: ignore[attr-defined]
 
 
 def _record_of(owner: Array) -> _Frozen | None:
@@ -71,7 +58,7 @@ def freeze(claim: object, array: Array) -> None:
         owner_was_thawed = True
     else:
         owner_was_thawed = not frozen.saved
-    _by_claim[claim] = (id(chain[-1]), frozen)
+    _by_claim.setdefault(claim, {})[frozen] = id(chain[-1])
     frozen.claims.add(claim)
     for link in reversed(chain):
         if id(link) in editing:
@@ -86,17 +73,15 @@ def freeze(claim: object, array: Array) -> None:
 
 @_locked
 def thaw(claim: object) -> None:
-    if claim not in _by_claim:
-        return
-    owner_id, frozen = _by_claim[claim]
-    frozen.claims.discard(claim)
-    if not frozen.claims:
-        for reference, was_writeable in frozen.saved.values():
-            if was_writeable and (array := reference()) is not None:
-                _host.thaw(array)
-        if _by_owner.get(owner_id) is frozen:
-            del _by_owner[owner_id]
-    del _by_claim[claim]
+    for frozen, owner_id in _by_claim.get(claim, {}).items():
+        frozen.claims.discard(claim)
+        if not frozen.claims:
+            for reference, was_writeable in frozen.saved.values():
+                if was_writeable and (array := reference()) is not None:
+                    _host.thaw(array)
+            if _by_owner.get(owner_id) is frozen:
+                del _by_owner[owner_id]
+    _by_claim.pop(claim, None)
 
 
 def writeable(array: Array) -> bool:

@@ -1,8 +1,8 @@
-"""Holds and pins: why host memory is resident, and why a block may not move.
+"""Holds: why host memory is resident.
 
-Invariants: each resident range is exactly one connected group of overlapping holds. A pinned range cannot
-change shape, because its pin has a copy of each hold. Whatever can fail or wait (a write-back) comes before the
-bookkeeping, and the bookkeeping is finished in spite of an interrupt.
+Invariant: each resident range is exactly one connected group of overlapping holds. Holds are acquired and released
+in batches, so that a `run` of many windows reshapes each range once. Whatever can fail or wait, such as a write-back,
+comes before the bookkeeping, and the bookkeeping is finished in spite of an interrupt.
 
 Callers hold the state's lock.
 """
@@ -10,20 +10,24 @@ Callers hold the state's lock.
 import functools
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
 
-from cudrv import _host, _trace
-from cudrv._host import Array, chain_of
-from cudrv._lru import CLOSED
+from cudrv import _trace
+from cudrv._host import Array, owner_of
 from cudrv._residency import freeze
-from cudrv._residency.forms import form_of
-from cudrv._residency.model import DIRTY, Buffer, Hold, HoldKind, Pin, PinKind, Span, union
-from cudrv._residency.ranges import Ranges
-from cudrv._residency.storage import Storage, next_key
+from cudrv._residency.buffer import Buffer, Hold, HoldKind
+from cudrv._residency.buffers import Buffers
+from cudrv._residency.checks import StrayWriteError
+from cudrv._residency.copies import Copies
+from cudrv._residency.journal import Journal
+from cudrv._residency.lru import LRU
+from cudrv._residency.span import Interval, Span, union
+from cudrv._signals import tolerating
+from cudrv._table import next_key
 
 
-def _complete(step: Callable[[], None]) -> None:
+def complete(step: Callable[[], None]) -> None:
     """Run an idempotent step to its end, even if it is interrupted once."""
     try:
         step()
@@ -32,219 +36,191 @@ def _complete(step: Callable[[], None]) -> None:
         raise
 
 
-def _export_under(owner: Array) -> object:
-    """A buffer export of the owner's base, which ends when the result is dropped or the owner dies."""
-    try:
-        export = {0: memoryview(owner.base)}  # type: ignore[arg-type]
-    except (TypeError, ValueError, BufferError):
-        return None
-    return weakref.ref(owner, functools.partial(export.pop, 0))
-
-
-def holds_of(buffer: Buffer) -> dict[Hold, None]:
-    return {} if buffer.host is None else buffer.host.holds
-
-
 def refuse_if_pinned(buffer: Buffer, name: object) -> None:
-    if buffer.pins:
+    if buffer.pins is not None:
+        kinds = ", ".join(kind.value for kind in +buffer.pins.counts)
         raise ValueError(
             f"{name} overlaps resident memory that it cannot share, and that memory cannot move while it is pinned "
-            f"({buffer.pins[0].kind.value}). Pass a contiguous, aligned view that lies inside it, or a copy."
+            f"({kinds}). Pass a contiguous, aligned view that lies inside it, or a copy."
         )
 
 
+def _export_under(owner: Array) -> object:
+    """A buffer export of the owner's base, which ends when the result is dropped or the owner dies."""
+    with tolerating(TypeError, ValueError, BufferError):
+        export = {0: memoryview(owner.base)}  # type: ignore[arg-type]
+        return weakref.ref(owner, functools.partial(export.pop, 0))
+    return None
+
+
+def _grouped(extents: list[Interval], holds: Iterable[Hold]) -> list[tuple[Interval, list[Hold]]]:
+    """Each of some sorted extents, with the holds that lie in it."""
+    groups: list[tuple[Interval, list[Hold]]] = [(extent, []) for extent in extents]
+    starts = [low for low, _ in extents]
+    for hold in holds:
+        groups[bisect_right(starts, hold.low) - 1][1].append(hold)
+    return groups
+
+
 class Holds:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
-        self.ranges = Ranges()
-        self.by_array: dict[int, Hold] = {}  # by the id of the array that was named, for the quick path
-        self._uses: dict[tuple[int, int, int], Hold] = {}
+    def __init__(self, buffers: Buffers, lru: LRU, copies: Copies, journal: Journal) -> None:
+        self._buffers, self._lru, self._copies, self._journal = buffers, lru, copies, journal
+        self._uses: dict[tuple[int, int, int], Hold] = {}  # by the owner's id and the extent
 
     def all(self) -> list[Hold]:
-        return [hold for buffer in self.ranges.buffers.values() for hold in holds_of(buffer)]
+        return [hold for buffer in self._buffers.ranges() for hold in buffer.holds]
 
-    def make(self, span: Span, kind: HoldKind, block: object = None) -> Hold:
-        """Not yet acquired. Its maker keeps it first, so that no interrupt can orphan an acquired hold."""
-        owner = chain_of(span.array)[-1]
-        hold = Hold(owner, self._storage.enqueue)
+    def make(self, span: Span, kind: HoldKind, source: object = None) -> Hold:
+        """It is not yet acquired, so that its maker can keep it before an interrupt could orphan it.
+
+        `source` is the user's own object, such as a tensor, if `span.array` is only our view of that.
+        """
+        owner = owner_of(span.array)
+        lives_with = source if type(source).__weakrefoffset__ else owner
+        hold = Hold(lives_with, self._lru.table.enqueue)
         hold.key, hold.kind, hold.low, hold.high = next_key(), kind, span.low, span.high
-        base: object = owner.base  # an unpickled array lies in a bytes object that nobody else has
-        hold.owned = owner.flags.owndata or type(base) is bytes
-        hold.entire = owner.nbytes == span.nbytes
-        hold.export = None if hold.owned else _export_under(owner)
-        hold.strong = None if kind is HoldKind.USE else span.array
-        hold.block = None if block is None else weakref.ref(block)
+        hold.owner_id, hold.array = id(lives_with), weakref.ref(span.array)
         hold.thread, hold.site = threading.get_ident(), _trace.user_site()
-        hold.array, hold.header, hold.snapshot = weakref.ref(span.array), None, bytearray()
-        hold.array_id, hold.owner_id = id(span.array), id(owner)
-        hold._buffer, hold._offset, hold._form = None, 0, 0
+        hold.entire = owner.nbytes == span.nbytes
+        hold.weak = kind is HoldKind.USE and source is None
+        hold.keep = None if hold.weak else span.array
+        base: object = owner.base
+        if not (owner.flags.owndata or type(base) is bytes):  # an unpickled array has its bytes to itself
+            hold.owned, hold.export = False, _export_under(owner)
+        hold.write_through = source is not None or (hold.weak and not hold.owned)
+        if kind is HoldKind.RUN and source is not None:
+            hold.keep = span.array, source
         return hold
 
-    def existing_use(self, span: Span) -> Hold | None:
-        owner = chain_of(span.array)[-1]
-        hold = self._uses.get((id(owner), span.low, span.high))
-        return hold if hold is not None and hold() is owner and hold._buffer is not None else None
+    def existing_use(self, like: Hold) -> Hold | None:
+        hold = self._uses.get((like.owner_id, like.low, like.high))
+        return hold if hold is not None and hold() is like() and hold.buffer is not None else None
 
-    def acquire(self, hold: Hold, array: Array) -> None:
-        storage = self._storage
-        freeze.check_freezable(array)
-        touched = self.ranges.overlapping(hold.low, hold.high)
-        starts = [storage.host_of(buffer).address for buffer in touched]
-        low = min([hold.low, *starts])
-        high = max([hold.high, *(start + buffer.nbytes for start, buffer in zip(starts, touched, strict=True))])
-        if len(touched) == 1 and touched[0].nbytes == high - low:
-            old, new = [], touched[0]
-        else:
-            for buffer in touched:
-                refuse_if_pinned(buffer, "This array")
-            for buffer in touched:
-                self._empty(buffer)
-            old, new = touched, storage.new_range(low, high, hold.site)
-        members = [*(other for buffer in old for other in holds_of(buffer)), hold]
+    def acquire(self, holds: dict[Hold, Array]) -> None:
+        """Each hold comes with the array to freeze. After a failure, the caller must release them all."""
+        if _trace.on:
+            for number, hold in enumerate(holds, 1 - len(holds)):
+                span = Span(None, hold.low, hold.high, hold.high - hold.low, True, None).record()
+                facts = {"owned": hold.owned, "owner": hold.owner_id, "through": hold.write_through}
+                self._journal.note("hold", key=hold.key, span=span, how=hold.kind.value, **facts, more=-number)
+        self._journal.attempt(lambda: self._acquire(holds))
 
-        def commit() -> None:
-            self._replace(old, [(new, members)])
-            self.name(hold, array)
-            if hold.kind is HoldKind.USE:
-                self._uses[hold.owner_id, hold.low, hold.high] = hold
-            if new.current is DIRTY and not hold.owned:
-                storage.host_of(new).keep.append(hold())
-
-        _complete(commit)
-        if not storage.host_of(new).checksums:
-            storage.seal(new)
-
-    def name(self, hold: Hold, array: Array) -> None:
-        """Freeze an array object that covers the hold's bytes, and let the quick path know it."""
-        freeze.freeze(hold, array)
-        if _host.LAYOUT_KNOWN and hold.array() is array:
-            hold.header = _host.header_of(array)
-            hold.snapshot = bytearray(hold.header)
-            hold._form = form_of(array.dtype, hold._offset, freeze.writeable(array), type(array))
-            self.by_array[id(array)] = hold
-
-    def _empty(self, buffer: Buffer) -> None:
-        """Before a range changes shape."""
-        self._storage.lru.evict(buffer, "overlap")
-        self._storage.unlock(buffer)
+    def _acquire(self, holds: dict[Hold, Array]) -> None:
+        lookup = self._buffers.lookup
+        for array in holds.values():
+            freeze.check_freezable(array)
+        wanted = union([(hold.low, hold.high) for hold in holds])
+        extents = union(wanted + [(buffer.address, buffer.end) for extent in wanted for buffer in lookup(*extent)])
+        for low, high in extents:
+            for buffer in lookup(low, high):
+                if buffer.nbytes < high - low:
+                    refuse_if_pinned(buffer, "This array")
+        for hold, array in holds.items():
+            freeze.freeze(hold, array)
+        for (low, high), members in _grouped(extents, holds):
+            old = lookup(low, high)
+            if old and old[0].nbytes == high - low:
+                new, old = old[0], []
+                if any(hold.write_through for hold in members):
+                    self._copies.write_back(new)
+            else:
+                for buffer in old:
+                    self._lru.evict(buffer, "overlap")
+                    self._copies.page_unlock(buffer)
+                new = self._buffers.new_range(low, high, members[0].site)
+                members = [*(hold for buffer in old for hold in buffer.holds), *members]
+            complete(functools.partial(self._replace, old, [(new, members)]))
+            if not self._copies.host_of(new).checksums:
+                self._copies.record_checksums(new)
 
     def _replace(self, old: list[Buffer], new: list[tuple[Buffer, list[Hold]]]) -> None:
-        storage = self._storage
         for buffer in old:
-            self.ranges.discard(storage.host_of(buffer).address, buffer)
             if _trace.on and buffer.current is not None:
                 _trace.emit("range/end", key=buffer.key)
-            storage.discard(buffer)
+            self._buffers.discard(buffer)
         for buffer, members in new:
-            host = storage.host_of(buffer)
-            if _trace.on and buffer not in storage.with_host:
-                _trace.emit("range/new", key=buffer.key, address=host.address, nbytes=buffer.nbytes, site=buffer.site)
-            storage.with_host[buffer] = None
-            self.ranges.add(host.address, buffer)
+            self._buffers.insert(buffer)
             for hold in members:
-                host.holds[hold] = None
-                hold._buffer, hold._offset = buffer, hold.low - host.address
-                if hold.snapshot and (array := hold.array()) is not None and hold.snapshot == hold.header:
-                    self.name(hold, array)  # its alignment in the block may have changed
+                self.attach(hold, buffer)
 
-    def release(self, hold: Hold) -> None:
-        """Write back and end a hold. Does nothing to one that is not acquired."""
-        buffer, storage = hold._buffer, self._storage
-        if buffer is None:
-            return
-        host = storage.host_of(buffer)
-        whole = (host.address, host.address + buffer.nbytes)
-        if any(other is not hold and (other.low, other.high) == whole for other in host.holds):
-            remaining = [whole]
-        else:
-            remaining = union([(other.low, other.high) for other in host.holds if other is not hold])
+    def attach(self, hold: Hold, buffer: Buffer) -> None:
+        """Idempotent."""
+        host = self._copies.host_of(buffer)
+        if hold not in host.holds:
+            host.weak_holds += hold.weak
+            host.holds[hold], hold.buffer = None, buffer
+            if hold.high - hold.low == buffer.nbytes:
+                host.whole_holds[hold] = None
+            if hold.write_through:
+                host.write_through[hold] = buffer.writable_on = None
+            if hold.kind is HoldKind.USE:
+                self._uses[hold.owner_id, hold.low, hold.high] = hold
+
+    def release(self, holds: list[Hold], noted: bool = True) -> None:
+        """Write back and end holds. Those that are not acquired are only thawed."""
+        by_buffer: dict[Buffer, dict[Hold, None]] = {}
+        for hold in holds:
+            if hold.buffer is None:
+                self.forget(hold)
+            else:
+                by_buffer.setdefault(hold.buffer, {})[hold] = None
+        stray = None
+        for buffer, ending in by_buffer.items():
+            if _trace.on and noted:
+                for number, hold in enumerate(ending, 1 - len(ending)):
+                    self._journal.note("release", key=hold.key, more=-number)
+            try:
+                self._release(buffer, ending)
+            except StrayWriteError as error:
+                stray = str(error)
+                self._release(buffer, ending)
+        if stray is not None:
+            raise StrayWriteError(stray)
+
+    def _release(self, buffer: Buffer, ending: dict[Hold, None]) -> None:
+        copies, host = self._copies, self._copies.host_of(buffer)
+        remaining = whole = [(buffer.address, buffer.end)]
+        if all(hold in ending for hold in host.whole_holds):
+            staying = [hold for hold in host.holds if hold not in ending]
+            remaining = union([(hold.low, hold.high) for hold in staying])
         old, new = [], []
-        if remaining == [whole]:
-            if hold() is not None:
-                storage.write_back(buffer, hold.low, hold.high)
+        if remaining == whole:
+            copies.write_back(buffer, union([(hold.low, hold.high) for hold in ending if hold() is not None]))
         else:
-            storage.write_back(buffer)
+            copies.write_back(buffer)
+            groups = _grouped(remaining, staying)
             old = [buffer]
-            for low, high in remaining:
-                members = [other for other in host.holds if other is not hold and low <= other.low < high]
-                new.append((storage.new_range(low, high, members[0].site), members))
-        if old or not any(other.allows_locking(buffer) for other in host.holds if other is not hold):
-            storage.unlock(buffer)
+            new = [(self._buffers.new_range(*extent, members[0].site), members) for extent, members in groups]
+        if old or (copies.transfer.is_page_locked(host) and not copies.may_page_lock(buffer, ending)):
+            copies.page_unlock(buffer)
 
         def commit() -> None:
             self._replace(old, new)
-            host.holds.pop(hold, None)
-            self.forget(hold)
+            for hold in ending:
+                self.forget(hold)
 
-        _complete(commit)
+        complete(commit)
         for part, _ in new:
-            storage.seal(part)
+            copies.record_checksums(part)
 
     def forget(self, hold: Hold) -> None:
+        """Thaw it and take it out of its range, with no regard for the data. Idempotent."""
         freeze.thaw(hold)
-        if self.by_array.get(hold.array_id) is hold:
-            del self.by_array[hold.array_id]
-            if hold._buffer is not None:  # an outer hold on the same array takes over
-                for other in holds_of(hold._buffer):
-                    if other.array_id == hold.array_id and other.snapshot:
-                        self.by_array[other.array_id] = other
-                        break
+        if hold.buffer is not None and (host := hold.buffer.host) is not None and hold in host.holds:
+            host.whole_holds.pop(hold, None)
+            host.write_through.pop(hold, None)
+            host.weak_holds -= hold.weak
+            del host.holds[hold]
         if self._uses.get((hold.owner_id, hold.low, hold.high)) is hold:
             del self._uses[hold.owner_id, hold.low, hold.high]
-        hold._buffer = hold.strong = hold.export = None
+        hold.buffer = hold.keep = hold.export = hold.on_write = None
 
     def uses_within(self, span: Span) -> list[Hold]:
         """What `free` ends. A `run` that vanished without ending counts as a `use`."""
         return [
             hold
-            for buffer in self.ranges.overlapping(span.low, span.high)
-            for hold in holds_of(buffer)
+            for buffer in self._buffers.lookup(span.low, span.high)
+            for hold in buffer.holds
             if hold.low < span.high and span.low < hold.high
             if hold.kind is HoldKind.USE or (hold.block is not None and hold.block() is None)
         ]
-
-    # Pins
-
-    def pin(self, buffer: Buffer, holder: Any, kind: PinKind, key: int) -> Pin:
-        """The buffer has a block."""
-        storage = self._storage
-        pin = Pin(holder, storage.enqueue)
-        pin.key, pin.kind, pin.buffer, pin.holds = key, kind, buffer, []
-        owners = {(hold.low, hold.high): owner for hold in holds_of(buffer) if (owner := hold()) is not None}
-        for (low, high), owner in owners.items():
-            pin.holds.append(self.make(Span(None, low, high, high - low, True, owner), HoldKind.PIN))
-        buffer.gate = CLOSED
-
-        def commit() -> None:
-            if pin not in buffer.pins:
-                buffer.pins = (*buffer.pins, pin)
-            storage.lru.pin(buffer)
-            for hold in pin.holds:
-                holds_of(buffer)[hold] = None
-                hold._buffer = buffer
-                freeze.freeze(hold, owners[hold.low, hold.high])
-
-        _complete(commit)
-        if kind is PinKind.EXPORT:
-            storage.mark_dirty(buffer)
-        return pin
-
-    def unpin(self, pin: Pin) -> None:
-        """Idempotent. The pin's holds outlast it, so that the last write-back can leave the range clean."""
-        buffer = pin.buffer
-        if pin in buffer.pins:
-            if pin.kind.exported:
-                self._storage.streams.absorb(buffer)
-
-            def commit() -> None:
-                buffer.pins = tuple(other for other in buffer.pins if other is not pin)
-                if not buffer.pins:
-                    self._storage.lru.unpin(buffer)
-
-            _complete(commit)
-        try:
-            for hold in pin.holds:
-                self.release(hold)
-        except BaseException:
-            self._storage.enqueue(pin)  # nothing else may be left that knows of its holds
-            raise

@@ -1,146 +1,311 @@
-"""One state's memory: every operation on it, and those that concern it as a whole or beside other states."""
+"""One state's memory: its parts, and the operations that take several of them.
+
+Each part owns its own records, and is given the parts that it needs. The methods here take the state's lock, unless
+they say otherwise. Finalizers only put items in the table's queue. The queue is drained when the next operation begins,
+before any address is looked up, and again in the ladder's `clean`.
+"""
 
 import functools
+import gc
 import threading
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from cudrv import _trace
-from cudrv._errors import Error
-from cudrv._locks import under
-from cudrv._lru import Lease
-from cudrv._residency import everyone
-from cudrv._residency.core import operation
-from cudrv._residency.model import DIRTY, Buffer, Hold, HoldKind, Span
-from cudrv._residency.operations.arrays import ArrayOperations
-from cudrv._residency.operations.holding import HoldOperations
-from cudrv._residency.operations.work import WorkOperations
-from cudrv._residency.storage import next_key
-from cudrv._streams import Timeline, poll
+from cudrv import _locks, _trace
+from cudrv._driver.driver import Driver
+from cudrv._errors import CudaError, Error
+from cudrv._residency import describe, freeze
+from cudrv._residency.arrays import Arrays
+from cudrv._residency.buffer import DIRTY, Buffer, Hold, HoldKind, Pin, PinKind
+from cudrv._residency.buffers import Buffers
+from cudrv._residency.copies import Copies
+from cudrv._residency.deferred import Deferred, Finalizer, Postponed
+from cudrv._residency.edits import Edit, Edits
+from cudrv._residency.holds import Holds
+from cudrv._residency.journal import Journal
+from cudrv._residency.lock import StateLock
+from cudrv._residency.lru import LRU
+from cudrv._residency.pins import EXPORTS, Pins
+from cudrv._residency.span import Span
+from cudrv._streams.order import Order
+from cudrv._streams.pool import Streams
+from cudrv._table import Table, remove_dead
+from cudrv._transfer.routes import Transfer
+from cudrv.remote import RemoteMemory
+
+open_states: "list[Residency]" = []  # it is read without a lock
 
 
-def holding(span: Span) -> "list[Residency]":
-    """The states in which some of a host span is resident, or was lost."""
-    return [residency for residency in everyone if residency.concerns(span)]
+class Residency:
+    def __init__(
+        self,
+        driver: Driver,
+        remote: RemoteMemory,
+        make_transfer: Callable[[Streams, Order], Transfer] = Transfer,
+        collect: Callable[[int], object] = gc.collect,
+    ) -> None:
+        self.driver = driver
+        self.lock = lock = StateLock(self._catch_up, self._recover)
+        self.streams = streams = Streams(driver, relieve=lambda: self.table.purge())
+        self.order = order = Order(streams)
+        opened: dict[Edit, None] = {}
+        self.copies = copies = Copies(streams.home, order, make_transfer(streams, order), opened)
+        hooks: dict[str, Any] = {"release_others": self._release_others, "finalise": self._finalise, "collect": collect}
+        self.lru = lru = LRU(remote, streams.home, spill=copies.spill, **hooks)
+        self.table: Table = lru.table
+        self.journal = journal = Journal(self.table.queue)
+        self.deferred = Deferred(self.table.enqueue)
+        self.buffers = buffers = Buffers(streams.home, order, lru, copies, journal)
+        self.holds = Holds(buffers, lru, copies, journal)
+        self.pins = Pins(order, lru, buffers, self.holds, copies, journal)
+        self.edits = Edits(opened, lru, buffers, copies, journal)
+        self.arrays = Arrays(lock, streams, order, lru, buffers, copies, self.edits, self.deferred, journal)
+        self.obstacles: set[object] = set()  # while there are any, every launch takes the general path
+        self.waiting_calls: dict[object, Callable[[], None]] = {}  # how to finish those that wait without the lock
+        self.launches = 0
+        self.lost: list[Hold] | None = None  # after a sticky error
+        self._between_operations = False
 
+    # Finalizers. The caller holds the lock.
 
-class Residency(ArrayOperations, WorkOperations, HoldOperations):
+    def _catch_up(self) -> None:
+        if self.driver.fault is not None:
+            self.driver.check_alive()
+        while self.table.queue or (self.deferred.waiting and self.deferred.run_oldest(wait=False)):
+            try:
+                self._between_operations = True
+                self.table.drain()
+            finally:
+                self._between_operations = False
+            if self.table.queue:  # what is left belongs to a call that is waiting
+                return
+
+    def _finalise(self, table: Table, item: Any) -> bool:
+        """In the middle of an operation, its own buffers must keep their shape, and no other operation may start."""
+        if isinstance(item, Postponed | Edit):
+            if not self._between_operations:
+                return False
+            self._between_operations = False
+            item.run() if isinstance(item, Postponed) else self.edits.end(item)
+            self._between_operations = True
+        elif type(item) is Finalizer:
+            self.deferred.finalise(item)
+        elif isinstance(item, Buffer | Hold | Pin):
+            if (buffer := item if isinstance(item, Buffer) else item.buffer) and self.lru.leased(buffer):
+                return False
+            self.drop(item)
+        else:
+            remove_dead(table, item)
+        return True
+
+    def drop_all(self, items: Iterable[Buffer | Hold | Pin]) -> None:
+        for item in list(items):
+            self.drop(item)
+
+    def drop(self, item: Buffer | Hold | Pin) -> None:
+        """End it as if its owner had died. Idempotent."""
+        if _trace.on and not (isinstance(item, Buffer) and item.current is None):
+            self.journal.note_drop(item)
+        if isinstance(item, Buffer):
+            self.arrays.discard(item)
+        elif isinstance(item, Hold):
+            self.holds.release([item], noted=False)
+        else:
+            self.pins.unpin(item)
+
+    def _release_others(self) -> None:
+        for finish in list(self.waiting_calls.values()):
+            finish()
+        while self.deferred.waiting:
+            self.deferred.run_oldest(wait=True)
+            self.table.drain()  # it may have dropped the last holder of an export
+
+    def run_or_postpone(self, action: Callable[[], object]) -> None:
+        """For what a finalizer may ask for."""
+        if _locks.may_wait():
+            self.lock.run(action)
+        else:
+            self.table.enqueue(Postponed(action))
+
+    def refresh(self) -> None:
+        """Only what begins any operation: run pending finalizers, or raise if the state has failed or closed."""
+        self.lock.run(int)
+
+    # Failures
+
+    def _recover(self, error: BaseException) -> None:
+        if self.driver.fault is None:
+            self.table.recover()
+            self.lru.release_leases()
+            self.copies.transfer.slots.recover()
+        elif isinstance(error, CudaError) and error.sticky:
+            if self.lost is None:
+                self._give_up(*self.driver.fault)
+            error.args = (self.driver.fault[0],)
+
+    def _give_up(self, message: str, code: int) -> None:
+        """The device's memory is gone: thaw everything, and say whose results went with it."""
+        self.obstacles.add("fault")
+        buffers = {**self.lru.order, **dict.fromkeys(self.lru.pinned), **self.copies.with_host}
+        lost = [
+            each for each in buffers if each.managed and (each.current is DIRTY or (each.host and each.host.in_flight))
+        ]
+        self.driver.fault = (message + describe.losses(lost), code)
+        self.lost = [hold for buffer in lost for hold in buffer.holds]
+        for hold in self.holds.all():
+            self.holds.forget(hold)
+        for buffer in self.buffers.ranges():
+            self.table.index.discard(buffer)
+
+    # Holding
+
     def concerns(self, span: Span) -> bool:
-        if not self.holds.ranges.buffers and not self.lost:
+        """Is some of a host span resident here, or was it lost here?"""
+        if not self.table.index.entries and not self.lost:
             return False
-        return self.must_defer() or under(self.lock, self._concerns, span)  # the ranges may be half changed
+        return not _locks.may_wait() or _locks.under(self.lock.raw, self._concerns, span)  # the index may be mid-change
 
     def _concerns(self, span: Span) -> bool:
         lost = any(hold.low < span.high and span.low < hold.high and hold() is not None for hold in self.lost or ())
-        return lost or bool(self.holds.ranges.overlapping(span.low, span.high))
+        return lost or bool(self.buffers.lookup(span.low, span.high))
 
-    def still_concerns(self, span: Span) -> bool:
-        """`concerns`, once the holds of dead arrays have been buried."""
-        self.refresh()
-        return self.concerns(span)
+    def use(self, span: Span, hold: Hold) -> Hold:
+        """`hold`, or the one that an earlier `use` of the same memory made. The caller holds the lock."""
+        if (earlier := self.holds.existing_use(hold)) is not None:
+            if earlier.weak:
+                freeze.freeze(earlier, span.array)
+            self.buffers.fetch(span)
+            return earlier
+        try:
+            self.holds.acquire({hold: span.array})
+            self.buffers.fetch(span)
+        except BaseException:
+            if self.driver.fault is None:
+                self.holds.release([hold])
+            raise
+        return hold
 
-    def others_hold_ranges(self) -> bool:
-        return any(other is not self and (other.holds.ranges.buffers or other.lost) for other in everyone)
+    def _wait_for_results(self, buffers: list[Buffer]) -> None:
+        """Let other threads go on until a copy would no longer have to wait. It must come first in an operation."""
+        if tasks := [task for each in buffers if each.current is DIRTY for task in self.order.conflicts(each, False)]:
+            self.lock.wait(tasks)
+            self._catch_up()
 
-    def refuse_if_elsewhere(self, span: Span) -> None:
-        """Called without the lock, since it takes the other states'."""
-        for other in everyone:
-            if other is not self and other.concerns(span) and other.still_concerns(span):
-                raise ValueError(f"{span.name} is resident in another State. Free it there first, or pass a copy.")
+    def end_run(self, holds: list[Hold]) -> None:
+        def end() -> None:
+            if not self.table.queue:  # which it still is in, if it was postponed
+                self._wait_for_results(list({hold.buffer: None for hold in holds if hold.buffer is not None}))
+            self.holds.release(holds)
 
-    def announce(self) -> None:
-        """Tell a trace of this state."""
+        self.run_or_postpone(end)
+
+    def peek(self, span: Span) -> None:
+        self.lock.run(self._peek, span)
+
+    def _peek(self, span: Span) -> None:
+        self._wait_for_results(self.buffers.touched(span))
+        self._write_back(span)
+
+    def _write_back(self, span: Span) -> None:
         if _trace.on:
-            table = self.lru.table
-            self._note("state", total=table._remote.total_memory(), chunk=table._chunk)
+            self.journal.note("peek", span=span.record())
+        for buffer in self.buffers.touched(span):
+            self.copies.write_back(buffer, [self.buffers.host_extent(span)])
 
-    def checkpoint(self) -> "tuple[set[Lease[Buffer]], int]":
-        """For the leak check: the open leases, and a key that is below those of all later holds."""
-        return set(self.lru.leases), next_key()
+    def free(self, span: Span) -> None:
+        self.run_or_postpone(functools.partial(self._free, span))
 
-    @operation
+    def _free(self, span: Span) -> None:
+        if span.buffer is not None and span.buffer.current is None:
+            return
+        if any(buffer.exported for buffer in self.buffers.touched(span)):
+            self._release_others()  # only our own queued work may be keeping the export alive
+        buffers, holds = self.buffers.touched(span), [] if span.buffer else self.holds.uses_within(span)
+        for buffer in buffers:
+            if buffer.pinned_by(PinKind.GRAPH, *EXPORTS):
+                holder = "an export" if buffer.pinned_by(*EXPORTS) else "a graph"
+                raise Error(f"This array cannot be freed while {holder} holds it. Drop or close that first.")
+        for buffer in buffers if span.buffer else {hold.buffer: None for hold in holds if hold.buffer is not None}:
+            self.drop_all(self.pins.of(buffer))
+        if span.buffer is not None:
+            self.drop(span.buffer)
+        else:
+            self.holds.release(holds)
+            self._write_back(span)  # what a `run` still holds
+
     def runs_since(self, first_key: int) -> list[Hold]:
-        """For the leak check: the holds of `run`s that this thread has entered since a checkpoint, and not left."""
-        runs = [hold for hold in self.holds.all() if hold.kind is HoldKind.RUN]
+        """For the leak check: the holds of the `run`s that this thread has entered since a key, and not left."""
+        runs = [hold for hold in self.lock.run(self.holds.all) if hold.kind is HoldKind.RUN]
         return [hold for hold in runs if hold.key > first_key and hold.thread == threading.get_ident()]
 
+    # The state as a whole. The caller holds the lock.
+
     def counters(self) -> dict[str, int]:
-        table, storage = self.lru.table, self.storage
+        table, copies = self.table, self.copies
         return {
-            "live_bytes": table._live_bytes,
-            "nursery_bytes": table._held_bytes - table._live_bytes,
-            "peak_bytes": table._peak_bytes,
-            "driver_allocs": table._driver_allocs,
-            "nursery_hits": table._nursery_hits,
-            "uploads": storage.uploads,
-            "downloads": storage.downloads,
-            "bytes_uploaded": storage.bytes_uploaded,
-            "bytes_downloaded": storage.bytes_downloaded,
+            "live_bytes": table.live_bytes,
+            "nursery_bytes": table.held_bytes - table.live_bytes,
+            **{name: getattr(table, name) for name in ("peak_bytes", "driver_allocs", "nursery_hits")},
+            **{name: getattr(copies, name) for name in ("uploads", "downloads", "bytes_uploaded", "bytes_downloaded")},
             "evictions": self.lru.evictions,
             "launches": self.launches,
         }
 
-    def wait(self, tasks: list[tuple[Timeline, int]]) -> None:
-        """Without holding the lock, so that other threads can go on submitting."""
-        for timeline, tick in tasks:
-            poll(functools.partial(self._done, timeline), tick)
-        if self.lingering:
-            self.refresh()
+    def synchronize(self) -> None:
+        self.lock.wait(self.streams.unfinished())
+        self._catch_up()
 
-    @operation
-    def _done(self, timeline: Timeline, tick: int) -> bool:
-        return timeline.done(tick)
-
-    @operation
     def reclaim(self) -> None:
         if _trace.on:
-            self._note("reclaim")
-        self.lru.table._clean(self.lru.collect)
-        self.lru.table.purge()
+            self.journal.note("reclaim")
+        self.table.clean(self.lru.collect)
+        self.table.purge()
 
-    @operation
     def set_limit(self, limit: int) -> None:
-        if limit == self.lru.table._limit:
-            return
-        if _trace.on:
-            self._note("limit", limit=limit if limit < self.lru.total else None)
-        self._noting_failure(lambda: self.lru.set_limit(limit))
+        if limit != self.table.limit:
+            if _trace.on:
+                self.journal.note("limit", limit=limit if limit < self.lru.total else None)
+            self.journal.attempt(lambda: self.lru.set_limit(limit))
 
-    @operation
     def set_checking(self, checking: bool) -> None:
-        if checking == self.storage.checking:
-            return
-        self.storage.checking = checking
-        self.update_quick()
-        for buffer in self.holds.ranges.buffers.values():
-            self.storage.host_of(buffer).checksums = {}
-            if buffer.current is DIRTY:
-                self.storage.mark_dirty(buffer)
-            self.storage.seal(buffer)
+        if checking != self.copies.checking:
+            (self.obstacles.add if checking else self.obstacles.discard)("check-host")
+            self.copies.set_checking(checking)
 
-    @operation
-    def flush(self) -> None:
-        """`begin_exit`, as the first of those operations."""
-        if _trace.on:
-            self._note("exit")
-        self.begin_exit()
-
-    @operation
     def release_all(self) -> None:
         """Write everything back, thaw it, and give all memory to the driver."""
+        self._release_others()
         if any(buffer.exported for buffer in self.lru.pinned):
             self.lru.last_resort()
         if any(buffer.exported for buffer in self.lru.pinned):
             raise Error("This State cannot close while an export holds its memory. Drop the exported arrays first.")
+        for edit in list(self.edits.open):
+            self.edits.end(edit)
+        self.drop_all(pin for buffer in self.lru.pinned for pin in self.pins.of(buffer))
+        self.holds.release(self.holds.all())
+        self.drop_all({*self.lru.order, *self.copies.with_host, *self.arrays.adopted})
+        self.deferred.finalise_all()
         for timeline, tick in self.streams.unfinished():
             timeline.wait(tick)
-        for buffer in list(self.lru.pinned):
-            for pin in buffer.pins:
-                self.bury(pin)
-        self._release(self.holds.all())
-        for buffer in {*self.lru.order, *self.lru.pinned, *self.storage.with_host, *self.guests}:
-            self.bury(buffer)
-        for timeline, tick in self.streams.unfinished():
-            timeline.wait(tick)
-        self.catch_up()
+        self._release_others()
         if _trace.on:
-            self._note("close")
-        self.lru.table.purge()
+            self.journal.note("close")
+        self.table.purge()
+
+
+def holding(span: Span) -> list[Residency]:
+    """The states in which some of a host span is resident, or was lost."""
+    return [residency for residency in open_states if residency.concerns(span)]
+
+
+def refuse_if_elsewhere(span: Span, here: Residency) -> None:
+    """The caller holds no lock, since this takes the other states'."""
+    for other in open_states:
+        if other is not here and other.concerns(span):
+            other.refresh()  # the holds of dead arrays do not count
+            if other.concerns(span):
+                raise ValueError(f"{span.name} is resident in another State. Free it there first, or pass a copy.")
+
+
+def others_hold_ranges(here: Residency) -> bool:
+    return any(other is not here and (other.table.index.entries or other.lost) for other in open_states)

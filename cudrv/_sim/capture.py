@@ -3,7 +3,7 @@
 A graph is its actions in the order captured, which respects every dependency.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cudrv._driver.abi import Status
 from cudrv._sim.status import OtherStatus
@@ -12,12 +12,14 @@ from cudrv._sim.work import Action, Scheduler
 
 class Graph(NamedTuple):
     context: Scheduler
-    actions: tuple[Action, ...]
+    actions: tuple[Action, ...]  # if it was captured
+    nodes: dict[int, Any]  # by handle, if it was built
 
 
 class ExecutableGraph(NamedTuple):
     context: Scheduler
-    actions: tuple[Action, ...]
+    actions: tuple[Action, ...]  # if it was captured
+    nodes: dict[int, Any]  # by handle, if it was built
 
 
 def check_may_allocate(context: Scheduler) -> None:

@@ -68,7 +68,7 @@ def is_ours(frame: FrameType) -> bool:
 
 def user_site() -> Site:
     """The innermost caller that is not cudrv."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001 (`inspect` is too slow for this)
     while frame is not None:
         code = frame.f_code
         if not our_files[code.co_filename]:

@@ -15,10 +15,7 @@ if TYPE_CHECKING:
     from cudrv._trace.dump import Totals
     from cudrv._trace.writer import Writer
 
-# The layers above replace these: one attaches a sink after telling it what exists, the other is told, when a
-# file is closed, whether any is still being written.
-introduce: Callable[[_trace.Sink], None] = _trace.attach
-on_recording: Callable[[bool], None] = lambda _recording: None  # noqa: E731
+Introduce = Callable[[_trace.Sink], None]  # attaches a new file's sink, after telling it what exists
 
 _changing = threading.RLock()
 _flags: frozenset[str] = frozenset()
@@ -42,7 +39,7 @@ def _sink_for(flag: str) -> _trace.Sink:
     return bridges.Log() if flag == "log" else bridges.Nvtx()
 
 
-def apply(settings: _config.Settings) -> None:
+def apply(settings: _config.Settings, introduce: Introduce = _trace.attach) -> None:
     """Idempotent. If it raises, nothing has changed."""
     global _flags, _path, _by_flag, _configured
     if _suspended or (settings.flags == _flags and settings.trace == _path):
@@ -50,7 +47,7 @@ def apply(settings: _config.Settings) -> None:
     with _changing:
         by_flag = {flag: _by_flag.get(flag) or _sink_for(flag) for flag in sorted(settings.flags - {"check-host"})}
         if settings.trace != _path:
-            old, _configured = _configured, None if settings.trace is None else start(settings.trace)
+            old, _configured = _configured, None if settings.trace is None else start(settings.trace, introduce)
             _path = settings.trace
             if old is not None:
                 stop(old)
@@ -63,7 +60,7 @@ def apply(settings: _config.Settings) -> None:
         _flags, _by_flag = settings.flags, by_flag
 
 
-def start(path: str) -> "Writer":
+def start(path: str, introduce: Introduce) -> "Writer":
     """Begin a trace file."""
     from cudrv._trace.writer import Writer
 
@@ -85,7 +82,11 @@ def stop(writer: "Writer") -> None:
         writer.close()
         if writer in _writers:
             _writers.remove(writer)
-        on_recording(bool(_writers))
+
+
+def recording() -> bool:
+    """Is any file being written?"""
+    return bool(_writers)
 
 
 @contextlib.contextmanager

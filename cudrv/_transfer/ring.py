@@ -25,17 +25,14 @@ import numpy as np
 from cudrv._driver.driver import Driver
 from cudrv._errors import OutOfMemoryError
 from cudrv._host import address_of
-from cudrv._locks import under
+from cudrv._locks import helpers, under
+from cudrv._signals import reraise_if_signalled
 from cudrv._transfer.staging import Chunk, Piece, chunks, gather, scatter
 
 SLOT_BYTES = 4 << 20
 _MAX_LANES = 12
 _LEAST_CHUNK = 512 << 10
 _SKEW = 2048  # large arrays start near a page boundary, and a copy between like page offsets is slower
-
-# A finalizer that the collector runs in one of these threads must not wait for the state's lock, whose holder is
-# waiting for that thread.
-helpers: set[int] = set()
 
 
 class Pinned:
@@ -77,7 +74,8 @@ class _Job:
         while True:
             try:
                 chunk = self.work.popleft()
-            except IndexError:
+            except IndexError as error:
+                reraise_if_signalled(error)
                 return
             yield chunk
 
@@ -85,6 +83,7 @@ class _Job:
         try:
             (self._upload if self._upwards else self._download)(zip(self._taken(), itertools.cycle(lane.slots)))
         except Exception as error:
+            reraise_if_signalled(error)  # or another lane's error could take its place
             self.work.clear()
             self.errors.append(error)
 
@@ -163,8 +162,8 @@ class Ring:
                 # Starting a bare thread waits for nothing, so neither a finalizer in it nor shutdown can hang us.
                 _thread.start_new_thread(self._serve, ())
                 self._helpers += 1
-        except (OutOfMemoryError, RuntimeError):
-            pass
+        except (OutOfMemoryError, RuntimeError) as error:
+            reraise_if_signalled(error)
 
     def copy(self, ptr: int, pieces: list[Piece], upload: bool) -> bool:
         """False, with nothing done, if not even one lane can be made."""

@@ -4,6 +4,7 @@ import numpy as np
 
 import cudrv
 from stress import kernels
+from stress.device import set_limit
 from stress.neighbour import Neighbour
 
 LIMIT = 8 * 4096  # four arrays
@@ -21,7 +22,7 @@ class Scene:
         self.before, self.arrays = {}, {}
 
     def fill(self):
-        self.state._memory.set_limit(LIMIT)
+        set_limit(self.state, LIMIT)
         self.meter.limit = LIMIT
         for number, name in enumerate(["spilled", "away", "borrowed", "used", "device", "plain"]):
             self.before[name] = data = np.arange(2048 - 2 * number, dtype=np.uint32) + (number << 16)
@@ -88,8 +89,13 @@ def allocate_in_a_loop(scene):
         cudrv.empty(2048, np.uint32)
 
 
-@_operation("used", "device")
-def quick_call(scene):
+def _teach_the_launcher(scene):
+    for _ in range(2):
+        scene.update("used", "device")
+
+
+@_operation("used", "device", prepare=_teach_the_launcher)
+def warm_call(scene):
     scene.launch("used", "device")
 
 
@@ -98,14 +104,14 @@ def plain_call(scene):
     scene.launch("device", "plain")
 
 
-def _open_the_small_path(scene):
+def _teach_it_plain_arrays(scene):
     scene.stream.close()
     for _ in range(2):
         scene.update("used", "plain")
 
 
-@_operation("used", "plain", prepare=_open_the_small_path)
-def quick_plain_call(scene):
+@_operation("used", "plain", prepare=_teach_it_plain_arrays)
+def warm_plain_call(scene):
     scene.launch("used", "plain")
 
 
@@ -157,6 +163,18 @@ def modify(scene):
 
 
 @_operation("used", "device")
+def modify_a_device_array(scene):
+    with cudrv.modify(scene.arrays["device"]) as view:
+        view[:] = scene.after(modify_a_device_array)["device"]
+
+
+@_operation("used", "device")
+def abandon_a_modify(scene):
+    cudrv.modify(scene.arrays["device"]).__enter__()[:] = scene.after(abandon_a_modify)["device"]
+    cudrv.stats()
+
+
+@_operation("used", "device")
 def assign(scene):
     scene.arrays["device"][...] = scene.after(assign)["device"]
 
@@ -178,5 +196,5 @@ def capture_and_replay(scene):
 
 @_operation()
 def lower_the_limit(scene):
-    scene.state._memory.set_limit(LIMIT // 2)
+    set_limit(scene.state, LIMIT // 2)
     cudrv.reclaim()

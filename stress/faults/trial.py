@@ -10,9 +10,9 @@ import numpy as np
 import cudrv
 from stress import tuning
 from stress.audit import audit_state
-from stress.device import dispose_of
+from stress.device import dispose_of, memory_of, set_limit
 from stress.faults.scene import HOST_ARRAYS, LIMIT, OPERATIONS, Scene
-from stress.faults.tripwire import Tripwire
+from stress.faults.tripwire import SIGNALS, Tripwire
 
 
 def sweep(name, fault, route, stride=1):
@@ -43,7 +43,7 @@ def trial(name, fault, route, point):
 
 def _spoil(scene, operation, fault, route, point):
     wire, outcomes = scene.meter, [scene.after(operation)]
-    expected = KeyboardInterrupt if fault == "interrupt" else (cudrv.Error, ValueError)
+    expected = SIGNALS.get(fault, (cudrv.Error, ValueError))
     try:
         with wire.armed(fault, point):
             operation(scene)
@@ -51,21 +51,21 @@ def _spoil(scene, operation, fault, route, point):
         assert wire.stack is not None, "the operation failed with no fault"
         outcomes.append(scene.before)
     else:
-        assert fault != "interrupt" or wire.stack is None, "the interrupt was swallowed"
+        assert fault not in SIGNALS or wire.stack is None, "the interrupt was swallowed"
     gc.collect()  # the exception's frames may hold the operation's objects
     if fault == "sticky error" and wire.stack is not None:
         _check_losses_are_named(scene, outcomes)
         return
     struck_in = {frame.name for frame in wire.stack or ()}
     if "_release_block" in struck_in:  # better a leak than a double free
-        leaked = wire.blocks.keys() - scene.state.memory_table._blocks.keys()
+        leaked = wire.blocks.keys() - scene.state._runtime.memory.table.blocks.keys()
         if leaked:
             del wire.blocks[leaked.pop()]
     cudrv.stats()
     audit_state(scene.state, wire.blocks)
     _check_contents(scene, operation, outcomes, in_pieces="ring" in route)
     _check_still_usable(scene)
-    if fault == "interrupt" or "host_unregister" not in struck_in:  # nothing more can be done if the driver refuses
+    if fault in SIGNALS or "host_unregister" not in struck_in:  # nothing more can be done if the driver refuses
         assert not wire.simulator.registered(), "host memory was left page-locked"
 
 
@@ -80,7 +80,7 @@ def _check_contents(scene, operation, outcomes, in_pieces):
 
 
 def _check_still_usable(scene):
-    scene.state._memory.set_limit(LIMIT)
+    set_limit(scene.state, LIMIT)
     names = list(scene.arrays)
     for x, y in itertools.pairwise(names):
         scene.update(x, y)
@@ -90,11 +90,29 @@ def _check_still_usable(scene):
             cudrv.free(array)
             assert array.flags.writeable, f"{name!r} is still frozen after free"
         assert np.array_equal(array, scene.before[name]), f"{name!r} went wrong in later calls"
+    _check_addresses_can_be_reused(scene)
     cudrv.empty(LIMIT, np.uint8)  # so nothing is left pinned or leased
     audit_state(scene.state, scene.meter.blocks)
     scene.state.close()
     assert not scene.meter.blocks, "blocks leaked"
     assert not scene.meter.misuse(), scene.meter.misuse()
+
+
+def _check_addresses_can_be_reused(scene):
+    """New arrays spill to the very memory that the scene's arrays had, as they might once those have died."""
+    memory = memory_of(scene.state)
+    storage = [scene.arrays[name].view(np.uint8) for name in HOST_ARRAYS]
+    storage += [buffer.host.storage for buffer in memory.copies.with_host]
+    count = len(storage)
+    for name in set(scene.arrays) - set(HOST_ARRAYS):
+        cudrv.free(scene.arrays[name])
+    memory.copies.transfer.host_storage = lambda nbytes: (
+        storage.pop()[:nbytes] if storage else np.empty(nbytes, np.uint8)
+    )
+    later = [cudrv.asarray(np.full(1500, value, np.uint32)) for value in range(count + 4)]
+    assert not storage and all((np.asarray(d) == value).all() for value, d in enumerate(later)), (
+        "a later array is wrong"
+    )
 
 
 def _check_losses_are_named(scene, outcomes):

@@ -4,6 +4,7 @@ import contextlib
 import dis
 import itertools
 import os
+import struct
 import sys
 import threading
 import traceback
@@ -12,12 +13,24 @@ import cudrv
 from cudrv._driver.abi import Status
 from stress.device import Meter
 
-FAULTS = {"interrupt": None, "error": Status.INVALID_VALUE, "no memory": Status.OUT_OF_MEMORY}
+
+class HandlersError(
+    ValueError, TypeError, KeyError, IndexError, OverflowError, RuntimeError, BufferError, struct.error
+):
+    """What a signal handler raises: it is of every type that cudrv catches for reasons of its own."""
+
+
+SIGNALS = {"interrupt": KeyboardInterrupt, "handler's error": HandlersError}
+FAULTS = {**dict.fromkeys(SIGNALS), "error": Status.INVALID_VALUE, "no memory": Status.OUT_OF_MEMORY}
 FAULTS["sticky error"] = Status.ILLEGAL_ADDRESS
 
 _PACKAGE = os.path.dirname(cudrv.__file__) + os.sep
 # From Python 3.13, closing a generator looks like resuming it, so only a function's start counts there.
 _ENTRY = bytes([dis.opmap["RESUME"], *[0] * (sys.version_info >= (3, 13))])
+
+
+def _handler(kind, _interrupted_frame):
+    raise kind
 
 
 class Tripwire(Meter):
@@ -31,7 +44,7 @@ class Tripwire(Meter):
     @contextlib.contextmanager
     def armed(self, fault, point):
         self._points, self._point, self._fault = itertools.count(), point, fault
-        if fault == "interrupt":
+        if fault in SIGNALS:
             sys.setprofile(self._profile)
         try:
             yield
@@ -51,7 +64,7 @@ class Tripwire(Meter):
         if event == "c_return" or (event == "call" and frame.f_code.co_code.startswith(_ENTRY, frame.f_lasti)):
             ours = not self._in_driver and frame.f_code.co_filename.startswith(_PACKAGE)
             if ours and self._due():
-                raise KeyboardInterrupt
+                _handler(SIGNALS[self._fault], sys._getframe())
 
     def function(self, symbol):
         real = super().function(symbol)
@@ -71,13 +84,13 @@ class Tripwire(Meter):
         """To the runtime a driver call is one C call, which a signal can only follow."""
 
         def call(*arguments):
-            if self._fault != "interrupt" or threading.current_thread() is not threading.main_thread():
+            if self._fault not in SIGNALS or threading.current_thread() is not threading.main_thread():
                 return function(*arguments)
             self._in_driver = True
             status = function(*arguments)
             self._in_driver = False
             if self._due():
-                raise KeyboardInterrupt
+                _handler(SIGNALS[self._fault], sys._getframe())
             return status
 
         return call

@@ -2,12 +2,14 @@
 
 import gc
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 from hypothesis import strategies as st
 from hypothesis.stateful import precondition
 
 import cudrv
+from cudrv._launch import plan
 from stress import kernels, tuning
 from stress.device import UNBOUNDED
 from stress.law.model import CHUNK, Part, View, call_may_be_refused, chunks, own_bytes, size_class
@@ -73,9 +75,10 @@ class LawMachine(Machine):
         "download/ring",
         "upload/page-locked",
         "download/page-locked",
-        "quick launch",
-        "quick launch on plain arrays",
-        "quick launch on a stream",
+        "generated launch",
+        "generated launch on plain arrays",
+        "generated launch on a stream",
+        "generated launch on tensors",
         "block handed straight over",
         "graph replay",
         "consumer's write",
@@ -83,8 +86,9 @@ class LawMachine(Machine):
         "refused",
     )
 
-    def __init__(self):
+    def __init__(self, generated_launchers=True):
         super().__init__()
+        self.generated_launchers = generated_launchers
         self.slots, self.runs, self.loans, self.graphs = [], [], [], []
         self.held_views = []  # that have been given to `run` or `use`
 
@@ -100,6 +104,7 @@ class LawMachine(Machine):
         kernels.module()
         self.cleanup.enter_context(tuning.quiet_collector())
         self.cleanup.enter_context(tuning.tuned(route, "eager collector" in quirks))
+        self.cleanup.enter_context(mock.patch.object(plan, "LEARNING", self.generated_launchers))
         if mode != "silent":
             self.cleanup.enter_context(listening(count_event))
         self.world = World(self.cleanup, check_host=mode == "check-host", old_driver="old driver" in quirks)
@@ -131,6 +136,14 @@ class LawMachine(Machine):
         self.loans.clear()  # a State does not close under an export
         gc.collect()
         self.world.close(View(0))
+
+    def teardown(self):
+        """Each program is run again with every launch on the general path."""
+        super().teardown()
+        if self.generated_launchers and self.program and not self.failed:
+            again = LawMachine(generated_launchers=False)
+            with self.watching():
+                again.repeat(self.program)
 
     def evidence(self):
         return self.world.meter.misuse() if self.slots else []
@@ -171,10 +184,11 @@ class LawMachine(Machine):
             assert not read_only, "a read-only array was taken for a written parameter"
             if reached["general path"] == general:
                 how = " on a stream" if self.stream(stream) else "" if x.range() and y.range() else " on plain arrays"
-                reached[f"quick launch{how}"] += 1
+                how = " on tensors" if "foreign" in (x.array.kind, y.array.kind) else how
+                reached[f"generated launch{how}"] += 1
             kernels.launch_on_host(effect, x.truth, y.truth, salt)
             for part in written:
-                world.wrote(part)
+                world.launched(part)
             return True
         return False
 
@@ -188,7 +202,7 @@ class LawMachine(Machine):
 
     @step(x=picks, y=picks, indirect=flags, route=st.lists(st.tuples(flags, streams, flags), max_size=4))
     def call_repeatedly(self, x, y, indirect, route):
-        """Twice at home, to open the quick path; then there and back, on any stream."""
+        """Twice at home, to teach the launcher; then there and back, on any stream."""
         x, y = self.part(self.resident(x)), self.part(self.resident(y))
         for backwards, stream, read in [(False, "home", False), (False, "home", False), *route]:
             self._call("update", *((y, x) if backwards else (x, y)), stream, indirect)
@@ -197,14 +211,28 @@ class LawMachine(Machine):
 
     @step(effect=effects, x=dense_views, y=dense_views, then=st.lists(st.tuples(dense_views, dense_views), max_size=2))
     def call_again(self, effect, x, y, then):
-        """Plain arrays have a quick path too. It must notice what is new about others of the same types."""
+        """The launcher takes plain arrays too. It must notice what is new about others of the same types."""
         others = [(a._replace(dtype=x.dtype), b._replace(dtype=y.dtype)) for a, b in then]
         for pair in [(x, y)] * _WARM + others:
             self._call(effect, *map(self.part, pair))
 
+    @step(effect=effects, other=st.none() | picks, written=flags, byte=st.integers(0, 255))
+    def call_on_tensors(self, effect, other, written, byte):
+        """Alone or beside an array of ours, between their library's own writes."""
+        made = [Part(self.world.create("foreign", 64), View(0)) for _ in range(2)]
+        x, y = made[0], made[1] if other is None else self.part(self.resident(other))
+        for _ in range(_WARM + 1):
+            self.world.neighbour.fill(self.world.real(x).ptr, x.nbytes, byte)
+            x.truth.view(np.uint8)[:] = byte
+            self._call(effect, *((y, x) if written else (x, y)))
+        for part in (x, y):
+            self.world.read(part)
+        for part in made:
+            self.world.drop(part.array)
+
     @step(effect=effects, x=dense_views, window=st.sampled_from(["whole", "front", "middle", "back"]))
     def call_again_on_one_array(self, effect, x, window):
-        """Overlapping arguments must share memory on the quick paths too."""
+        """Overlapping arguments must share memory in the launcher too."""
         for _ in range(_WARM):
             self._call(effect, self.part(x), self.part(x._replace(window=window)))
 
@@ -310,7 +338,7 @@ class LawMachine(Machine):
         other = self.part(self.resident(x))
         for _ in range(_WARM):
             self._call(effect, other, whole)
-        with self.world.state._memory.lock:
+        with self.world.state._runtime.memory.lock.raw:
             self.runs.pop()[0].__exit__(None, None, None)
         whole.array.runs.remove(whole.extent)
         if other.array is whole.array:  # a view that was made under the run stays read-only
@@ -423,6 +451,21 @@ class LawMachine(Machine):
             self._call("update", Part(temporary, View(0)), self.part(self.resident(pick)), stream)
             self.world.drop(temporary)
 
+    @step(plain=flags, pick=picks, stream=st.sampled_from(["first", "second"]))
+    def reuse_a_block_that_is_still_read(self, plain, pick, stream):
+        """At once, on another stream, and with no upload that would have to wait for the reader."""
+        world, y = self.world, self.part(self.resident(pick))
+        x = Part(world.create("plain" if plain else "device", 64), View(0))
+        for _ in range(_WARM + 1):
+            cudrv.synchronize()
+            self._call("update", x, y)
+        stream = self.stream(stream)
+        world.drop(x.array)
+        with world.attempt(CHUNK):
+            kernels.launch("writeonly", (new := cudrv.empty(16, np.uint32))[:0], new, 1, stream)
+            np.asarray(new) if stream is None else stream.synchronize()
+        world.read(y)
+
     @step(how=st.sampled_from(["stats", "collect", "reclaim", "synchronize", "drop streams", "wait for streams"]))
     def tidy(self, how):
         world = self.world
@@ -517,7 +560,7 @@ class LawMachine(Machine):
                     world.read(part) if turn == "we read" else self._call("update", part, part, stream)
             elif pin.kind == "ptr":
                 if part.array.writeable and part.range() and not part.array.stranded:
-                    kernels.poke(holder, salt, self.stream(stream))
+                    kernels.poke(holder, ptr, salt, self.stream(stream), named=salt % 2)
                     kernels.poke_on_host(part.truth, salt)
                     world.wrote(part)
             elif turn == "they write" and part.array.writeable:

@@ -5,13 +5,16 @@ import gc
 import itertools
 import pickle
 import re
+from unittest import mock
 
 import numpy as np
 
 import cudrv
-from stress import kernels
+from cudrv._launch.plan import Target
+from cudrv._residency.lru import LRU
+from stress import kernels, tensors
 from stress.audit import audit_state
-from stress.device import UNBOUNDED, Meter, dispose_of, on_simulator
+from stress.device import UNBOUNDED, Meter, dispose_of, memory_of, on_simulator, set_limit
 from stress.law.model import Array, Part, Pin, chunks, size_class
 from stress.machine import reached
 from stress.neighbour import ForeignArray, Neighbour
@@ -24,14 +27,14 @@ def same(found, expected, what):
         raise AssertionError(f"{what}: {wrong.size} of {found.size} elements are wrong, {wrong[0]} to {wrong[-1]}")
 
 
-def _count_calls(owner, name, key):
+def _counting(owner, name, key):
     method = getattr(owner, name)
 
     def counted(*arguments):
         reached[key] += 1
         return method(*arguments)
 
-    setattr(owner, name, counted)
+    return mock.patch.object(owner, name, counted)
 
 
 class Real:
@@ -52,16 +55,17 @@ class World:
         self.neighbour = Neighbour(self.meter.driver, self.state.device.ordinal)
         cleanup.callback(self._abandon)
         cleanup.enter_context(self.state)
-        self.state._memory.set_checking(check_host)
+        memory_of(self.state).set_checking(check_host)
+        cleanup.enter_context(tensors.as_torch(self.neighbour.stream, self.state.device.ordinal))
         self.check_host = check_host
         self.reals = {}  # by Array, for those that the program has not dropped
         self.orphans = []  # dropped arrays over bytearrays, whose results are still due
         self.pins = []
         self.salts = itertools.count(1)
         self._closed = False
-        # The quick paths emit no events.
-        _count_calls(self.state._memory, "call", "general path")
-        _count_calls(self.state._memory.lru, "hand_over", "block handed straight over")
+        # The generated launchers emit no events.
+        cleanup.enter_context(_counting(Target, "call", "general path"))
+        cleanup.enter_context(_counting(LRU, "recycle", "block handed straight over"))
 
     def _abandon(self):
         if not self._closed:
@@ -108,6 +112,8 @@ class World:
         if array.kind == "foreign":
             ptr, names_stream = real.whole.ptr + part.window.low, view.dtype != "u8"
             foreign = ForeignArray(self.neighbour, ptr, part.nbytes, view.dtype, names_stream)
+            if view.dtype == "u4":
+                foreign = tensors.Tensor(ptr, foreign.size, view.dtype)
             return cudrv.asarray(foreign) if indirect and part.range() else foreign
         if array.fading and not array.holds():
             self.settle()  # or a view made now would be born read-only, and outlive the freeze
@@ -122,6 +128,12 @@ class World:
     def wrote(self, part):
         part.array.stale[slice(*part.extent)] = True
 
+    def launched(self, part):
+        """Results for memory that NumPy does not own reach it at once under `use`."""
+        self.wrote(part)
+        if part.array.kind == "bytearray" and any(use.covers(part.extent) for use in part.array.uses):
+            same(part.select(self.reals[part.array].whole), part.truth, "an array that is written through")
+
     def expect_current(self, part, what):
         same(part.select(self.reals[part.array].whole), part.truth, what)
         if part.dense:
@@ -130,8 +142,8 @@ class World:
     def read(self, part, indirect=False):
         """Compare, by the way that the law gives for this kind of array."""
         value = self.real(part, indirect)
-        if isinstance(value, ForeignArray):
-            found = self.neighbour.read(value.ptr, part.nbytes).view(value.dtype) if part.nbytes else part.truth
+        if isinstance(value, ForeignArray | tensors.Tensor):
+            found = self.neighbour.read(value.ptr, part.nbytes).view(part.view.dtype) if part.nbytes else part.truth
             same(found, part.truth, "the other library's array")
         elif isinstance(value, cudrv.DeviceArray):
             same(np.asarray(value), part.truth, "a DeviceArray")
@@ -199,8 +211,8 @@ class World:
     def set_limit(self, limit):
         try:
             self.meter.limit = max(limit, self.meter.limit)
-            before = self.state.memory_table._limit
-            self.state._memory.set_limit(limit)
+            before = self.state._runtime.memory.table.limit
+            set_limit(self.state, limit)
         except cudrv.OutOfMemoryError:
             assert self.pinned_bytes() > limit, f"a limit of {limit} was refused, with {self.pinned_bytes()} pinned"
             limit = min(before, UNBOUNDED)

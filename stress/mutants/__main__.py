@@ -22,6 +22,8 @@ JUDGES = {
     "law": ["stress", "law", *_SEARCH, "80000"],
     "cache": ["stress", "cache", *_SEARCH, "2000"],
     "faults": ["stress.faults", "--route=locked", "--operation=allocate_after_a_drop", "--operation=plain_call"],
+    "edits": ["stress.faults", "--route=small", "--fault=interrupt", "--operation=modify_a_device_array"],
+    "signals": ["stress.faults", "--route=small", "--fault=handler's error", "--operation=warm_call"],
 }
 # Code that cannot run at all proves nothing about the checks.
 _BROKEN = ("SyntaxError", "IndentationError", "NameError", "ImportError", "AttributeError", "UnboundLocalError")

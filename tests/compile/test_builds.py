@@ -148,7 +148,7 @@ def test_an_exit_hook_can_still_build(python, output, needs_nvrtc):
     import atexit
     program = from_source("__global__ void k() {}", ["k"])
     atexit.register(lambda: print(*program.start(CudaTarget("sm_90")).wait().kernels))
-    atexit.register(process._at_exit)
+    atexit.register(process.at_exit)
     """
     assert output(python(script)) == "k"
 

@@ -32,6 +32,7 @@ def test_constants():
         reference.CUstream_flags,
         reference.CUstreamCaptureMode,
         reference.CUevent_flags,
+        reference.CUmemorytype,
     ]
     ours = {name: value for name, value in vars(abi).items() if name.startswith("CU_")}
     theirs = {name: int(getattr(home, name)) for name in ours for home in homes if hasattr(home, name)}
@@ -61,6 +62,29 @@ def test_launch_config_layout():
     assert (ours.attrs[1].id, ours.attrs[1].value[:3]) == (abi.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, [2, 3, 4])
 
 
+def test_node_layouts():
+    kernel, memset, copy = (
+        reference.CUDA_KERNEL_NODE_PARAMS(),
+        reference.CUDA_MEMSET_NODE_PARAMS(),
+        reference.CUDA_MEMCPY3D(),
+    )
+    kernel.gridDimY, kernel.sharedMemBytes, kernel.ctx = 1, 2, reference.CUcontext(3)
+    memset.dst, memset.value, memset.elementSize, memset.width, memset.height = reference.CUdeviceptr(1), 2, 3, 4, 5
+    copy.srcDevice, copy.dstDevice, copy.WidthInBytes, copy.Depth = (
+        reference.CUdeviceptr(1),
+        reference.CUdeviceptr(2),
+        3,
+        4,
+    )
+    copy.dstMemoryType = reference.CUmemorytype.CU_MEMORYTYPE_DEVICE
+    ours = abi.KernelNode.from_address(kernel.getPtr())
+    assert (ours.gridDimY, ours.sharedMemBytes, ours.ctx) == (1, 2, 3)
+    ours = abi.MemsetNode.from_address(memset.getPtr())
+    assert (ours.dst, ours.value, ours.elementSize, ours.width, ours.height) == (1, 2, 3, 4, 5)
+    ours = abi.CopyNode.from_address(copy.getPtr())
+    assert (ours.src.device, ours.dst.device, ours.WidthInBytes, ours.Depth, ours.dst.memoryType) == (1, 2, 3, 4, 2)
+
+
 def test_prototypes_match_the_header():
     from cuda import pathfinder
 
@@ -69,7 +93,7 @@ def test_prototypes_match_the_header():
         pytest.skip("cuda.h is not installed")
     header = re.sub(r"/\*.*?\*/", "", (Path(directory) / "cuda.h").read_text(), flags=re.DOTALL)
     narrow = {"unsigned char": 1, "unsigned short": 2}
-    wide = r"\*|size_t|long long|CU(deviceptr|context|stream|event|module|function|graph|graphExec|occupancyB2DSize)\b"
+    wide = r"\*|size_t|long long|CU(deviceptr|context|stream|event|module|function|graph(Exec|Node)?|occupancy\w*)\b"
     for symbol, argtypes in abi.PROTOTYPES.items():
         name = symbol.removesuffix("_v2")
         if symbol == "cuDeviceGetUuid_v2":  # CUDA 12 declares it beside the older one, with no macro

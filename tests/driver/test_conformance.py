@@ -13,9 +13,12 @@ from cudrv._compile.program import from_source
 from cudrv._driver import abi, libcuda
 from cudrv._driver.api import Api
 from cudrv._driver.driver import Driver
+from cudrv._driver.graphs import Chain, Executable
+from cudrv._driver.launch import Launch, ParameterBuffer
 from cudrv._host import address_of, bytes_at
+from cudrv._shape import Shape
 from cudrv._sim import Simulator
-from cudrv._streams import poll
+from cudrv._streams.timeline import poll
 
 SOURCE = r"""
 __device__ int counter = 7;
@@ -50,18 +53,20 @@ class Rig:
 
     def launch(self, name, values, stream=None, shared=0, threads=32):
         stream = stream or self.stream
-        config = abi.LaunchConfig(1, 1, 1, threads, 1, 1, shared, stream)
-        parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        self.driver.launch(
-            name, ctypes.byref(config), abi.handle_reference(self.function(name)), ctypes.byref(parameters), stream
-        )
+        offsets = [8 * index for index in range(len(values))]
+        buffer, shape = ParameterBuffer(offsets, 8 * len(values)), Shape((1, 1, 1), (threads, 1, 1), shared)
+        packed = b"".join(bytes(value).ljust(8, b"\0") for value in values)
+        if isinstance(stream, Chain):
+            stream.submit(Launch(name, self.function(name), buffer, shape), packed)
+        else:
+            self.driver.launch(Launch(name, self.function(name), buffer, shape), packed, stream)
 
     def add(self, ptr, amount, stream=None, delay=0, threads=32):
         self.launch("add", [ctypes.c_uint64(ptr), ctypes.c_int(amount), ctypes.c_longlong(delay)], stream, 0, threads)
 
     def zeros(self):
         ptr = self.driver.malloc(4096)
-        self.driver.fill(ptr, b"\0", 4096, self.stream)
+        self.driver.memset(ptr, 0, 1, 4096, self.stream)
         self.driver.synchronize_stream(self.stream)
         return ptr
 
@@ -120,10 +125,10 @@ def test_host_memory_is_on_no_device(rig):
     assert rig.driver.device_of(address_of(np.zeros(8))) is None
 
 
-@pytest.mark.parametrize("pattern", [b"a", b"ab", b"abcd", b"abcdefgh", b"abc", b"abcdabcd", bytes(range(24))])
-def test_fill_repeats_any_pattern_and_stops_at_the_end(rig, pattern):
-    ptr = rig.zeros()
-    rig.driver.fill(ptr + 8, pattern, len(pattern) * 37, rig.stream)
+@pytest.mark.parametrize("width", [1, 2, 4])
+def test_a_memset_repeats_its_value_and_stops_at_the_end(rig, width):
+    ptr, pattern = rig.zeros(), b"abcd"[:width]
+    rig.driver.memset(ptr + 8, int.from_bytes(pattern, "little"), width, 37, rig.stream)
     assert rig.read(ptr, 1000, np.uint8).tobytes() == (bytes(8) + pattern * 37).ljust(1000, b"\0")
 
 
@@ -135,7 +140,7 @@ def test_pinned_copies_are_ordered_on_their_stream(rig):
     rig.add(ptr, 5, delay=DELAY)
     driver.copy(ptr + 128, ptr, 128, rig.stream)
     driver.download(pinned + 128, ptr + 128, 128, rig.stream)
-    poll(driver.stream_done, rig.stream)
+    poll(lambda: driver.stream_done(rig.stream))
     assert host[32:].tolist() == list(range(5, 37))
     driver.host_free(pinned)
 
@@ -183,7 +188,7 @@ def test_events_time_work(rig):
     driver.record(start, rig.stream)
     rig.add(ptr, 1, delay=DELAY)
     driver.record(end, rig.stream)
-    poll(driver.event_done, end)
+    poll(lambda: driver.event_done(end))
     assert driver.seconds_between(start, end) > 1e-4  # the delay, at any clock below 20 GHz
 
 
@@ -222,18 +227,18 @@ def test_occupancy(rig):
 
 def test_a_graph_runs_only_when_launched(rig):
     driver, ptr = rig.driver, rig.zeros()
-    driver.begin_capture(rig.stream)
-    assert driver.stream_capturing(rig.stream)
-    rig.add(ptr, 2)
-    driver.copy(ptr + 128, ptr, 128, rig.stream)
-    graph = driver.end_capture(rig.stream)
-    executable = driver.instantiate(graph)
-    driver.destroy_graph(graph)
-    assert rig.read(ptr, 64).tolist() == [0] * 64
-    driver.launch_graph(executable, rig.stream)
-    driver.launch_graph(executable, rig.stream)
-    driver.destroy_executable(executable)
-    assert rig.read(ptr, 64).tolist() == [4] * 64
+
+    def build(chain):
+        chain.memset(ptr + 256, 7, 4, 2)
+        rig.add(ptr, 2, chain)
+        chain.copy(ptr + 128, ptr, 128)
+
+    executable = Executable(driver, build)
+    assert rig.read(ptr, 67).tolist() == [0] * 67
+    driver.launch_graph(executable.handle, rig.stream)
+    driver.launch_graph(executable.handle, rig.stream)
+    executable.destroy()
+    assert rig.read(ptr, 67).tolist() == [4] * 64 + [7, 7, 0]
 
 
 def test_any_thread_may_call_and_is_left_without_a_context(rig):
@@ -276,7 +281,7 @@ def test_another_context_stays_current(rig):
         ptr, event = rig.zeros(), rig.driver.create_event()
         rig.add(ptr, 4)
         rig.driver.record(event, rig.stream)
-        poll(rig.driver.event_done, event)
+        poll(lambda: rig.driver.event_done(event))
         assert rig.read(ptr).tolist() == [4] * 32
         rig.add(ptr, 1, stream=abi.CU_STREAM_LEGACY)
         return rig.read(ptr, stream=abi.CU_STREAM_LEGACY).tolist(), rig.current_context() == other.value

@@ -1,3 +1,6 @@
+import contextlib
+import ctypes
+
 import numpy as np
 
 import cudrv
@@ -35,12 +38,12 @@ class Other:
     """An array of another library, which works on a stream of its own and never waits unless it reads."""
 
     def __init__(self, ptr=None, count=8):
-        self.driver = cudrv.state.get_state()._memory.driver
+        self.driver = cudrv.state.get_state()._runtime.memory.driver
         self.stream = self.driver.create_stream()
         self.ptr, self.count = ptr or self.driver.malloc(4096), count
 
     def fill(self, value):
-        self.driver.fill(self.ptr, np.float32(value).tobytes(), 4 * self.count, self.stream)
+        self.driver.memset(self.ptr, int(np.float32(value).view(np.uint32)), 4, self.count, self.stream)
         return self
 
     def read(self):
@@ -48,6 +51,15 @@ class Other:
         self.driver.download(address_of(out), self.ptr, out.nbytes, self.stream)
         self.driver.synchronize_stream(self.stream)
         return out.tolist()
+
+    @contextlib.contextmanager
+    def capturing(self):
+        """Gives a function that replays what was captured on its stream."""
+        driver, executable = self.driver, []
+        driver.call("cuStreamBeginCapture_v2", self.stream, 0)
+        yield lambda: driver.launch_graph(executable[0], self.stream)
+        driver.call("cuStreamEndCapture", self.stream, graph := ctypes.c_void_p())
+        executable.append(driver.create("cuGraphInstantiateWithFlags", graph.value, 0))
 
     def __cuda_stream__(self):
         return 0, self.stream

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import itertools
 import threading
+import types
 import weakref
 
 import numpy as np
@@ -14,9 +15,10 @@ from interop_kernels import SLOW, Other, add, apply
 import cudrv
 from cudrv._array import export
 from cudrv._driver.abi import Status
+from cudrv._driver.driver import Driver
 from cudrv._foreign import dlpack
 from cudrv._host import address_of
-from cudrv._residency import core
+from cudrv._residency import deferred
 from cudrv._sim import machine
 
 pytestmark = pytest.mark.usefixtures("state")
@@ -110,7 +112,7 @@ def test_a_guest_is_held_until_the_work_is_done_and_never_reused(producer, wrap)
 @pytest.mark.parametrize(
     ("changes", "kind", "message"),
     [
-        ({"strides": (8,)}, ValueError, "not C-contiguous.*copy"),
+        ({"strides": (8,)}, ValueError, "not C-contiguous.*ascontiguousarray"),
         ({"typestr": "<f8"}, TypeError, "float32.*float64"),
         ({"typestr": ">f4"}, TypeError, "byte-swapped"),
         ({"mask": object()}, TypeError, "mask"),
@@ -308,7 +310,7 @@ def test_rounding_is_given_back_before_a_block_is_pinned_under_a_limit():
 
 @pytest.mark.parametrize(("wrap", "most"), [(lambda array: array, 2), (cudrv.asarray, 3)])
 def test_dropped_guests_do_not_pile_up_behind_the_device(monkeypatch, wrap, most):
-    monkeypatch.setattr(core, "_GUEST_BYTES", 0)
+    monkeypatch.setattr(deferred, "_BORROWED_BYTES", 0)
     y, alive = cudrv.zeros(8, np.float32), weakref.WeakSet()
     for _ in range(20):
         other = WithInterface().fill(1)
@@ -343,7 +345,7 @@ def test_empty_guests_leave_no_entry(state):
         empty.ptr = 0
         assert np.asarray(cudrv.asarray(empty)).shape == (0,)
     cudrv.reclaim()
-    assert not state.memory_table._entries
+    assert not state._runtime.memory.table.entries
 
 
 @pytest.mark.parametrize("order", ["after its own work", "after ours"])
@@ -395,10 +397,8 @@ def test_a_producer_that_is_capturing_is_refused():
     add(ONES, y)
     cudrv.synchronize()
     with cudrv.Stream() as stream:
-        y.driver.begin_capture(y.stream)
-        with pytest.raises(cudrv.Error, match="another library's graph capture"):
+        with y.capturing(), pytest.raises(cudrv.Error, match="another library's graph capture"):
             add(ONES, y, stream=stream)
-        y.driver.destroy_graph(y.driver.end_capture(y.stream))
         add(ONES, y, stream=stream)
     assert y.read() == [3] * 8
 
@@ -462,7 +462,7 @@ def test_work_that_does_not_write_an_open_edit_never_overwrites_it(state, monkey
     """The editor writes just before each download, as another thread might."""
     d, private, theirs = cudrv.zeros(16, np.float32), cudrv.zeros(8, np.float32), WithInterface(count=8)
     _export = d.__dlpack__() if exported else None
-    transfer, writes = state._memory.storage.transfer, []
+    transfer, writes = state._runtime.memory.copies.transfer, []
     download = transfer.download
 
     def write_then_download(*args):
@@ -515,3 +515,48 @@ def test_one_reclaim_frees_an_array_that_only_a_dead_export_kept():
     del cycle
     cudrv.reclaim()
     assert (cudrv.stats().live_bytes, cudrv.stats().nursery_bytes) == (0, 0)
+
+
+@pytest.mark.parametrize("how", [{"copy": True}, {"dl_device": (1, 0)}, {}], ids=str)
+def test_a_capsule_says_whether_it_is_over_a_copy(how):
+    capsule = cudrv.zeros(4).__dlpack__(max_version=(1, 0), **how)
+    assert dlpack._Versioned.from_address(dlpack._pointer(capsule, b"dltensor_versioned")).flags == 2 * bool(how)
+
+
+@pytest.mark.parametrize("protocol", ["dlpack", "interface"])
+def test_a_wait_for_the_stream_of_an_export_finds_our_work_finished(state, protocol):
+    d, consumer = cudrv.zeros(8, np.float32), Other()
+    add(cudrv.asarray(ONES), d, 20_000_000, cudrv.Stream())
+    if protocol == "dlpack":
+        _capsule, stream = d.__dlpack__(stream=consumer.stream), consumer.stream
+    else:
+        stream = d.__cuda_array_interface__["stream"]
+    consumer.driver.synchronize_stream(stream)
+    assert not state._runtime.memory.streams.unfinished()
+
+
+def test_a_producer_may_refuse_a_named_stream():
+    class LikeTensorFlow(WithDLPack):
+        def __dlpack__(self, *, stream=None, max_version=None):
+            if stream is not None:
+                raise RuntimeError("no export with a stream")
+            return super().__dlpack__(stream=1)
+
+    y = cudrv.zeros(8, np.float32)
+    add(LikeTensorFlow().fill(3), y)
+    assert np.asarray(y).tolist() == [3] * 8
+
+
+@pytest.mark.parametrize("kind", [WithInterface, WithDLPack])
+def test_an_array_of_another_context_is_refused(state, monkeypatch, kind):
+    driver, attribute = state._runtime.driver, Driver._pointer_attribute
+    monkeypatch.setattr(driver, "_pointer_attribute", lambda ptr, which: attribute(driver, ptr, which) + (which == 1))
+    with pytest.raises(ValueError, match=r"Parameter 0.*another CUDA context"):
+        add(kind(), cudrv.zeros(8, np.float32))
+
+
+def test_pytorchs_generic_stream_is_taken():
+    other = WithInterface().fill(2)
+    facts = {"__module__": "torch", "native_handle": other.stream, "device": types.SimpleNamespace(type="cuda")}
+    add(ONES, other, stream=type("Stream", (), facts)())
+    assert other.read() == [3] * 8

@@ -1,70 +1,45 @@
 """Repeated calls on tensors, with a stand-in for PyTorch that runs wherever the tests do."""
 
-import sys
 import weakref
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from interop_kernels import Other, add
 
 import cudrv
+from stress import tensors
+from stress.tensors import Storage
 
 DELAY = 100_000
 
 
-class Storage:
-    pass
-
-
-class Tensor(Other):
+class Tensor(tensors.Tensor, Other):
     __module__ = "torch"
-    is_cuda, dtype, shape, nbytes = True, "torch.float32", (8,), 32
-    ordinal, contiguous, negated = 0, True, False
-    current_stream = 0
+    stream = property(lambda self: tensors.Tensor.current_stream, lambda self, unused: None)
 
-    stream = property(lambda self: Tensor.current_stream, lambda self, unused: None)
-
-    def __len__(self):
-        return self.count
-
-    def get_device(self):
-        return self.ordinal
-
-    def is_contiguous(self):
-        return self.contiguous
-
-    def is_conj(self):
-        return False
-
-    def is_neg(self):
-        return self.negated
-
-    def data_ptr(self):
-        return self.ptr
-
-    def untyped_storage(self):
-        return vars(self).setdefault("storage", Storage())
+    def __init__(self):
+        Other.__init__(self)
+        super().__init__(self.ptr, self.count)
 
 
 @pytest.fixture(autouse=True)
-def _torch(state, monkeypatch):
-    internals = SimpleNamespace(_cuda_getCurrentRawStream=lambda ordinal: Tensor.current_stream)
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(Tensor=Tensor, _C=internals))
-    monkeypatch.setattr(Tensor, "current_stream", Other().stream)
-    for x in (Tensor().fill(0), cudrv.zeros(8, np.float32)):
-        add(x, Tensor().fill(0))
-        add(Tensor().fill(0), x)
+def _torch(state):
+    with tensors.as_torch(Other().stream):
+        for x in (Tensor().fill(0), cudrv.zeros(8, np.float32)) * 2:
+            add(x, Tensor().fill(0))
+            add(Tensor().fill(0), x)
+        yield
 
 
 @pytest.mark.parametrize("own_stream", [False, True])
 @pytest.mark.parametrize("default_stream", [False, True])
-def test_they_are_ordered_both_ways_off_the_general_path(state, monkeypatch, own_stream, default_stream):
+def test_they_are_ordered_both_ways(state, monkeypatch, own_stream, default_stream):
     if default_stream:
-        Tensor.current_stream = 0
+        tensors.Tensor.current_stream = 0
     x, y, d = Tensor(), Tensor().fill(0), cudrv.asarray(np.zeros(8, np.float32))
     stream = cudrv.Stream() if own_stream else None
-    monkeypatch.setattr(state._memory, "call", None)
+    if not own_stream:
+        monkeypatch.setattr("cudrv._launch.plan.Target.call", None)
     for step in range(1, 4):
         add(x.fill(2), d, DELAY, stream)
         x.fill(-1)
@@ -73,20 +48,47 @@ def test_they_are_ordered_both_ways_off_the_general_path(state, monkeypatch, own
         assert np.asarray(d).tolist() == [2 * step] * 8
 
 
-def test_a_tensor_is_held_until_the_work_is_done():
-    x, y = Tensor().fill(3), Tensor().fill(1)
-    alive = weakref.ref(x)
-    add(x, y, DELAY)
-    del x
-    assert alive() is not None
+@pytest.mark.parametrize("calls", [1, 4])
+def test_on_another_stream_a_tensors_storage_is_held_until_the_work_is_done(calls):
+    y, stream = Tensor().fill(1), cudrv.Stream()
+    for _ in range(calls):
+        x = Tensor().fill(3)
+        alive = weakref.ref(x.storage)
+        add(x, y, DELAY, stream)
+        x.storage = Storage(0, 0)  # as `x.data = ...` does
+        assert alive() is not None
     cudrv.synchronize()
-    assert (alive(), y.read()) == (None, [4] * 8)
+    assert (alive(), y.read()) == (None, [1 + 3 * calls] * 8)
+
+
+@pytest.mark.sim
+def test_on_their_own_stream_tensors_need_no_event_and_synchronize_still_waits(simulator):
+    x, y = Tensor().fill(3), Tensor().fill(1)
+    recorded = simulator.calls["cuEventRecord"]
+    for _ in range(50):
+        add(x, y)
+    assert simulator.calls["cuEventRecord"] == recorded
+    cudrv.synchronize()
+    assert (simulator.pending(), y.read()) == (0, [151] * 8)
+
+
+def test_autograd_hears_of_each_write_and_of_no_read():
+    x, y = Tensor().fill(0), Tensor().fill(0)
+    shared = cudrv.asarray(y)
+    for version, (output, stream) in enumerate(
+        [(y, None), (y, cudrv.Stream()), (shared, None), (shared[2:], None)] * 3, 1
+    ):
+        add(x, output, 0, stream)
+        assert (x.counter.version, y.counter.version) == (0, version)
+    shared.fill(1)
+    shared[:2] = [1, 2]
+    assert y.counter.version == 14
 
 
 def test_asarray_holds_the_storage_that_a_tensor_swaps_for_another():
     x = Tensor()
     shared, storage = cudrv.asarray(x), weakref.ref(x.untyped_storage())
-    x.storage = Storage()
+    x.storage = Storage(0, 0)
     assert storage() is not None
     del shared
     cudrv.synchronize()
@@ -101,19 +103,27 @@ def test_asarray_holds_the_storage_that_a_tensor_swaps_for_another():
         ("contiguous", False, "contiguous"),
         ("negated", True, "resolve_neg"),
         ("ptr", 4098, "multiple of 4"),
+        ("ptr", 0, "no memory"),
     ],
 )
 def test_unsuitable_tensors_are_still_refused(name, value, message):
     x, y = Tensor(), Tensor()
     setattr(y, name, value)
+    y.storage = Storage(y.ptr, y.nbytes)
     with pytest.raises((TypeError, ValueError), match=f"Parameter 1.*{message}"):
         add(x, y)
 
 
-def test_a_capturing_stream_is_still_refused():
-    x = Tensor().fill(1)
+def test_a_launch_in_their_capture_is_recorded_and_what_cannot_be_is_refused():
+    x, y, ours = Tensor().fill(1), Tensor().fill(0), cudrv.zeros(8, np.float32)
+    stream = cudrv.Stream()
     cudrv.synchronize()
-    x.driver.begin_capture(x.stream)
-    with pytest.raises(cudrv.Error, match="another library's graph capture"):
-        add(x, x)
-    x.driver.destroy_graph(x.driver.end_capture(x.stream))
+    with x.capturing() as replay:
+        add(x, y)
+        for refused in (lambda: add(ours, y), lambda: add(np.ones(8, np.float32), y), lambda: add(x, y, 0, stream)):
+            with pytest.raises(cudrv.Error, match="another library's graph capture"):
+                refused()
+        add(x, y)
+    assert y.read() == [0] * 8
+    replay(), replay()
+    assert y.read() == [4] * 8

@@ -227,22 +227,22 @@ def test_bad_options_are_refused_on_the_client(options, error, message):
 
 
 def test_a_new_share_never_holds_up_the_event_loop_behind_a_call(state):
-    plugin, memory = DevicePlugin(), state._memory
+    plugin, memory = DevicePlugin(), state._runtime.memory
     plugin._whole = cudrv._config.Limit(8 * MIB)
-    with memory.lock:  # as a call holds it while its kernel runs
+    with memory.lock.raw:  # as a call holds it while its kernel runs
         loop = threading.Thread(target=lambda: [plugin._take_share(serial, users=serial) for serial in (1, 2)])
         loop.start()
         loop.join(60)
         assert not loop.is_alive()
     await_changes()
-    assert memory.lru.table._limit == 4 * MIB
+    assert memory.table.limit == 4 * MIB
 
 
 def test_a_plugin_that_is_replaced_during_a_call_still_restores_the_workers_own_limit(state):
     own_limit, call_begun = cudrv._config.settings().memory_limit, threading.Event()
 
     def long_call():
-        with state._memory.lock:
+        with state._runtime.memory.lock.raw:
             call_begun.set()
             time.sleep(1)
 

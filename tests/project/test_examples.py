@@ -28,7 +28,6 @@ def test_script(interpreter, root, script, expected):
     result = interpreter(root / "examples" / script, "--small")
     assert result.returncode == 0, result.stderr
     assert re.search(expected, result.stdout), result.stdout
-    assert "LayoutWarning" not in result.stderr
 
 
 def test_the_embedded_histogram_is_what_its_documented_command_makes(interpreter, root):

@@ -141,8 +141,10 @@ def test_a_pointee_takes_the_dtypes_one_would_expect(ctype):
 
 
 def test_a_wrong_dtype_names_the_parameter_both_types_and_the_fix():
-    with pytest.raises(TypeError, match=r"Parameter 1 \(float\* y\) of copy.*float32.*float64.*astype\('float32'\)"):
-        copy(ramp(), np.zeros(16))
+    with pytest.raises(
+        TypeError, match=r"Parameter 0 \(const float\* x\) of copy.*float32.*float64.*astype\('float32'\)"
+    ):
+        copy(np.zeros(16), ramp())
 
 
 def test_a_struct_of_the_wrong_size_gives_both_sizes():
@@ -179,7 +181,7 @@ def read_only():
 
 
 BAD_OUTPUTS = {
-    "dtype": (lambda: np.zeros(16), TypeError, "astype"),
+    "dtype": (lambda: np.zeros(16), TypeError, "allocate it as float32"),
     "device dtype": (lambda: cudrv.zeros(16, np.int32), TypeError, "int32"),
     "held dtype": (lambda: cudrv.use(np.zeros(16, np.int32)), TypeError, "int32"),
     "read-only": (read_only, ValueError, "read-only.*const"),
@@ -187,7 +189,7 @@ BAD_OUTPUTS = {
     "broadcast": (lambda: np.broadcast_to(np.float32(1), 16), ValueError, "broadcast"),
     "self-overlap": (lambda: np.lib.stride_tricks.as_strided(ramp(), (4, 4), (4, 4)), ValueError, "overlap"),
     "objects": (lambda: np.zeros(16, object), TypeError, "object"),
-    "masked": (lambda: np.ma.array(ramp()), TypeError, "masked.*filled"),
+    "masked": (lambda: np.ma.array(ramp()), TypeError, "masked.*a.data"),
     "list": (lambda: [0.0] * 16, TypeError, r"list.*np\.array"),
     "address": (lambda: 4096, TypeError, "address"),
     "zero": (lambda: 0, TypeError, "None"),
@@ -214,7 +216,7 @@ def test_a_wrong_count_names_the_kernel_and_what_it_takes(extra):
     d = cudrv.zeros(16, np.float32)
     for _ in range(3):
         inc(d)
-    with nothing_happens(), pytest.raises(TypeError, match=r"inc\(\) (takes 2|missing .*1 \(long long n\))"):
+    with nothing_happens(), pytest.raises(TypeError, match=r"inc\(float\* y, long long n\) takes 2"):
         kernels["inc"][SHAPE](d, *extra)
 
 
@@ -331,3 +333,15 @@ def test_uses_takes_only_a_list_of_live_device_arrays():
     cudrv.free(d)
     with pytest.raises(ValueError, match="freed"):
         kernels["inc"].configure(*SHAPE, uses=[d])(None, 0)
+
+
+def test_advice_on_dates_and_on_tables_of_pointers_loses_nothing():
+    k = cudrv.kernel("__global__ void k(long long* t, float** rows) { t[0] += 1; if (rows) **rows = 5; }", "k")[1, 1]
+    dates, row = np.zeros(1, "M8[s]"), cudrv.zeros(1, np.float32)
+    with pytest.raises(TypeError, match=r"a\.view\('int64'\)"):
+        k(dates, None)
+    for table in (np.zeros((1, 1), np.float32), [row]):
+        with pytest.raises(TypeError, match=r"np\.array\(\[d\.ptr for d in arrays\], np\.uint64\)"):
+            k(dates.view("int64"), table)
+    k(dates.view("int64"), np.array([d.ptr for d in [row]], np.uint64))
+    assert (dates[0], row[0]) == (np.datetime64(1, "s"), 5)

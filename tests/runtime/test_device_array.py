@@ -1,5 +1,7 @@
 """DeviceArray, whether it has its own storage or stands for a host array."""
 
+import operator
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -28,7 +30,7 @@ def test_it_describes_itself(place):
     assert (d.shape, d.dtype, d.size, d.ndim, d.nbytes, len(d)) == ((2, 3), np.int16, 6, 2, 12, 2)
     assert repr(d) == "DeviceArray(shape=(2, 3), dtype=int16)"
     with pytest.raises(TypeError, match="no length"):
-        len(d[0, 0])
+        len(d[0, 0, ...])
 
 
 @pytest.mark.parametrize("shape", [5, (), (2, 0), [2, 3], np.int64(3), np.array([1, 2])], ids=repr)
@@ -105,7 +107,9 @@ def test_np_asarray_is_a_fresh_current_copy(place):
 
 
 @pytest.mark.parametrize(
-    "key", [1, -1, np.s_[1:], np.s_[1, 1:], np.s_[1, 2, 3], np.s_[None, 0], np.s_[...], np.s_[2:], np.int64(1)], ids=str
+    "key",
+    [1, -1, np.s_[1:], np.s_[1, 1:], np.s_[1, 2, 3, ...], np.s_[None, 0], np.s_[...], np.s_[2:], np.int64(1)],
+    ids=str,
 )
 def test_contiguous_indexing_gives_a_sharing_view(place, key):
     expected = ramp(24).reshape(2, 3, 4)
@@ -253,7 +257,7 @@ def test_one_element_converts_to_python_values(place):
 
 
 @pytest.mark.parametrize(
-    "operation", [lambda d: d + 1, lambda d: -d, lambda d: d == 0, lambda d: d != 0, lambda d: d[0] == d[0]]
+    "operation", [lambda d: d + 1, lambda d: -d, lambda d: d == 0, lambda d: d != 0, lambda d: d[:1] == d[:1]]
 )
 def test_there_is_no_arithmetic(operation):
     with pytest.raises(TypeError):
@@ -293,3 +297,32 @@ def test_a_freed_array_gives_its_memory_back_and_raises_on_a_warm_kernel():
 def test_it_cannot_be_constructed_directly():
     with pytest.raises(TypeError, match=r"cudrv\.empty"):
         cudrv.DeviceArray()
+
+
+def test_an_element_is_a_value_as_in_numpy(place):
+    d, history = place(ramp(6).reshape(2, 3)), []
+    for _ in range(2):
+        inc(d)
+        history += [d[0, 1], *d[1]]
+    assert history == [2, 4, 5, 6, 3, 5, 6, 7]
+    assert {type(value) for value in history} == {np.float32}
+    d[0, 0] += 10
+    assert (type(d[0, 0, ...]), d[0, 0, ...][()]) == (cudrv.DeviceArray, 12)
+
+
+def test_a_write_to_a_copy_of_the_contents_is_refused_where_it_looks_like_a_view():
+    records = cudrv.zeros(2, "f4,i4")
+    for copy in (records[0], cudrv.peek(records)):
+        with pytest.raises(ValueError, match="read-only"):
+            copy["f0"] = 1
+
+
+ARITHMETIC = ["add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift"]
+
+
+@pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge", *(f"i{name}" for name in ARITHMETIC)])
+def test_comparisons_and_operators_in_place_lead_to_numpy(name):
+    d = cudrv.zeros(2, np.int32)
+    for other in (d, d.copy(), [0, 0], np.zeros(2, np.int32), 0):
+        with pytest.raises(TypeError, match=r"np\.asarray"):
+            getattr(operator, name)(d, other)

@@ -1,5 +1,7 @@
 """Capturing calls on resident arrays, and replaying them."""
 
+import asyncio
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -103,7 +105,7 @@ def test_a_shortcut_ends_the_hold_of_a_dropped_graph(call):
 def test_a_finalizers_free_that_a_graph_refuses_fails_no_other_call(state):
     d = cudrv.asarray(ramp())
     graph = incrementing(d)
-    with state._memory.lock:  # as when a collection runs a finalizer inside a call
+    with state._runtime.memory.lock.raw:  # as when a collection runs a finalizer inside a call
         cudrv.free(d)
     with pytest.warns(RuntimeWarning, match="a graph holds it"):
         graph.launch()
@@ -257,3 +259,32 @@ def test_a_helpers_own_run_is_captured_quietly_under_an_outer_one():
         graph.launch()
         graph.close()
     assert_array_equal(a, ramp() + 1)
+
+
+def test_another_task_is_not_captured():
+    d, e = cudrv.zeros(1, np.float32), cudrv.zeros(1, np.float32)
+
+    async def other():
+        inc(e)
+
+    async def main():
+        with cudrv.capture() as graph:
+            inc(d)
+            await asyncio.create_task(other())
+            inc(d)
+        return graph
+
+    asyncio.run(main()).launch()
+    assert (d[0], e[0]) == (2, 1)
+
+
+@pytest.mark.sim
+def test_work_in_another_state_is_refused_even_when_warm(simulator):
+    with contextlib.closing(cudrv.state.State("sim:1", _library_used=simulator)) as other:
+        with other:
+            d = cudrv.zeros(1, np.float32)
+            inc(d), inc(d), inc(d)
+        for work in (lambda: inc(d), lambda: d.fill(0)):
+            with pytest.raises(cudrv.Error, match="another State"), cudrv.capture(), other:
+                work()
+        assert d[0] == 3

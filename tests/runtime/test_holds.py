@@ -1,7 +1,9 @@
 """Who holds the truth: `run`, `use`, `peek`, `modify`, `free`, and the ranges that they make resident."""
 
+import array
 import gc
 import mmap
+import os
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -398,7 +400,7 @@ def test_an_interrupt_while_a_run_ends_leaves_the_array_resident_until_free(stat
     a = ramp()
     with pytest.raises(KeyboardInterrupt), cudrv.run(a):
         inc(a)
-        monkeypatch.setattr(state._memory.storage.transfer, "download", interrupt)
+        monkeypatch.setattr(state._runtime.memory.copies.transfer, "download", interrupt)
     monkeypatch.undo()
     assert not a.flags.writeable
     cudrv.free(a)
@@ -435,24 +437,21 @@ def test_a_failure_to_write_back_does_not_hide_the_blocks_exception(simulator):
     assert "lost" in caught.value.__notes__[0]
 
 
-def test_a_buffer_cannot_be_closed_while_results_are_due_to_it():
+def test_a_buffer_cannot_be_closed_while_it_is_held():
     memory = mmap.mmap(-1, 64)
-    a = np.ndarray(16, np.float32, memory)
-    cudrv.use(a)
+    cudrv.use(a := np.ndarray(16, np.float32, memory))
     inc(a)
-    del a
     with pytest.raises(BufferError):
         memory.close()
-    cudrv.free(np.ndarray(16, np.float32, memory))
+    del a
     assert memory[:] == np.ones(16, np.float32).tobytes()
-    cudrv.use(np.ndarray(16, np.float32, memory))  # dies at once, with nothing due
     memory.close()
 
 
 def test_free_is_put_off_while_the_thread_holds_another_lock(state):
     a = ramp()
     with closing(State("sim")) as other:
-        for lock in (freeze._lock, other._memory.lock):
+        for lock in (freeze._lock, other._runtime.memory.lock.raw):
             cudrv.use(a)
             with lock:  # as when a collection runs a finalizer there
                 cudrv.free(a)
@@ -462,9 +461,8 @@ def test_free_is_put_off_while_the_thread_holds_another_lock(state):
 
 
 @pytest.mark.parametrize("hold", ["use", "run"])
-@pytest.mark.parametrize("then_edit", [False, True])
-def test_a_hold_whose_end_was_put_off_ends_before_a_warm_launch(state, hold, then_edit):
-    a, block, memory = ramp(), ExitStack(), state._memory
+def test_a_hold_whose_end_was_put_off_ends_before_a_warm_launch(state, hold):
+    a, block, memory = ramp(), ExitStack(), state._runtime.memory
     if hold == "use":
         block.callback(cudrv.free, a)
         cudrv.use(a)
@@ -472,14 +470,11 @@ def test_a_hold_whose_end_was_put_off_ends_before_a_warm_launch(state, hold, the
         block.enter_context(cudrv.run(a))
     for _ in range(3):
         inc(a)
-    with memory.lock:  # as when a collection runs a finalizer inside a call
+    with memory.lock.raw:  # as when a collection runs a finalizer inside a call
         block.close()
-        if then_edit:
-            memory.update_quick()  # as the end of an edit or a capture does
     inc(a)
     assert_array_equal(a, ramp() + 4)
     assert a.flags.writeable
-    assert memory.quick
 
 
 def test_an_unpickled_array_is_let_go_with_its_results():
@@ -490,3 +485,38 @@ def test_an_unpickled_array_is_let_go_with_its_results():
     alive = weakref.ref(a)
     del a
     assert (alive(), cudrv.stats().live_bytes) == (None, 0)
+
+
+@pytest.mark.parametrize("place", [cudrv.use, cudrv.asarray])
+def test_a_modify_that_never_ends_loses_nothing_and_ends_when_it_is_dropped(state, place):
+    d = place(ramp())
+    block = cudrv.modify(d)
+    block.__enter__()[0] = 9
+    inc(d)
+    del block
+    assert (seen(d)[:2].tolist(), len(state._runtime.memory.edits.open)) == ([10, 2], 0)
+
+
+@pytest.mark.parametrize("hold", [cudrv.use, lambda a: cudrv.run(a).__enter__()], ids=["use", "run"])
+def test_results_reach_another_librarys_host_array_before_the_call_returns(hold):
+    memory = array.array("f", [0] * 16)
+    with counting() as change:
+        hold(memory)
+        for turn in range(1, 5):
+            inc(memory, 16)
+            assert memory[0] == turn
+    assert (change.uploads, change.downloads) == (1, 4)
+    cudrv.free(memory)
+
+
+def test_a_used_memmap_is_written_through_and_lets_go_of_its_file(tmp_path):
+    files = len(os.listdir("/proc/self/fd"))
+    for number in range(30):
+        d = cudrv.use(mapped := np.memmap(tmp_path / str(number), np.float32, "w+", shape=4096))
+        with counting() as change:
+            inc(d), inc(mapped[:4])
+            d[5] = 9
+        assert np.fromfile(tmp_path / str(number), np.float32)[3:7].tolist() == [2, 1, 9, 1]
+        assert change.bytes_downloaded == 4 * (4096 + 4 + 1)
+    del d, mapped
+    assert (cudrv.stats().live_bytes, len(os.listdir("/proc/self/fd"))) <= (0, files + 3)

@@ -95,7 +95,7 @@ def test_a_shape_that_the_device_cannot_run_is_refused(grid, block, error, messa
 def test_a_float_extent_works_only_if_whole_whatever_ran_before(launcher):
     assert observed(launcher(14 / 2)) == observed(launcher(7)) == observed(launcher(7.0))
     for bad in (15 / 2, math.inf, math.nan):
-        with pytest.raises(TypeError, match="//"):
+        with pytest.raises(TypeError, match=r"Round (it )?up"):
             launcher(bad)
 
 
@@ -226,7 +226,7 @@ def test_a_grid_that_counts_clusters_need_not_be_a_multiple_of_one():
     if not cudrv.device().cluster_launch or toolkit.find_nvrtc() is None:
         pytest.skip("it needs a device with clusters, and NVRTC")
     paired = cudrv.kernel("__global__ void __cluster_dims__(2, 1, 1) k() {}", "k")
-    paired._cache().bound.function.grid_of_clusters = True  # the simulator cannot build `__block_size__`
+    paired._plan().function.grid_of_clusters = True  # the simulator cannot build `__block_size__`
     assert callable(paired[3, 1])
 
 

@@ -10,7 +10,7 @@ from shared_kernels import SHAPE, addresses, copy, counting, inc, kernels, nothi
 
 import cudrv
 
-pytestmark = [pytest.mark.usefixtures("state"), pytest.mark.filterwarnings("error::cudrv.LayoutWarning")]
+pytestmark = pytest.mark.usefixtures("state")
 
 VIEWS = {
     "strided": lambda a: a[::3],
@@ -81,17 +81,16 @@ def test_broadcasts_and_sliding_windows_can_be_read():
         assert_array_equal(seen(cudrv.packed(a), 9), a.ravel())
 
 
-@pytest.mark.parametrize(("layout", "advice"), [("fortran", r"a\.T"), ("padded", "padded parent")])
-def test_packing_two_dimensions_warns_once_a_parameter_at_the_callers_line(layout, advice):
-    x, y = VIEWS[layout](ramp(24)), VIEWS[layout](ramp(24))
-    with pytest.warns(cudrv.LayoutWarning, match=rf"{advice}.*cudrv\.packed") as caught:
-        for _ in range(3):
+@pytest.mark.parametrize(("layout", "advice"), [("fortran", r"a\.T"), ("padded", "view of")])
+def test_two_dimensions_that_are_not_contiguous_are_refused_in_every_call(layout, advice):
+    x, y = VIEWS[layout](ramp(24)), ramp(24)
+    for _ in range(3):
+        kernels["copy"][SHAPE](cudrv.packed(x), y, x.size)
+        with nothing_happens(), pytest.raises(ValueError, match=rf"Parameter 0.*cudrv\.packed.*{advice}"):
             kernels["copy"][SHAPE](x, y, x.size)
-    assert [str(warning.message)[:11] for warning in caught] == ["Parameter 0", "Parameter 1"]
-    assert {warning.filename for warning in caught} == {__file__}
 
 
-def test_one_dimension_a_byte_swap_and_packed_draw_no_warning():
+def test_one_dimension_a_byte_swap_and_packed_are_taken():
     fortran = VIEWS["fortran"](ramp(24))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
+import cudrv
 from cudrv.remote import BindingsMemory
 from cudrv.table import MemoryTable, make_stable_array, make_weak_array_data
 
@@ -234,3 +235,38 @@ def test_the_table_works_over_cuda_bindings(state):
     finally:
         driver.cuCtxPopCurrent()
     assert back.tolist() == list(range(100))
+
+
+def test_a_states_table_has_the_entries_of_its_resident_arrays(state):
+    table, a = state.memory_table, np.ones(1 << 12, np.float32)
+    assert table.lookup(a) is None
+    d = cudrv.use(a)
+    assert table.lookup(a) == table.malloc(a) == table.lookup(a[4:]) - 16 == d.ptr
+    assert cudrv.stats().live_bytes == a.nbytes
+    d.fill(2)
+    table.free(a)
+    assert (a.flags.writeable, a[0], table.lookup(a), cudrv.stats().live_bytes) == (True, 2, None, 0)
+
+
+def test_a_pointer_from_lookup_stays_good_until_the_hold_ends(state):
+    table, a = state.memory_table, np.ones(1024, np.float32)
+    cudrv.configure(memory_limit=2 * a.nbytes)
+    with cudrv.run(a):
+        ptr = table.lookup(a)
+        others = [cudrv.zeros(1024, np.float32) for _ in range(3)]
+        assert table.lookup(a) == ptr
+        state._runtime.driver.memset(ptr, 0, 4, 1, state._runtime.memory.streams.home.handle)
+        cudrv.kernel("__global__ void k(long long at) { ((float*)at)[1] = 5; }", "k")[1, 1](ptr)
+    assert (a[:3].tolist(), a.flags.writeable) == ([0, 5, 1], True)
+    del others
+    assert cudrv.stats().live_bytes == 0
+
+
+def test_the_table_and_the_runtime_see_each_others_work(state):
+    table, a = state.memory_table, np.ones(1024, np.float32)
+    table.malloc(a)
+    assert cudrv.stats().live_bytes == a.nbytes
+    del a
+    cudrv.use(np.ones(2048, np.float32))
+    table.reclaim()
+    assert cudrv.stats()[:2] == (0, 0)

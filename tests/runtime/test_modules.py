@@ -77,7 +77,7 @@ def test_device_variables_are_reached_in_launch_order_across_streams(m):
         m.set("count", 100 * turn)
         m["step"].configure(1, 1, stream=streams[turn % 3])(1)
         m["step"][1, 1](1)
-        m["weigh"].configure(1, 1, stream=streams[turn // 2])(out[turn])
+        m["weigh"].configure(1, 1, stream=streams[turn // 2])(out[turn, ...])
     assert m.get("count") == 502
     assert np.asarray(out).tolist() == [100 * turn + 5 for turn in range(6)]
 
@@ -115,7 +115,7 @@ def test_set_reads_a_held_array_as_the_device_has_it(m):
         ("weights", ramp(5), ValueError, "16 bytes.*20"),
         ("weights", np.zeros(2), TypeError, "float32.*float64"),
         ("weights", [1, 2, 3, 4], TypeError, r"np\.array"),
-        ("count", 1.5, TypeError, r"int\(x\)"),
+        ("count", 1.5, TypeError, "Pass an int"),
         ("count", 2**31, OverflowError, "range"),
         ("wieghts", ramp(4), KeyError, "Did you mean weights"),
     ],

@@ -86,7 +86,7 @@ def test_narrowing_never_wraps(ctype, value):
 @pytest.mark.parametrize("value", [2.0, np.float32(2), np.float64(2.5)])
 @pytest.mark.parametrize("ctype", ["int", "bool"])
 def test_a_float_for_an_integer_is_a_type_error(ctype, value):
-    assert "int(x)" in refusal(ctype, True, value, TypeError)
+    assert "Pass an int" in refusal(ctype, True, value, TypeError)
 
 
 @pytest.mark.parametrize("value", [None, "1", 1j, np.complex64(1), [1], np.ones(1), np.array(1)], ids=repr)
@@ -168,7 +168,7 @@ def test_parameters_of_mixed_alignment_all_arrive():
 def test_queued_launches_each_keep_their_own_values():
     out = cudrv.zeros(20, np.int32)
     for index in range(20):
-        echoes["echo<int>"][1, 1](index, out[index])
+        echoes["echo<int>"][1, 1](index, out[index, ...])
     assert np.asarray(out).tolist() == list(range(20))
 
 

@@ -108,13 +108,27 @@ def test_garbage_that_pins_memory_is_collected_before_the_final_failure():
         gc.enable()
 
 
-def test_steady_spilling_does_not_collect_for_each_eviction(monkeypatch):
-    collections, collect = [], gc.collect
-    monkeypatch.setattr(gc, "collect", lambda: collections.append(collect()))
+def test_steady_spilling_does_not_collect_everything_for_each_eviction():
+    before = gc.get_stats()[2]["collections"]
     limit(1)
     arrays = [cudrv.empty(1) for _ in range(201)]
     assert cudrv.stats().evictions == len(arrays) - 1
-    assert 1 <= len(collections) < 20
+    assert 1 <= gc.get_stats()[2]["collections"] - before < 20
+
+
+def test_young_garbage_is_collected_before_anything_is_spilled():
+    limit(2)
+    kept = cudrv.zeros(1)
+    gc.disable()
+    try:
+        for _ in range(50):
+            array = cudrv.empty(1)
+            cycle = [array]
+            cycle.append(cycle)
+            del array, cycle
+    finally:
+        gc.enable()
+    assert (cudrv.stats().evictions, kept.item()) == (0, 0)
 
 
 def test_lowering_the_limit_takes_effect_at_once():
@@ -283,3 +297,14 @@ def test_dropped_modules_are_unloaded_before_a_call_fails(simulator):
     with pytest.raises(cudrv.OutOfMemoryError):
         cudrv.empty(2 * CHUNK, np.uint8)
     assert simulator.resources()["modules"] == 0
+
+
+@pytest.mark.sim
+def test_a_low_figure_for_free_memory_causes_no_failure(monkeypatch):
+    """Where the GPU shares the host's memory, the driver counts the page cache as used."""
+    monkeypatch.setattr(DriverMemory, "available_memory", lambda self: 0)
+    state = cudrv.state.State("sim", _library_used=Simulator(capacity=128 << 20))
+    with state:
+        d = cudrv.zeros(48 << 20, np.int8)
+        assert cudrv.empty(96 << 20, np.int8).size and d[0] == 0
+    state.close()

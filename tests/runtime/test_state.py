@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from numpy.testing import assert_array_equal
 from shared_kernels import CHUNK, SHAPE, chunks, inc, kernels, ramp
 
 import cudrv
-from cudrv._lru import Lease
+from cudrv import _current
+from cudrv._driver.abi import Status
+from cudrv._residency.lru import Lease
 from cudrv._sim import DeviceSpec, Simulator
 from cudrv.state import State, eval_cuda, get_state, run_cuda, run_cuda_with
 
@@ -30,7 +33,7 @@ def test_the_global_state_is_made_once_and_only_on_first_use(python):
         import numpy as np, cudrv
         cudrv.configure(memory_limit="1MiB")
         cudrv.peek(np.zeros(1)), cudrv.free(np.zeros(1))
-        print(cudrv.state._started(), "libcuda" in open("/proc/self/maps").read())
+        print(cudrv.state.started(), "libcuda" in open("/proc/self/maps").read())
         with ThreadPoolExecutor(8) as pool:
             print(len(set(pool.map(lambda _: cudrv.state.get_state(), range(8)))))
     """)
@@ -49,7 +52,7 @@ def test_eval_cuda_returns_the_result_and_run_cuda_the_state_too(state):
 
 @pytest.mark.sim
 def test_run_cuda_with_makes_its_state_the_global_one(other, monkeypatch):
-    monkeypatch.setattr(cudrv.state, "_global", None)
+    monkeypatch.setattr(_current, "default", None)
     assert run_cuda_with(other, lambda _: cudrv.device().ordinal) == (1, other)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(get_state).result() is other
@@ -67,7 +70,7 @@ def test_an_unreleased_lease_fails_the_leak_check_and_is_released(runner):
     cudrv.configure(memory_limit=CHUNK)
     d = cudrv.zeros(1)
     with pytest.raises(cudrv.Error, match=r"Leak check.*1 lease"):
-        runner(lambda state: Lease(state._memory.lru, [d._buffer]))
+        runner(lambda state: Lease(state._runtime.memory.lru, [d._view.buffer]))
     inc(chunks(1))
     assert cudrv.stats().evictions == 1
 
@@ -75,7 +78,7 @@ def test_an_unreleased_lease_fails_the_leak_check_and_is_released(runner):
 def test_a_lease_protects_against_eviction_and_its_release_is_idempotent(state):
     cudrv.configure(memory_limit=2 * CHUNK)
     oldest, newer = cudrv.zeros(1, np.float32), cudrv.zeros(1, np.float32)
-    lease = Lease(state._memory.lru, [oldest._buffer])
+    lease = Lease(state._runtime.memory.lru, [oldest._view.buffer])
     eval_cuda(lambda _: cudrv.empty(1))
     for _ in range(3):
         lease.release()
@@ -119,7 +122,7 @@ def test_a_missing_device_lists_those_that_exist():
 
 @pytest.mark.sim
 def test_with_state_nests_and_serves_only_this_thread(state, other, monkeypatch):
-    monkeypatch.setattr(cudrv.state, "_global", state)
+    monkeypatch.setattr(_current, "default", state)
     with other, ThreadPoolExecutor(1) as pool:
         with state:
             assert get_state() is state
@@ -142,12 +145,25 @@ def test_one_launcher_serves_each_state_on_its_own_device(simulator, state, othe
 
 
 @pytest.mark.sim
-def test_each_state_has_its_own_module_variables(other):
+def test_a_value_reaches_every_state_that_has_not_set_its_own(other):
     m = cudrv.module("__constant__ float gain; __global__ void get(float* out) { *out = gain; }", ["get"])
-    m.set("gain", 3)
+
+    def gain_in(state):
+        with state:
+            out = cudrv.zeros(1, np.float32)
+            for _ in range(3):
+                m["get"][1, 1](out)
+            return out[0]
+
+    first = get_state()
+    for value in (3, 4):
+        m.set("gain", value)
+        assert (gain_in(first), gain_in(other)) == (value, value)
     with other:
-        assert m.get("gain") == 0
-    assert m.get("gain") == 3
+        m.set("gain", 5)
+    assert (gain_in(first), gain_in(other)) == (4, 5)
+    m.set("gain", 6)
+    assert (gain_in(first), gain_in(other)) == (6, 5)
 
 
 @pytest.mark.sim
@@ -223,18 +239,13 @@ def test_the_errors_form_one_family():
     assert issubclass(cudrv.OutOfMemoryError, MemoryError)
 
 
-def test_at_exit_one_states_fault_costs_no_other_its_results(python, tmp_path):
-    done = python(
-        """
-        import numpy as np, cudrv
-        m = cudrv.module("__global__ void one(float* y) { *y = 1; } __global__ void bad(float* y) { __trap(); }",
-                         ["one", "bad"])
-        states = [cudrv.state.State(ordinal) for ordinal in range(3)]
-        for ordinal, name in enumerate(["one", "bad", "one"]):
-            with states[ordinal]:
-                m[name][1, 1](cudrv.use(np.memmap(f"{ordinal}.bin", np.float32, "w+", shape=1)))
-        """,
-        CUDRV_DEVICE="sim",
-    )
-    assert [np.fromfile(tmp_path / f"{ordinal}.bin", np.float32).item() for ordinal in range(3)] == [1, 0, 1]
-    assert "were lost" in done.stderr
+@pytest.mark.sim
+def test_the_default_device_passes_over_a_busy_one():
+    simulator = Simulator(devices=2)
+    simulator.fail("cuDevicePrimaryCtxRetain", Status.DEVICE_UNAVAILABLE)
+    with closing(State(_library_used=simulator)) as state:
+        assert state.device.ordinal == 1
+    for device, times, which in ((None, 2, "every device"), (0, 1, "device 0")):
+        simulator.fail("cuDevicePrimaryCtxRetain", Status.DEVICE_UNAVAILABLE, times=times)
+        with pytest.raises(cudrv.NoDeviceError, match=f"{which} is busy"):
+            State(device, _library_used=simulator)

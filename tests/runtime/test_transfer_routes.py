@@ -47,7 +47,7 @@ def test_small_arguments_share_one_copy_each_way_and_start_no_thread(state, simu
     kernels["inc_both"][SHAPE](x, y, 1024)
     for symbol in ("cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2"):
         assert simulator.calls[symbol] == 2 * for_one[symbol] > 0
-    assert state._memory.storage.transfer._ring._helpers == 0
+    assert state._runtime.memory.copies.transfer._ring._helpers == 0
     assert_array_equal(y - x, 9)
 
 
@@ -89,7 +89,7 @@ def test_large_strided_arrays_are_packed_and_scattered(view_of):
 
 @pytest.mark.parametrize("part", [slice(0, MIB + 4096), slice(MIB + 4096, None)])
 def test_memory_that_another_library_has_partly_locked_is_copied(state, part):
-    a, driver = noise(5 * MIB), state._memory.driver
+    a, driver = noise(5 * MIB), state._runtime.memory.driver
     expected, address = a.copy(), a[part].ctypes.data
     assert driver.host_register(address, a[part].nbytes)
     try:

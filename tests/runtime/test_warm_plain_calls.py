@@ -137,7 +137,7 @@ def test_a_repeated_call_leaves_the_general_path(state, monkeypatch, way):
             bare = [getattr(each, "array", each) for each in arguments]
             expected = np.array(bare[0])[:16] + np.array(bare[1])[:16]
             if turn == 3:
-                monkeypatch.setattr(state._memory, "call", None)
+                monkeypatch.setattr("cudrv._launch.plan.Target.call", None)
             kernels["add"][SHAPE](x, y, out, 16)
             assert_array_equal(bare[2], expected)
 

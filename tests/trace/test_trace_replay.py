@@ -274,9 +274,9 @@ def test_replay_needs_no_device_and_spares_the_trace_that_the_environment_names(
     assert path.read_bytes() == format1.read_bytes()
 
 
-def test_a_bad_setting_is_not_blamed_on_the_trace(format1, python):
+def test_a_bad_setting_does_not_stop_a_replay(format1, python):
     done = python("import sys, cudrv._cli; sys.exit(cudrv._cli.main())", "trace", "replay", format1, CUDRV_FLAGS="x")
-    assert (done.returncode, done.stderr.startswith("cudrv: CUDRV_FLAGS")) == (1, True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_replay_takes_no_neighbour_of_an_open_edit_for_an_alias(tmp_path):

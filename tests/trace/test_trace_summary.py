@@ -58,7 +58,7 @@ def test_overlapping_arguments_count_as_the_one_upload_that_they_are(state, path
     with cudrv.tracing(path):
         for _ in range(5):
             both[1, 1](x[:8], x[second])
-    summary = report("summary", path, "--state", state._memory.key)
+    summary = report("summary", path, "--state", state._runtime.memory.journal.key)
     [advice] = summary["advice"]
     assert (summary["uploads"], summary["bytes_uploaded"]) == (5, 5 * 4 * second.stop)
     assert (advice["count"], advice["bytes"]) == (4, 4 * 4 * second.stop)
@@ -80,7 +80,7 @@ def test_a_limit_that_was_refused_is_not_reported(state, path, report):
         assert pinned.ptr
         with pytest.raises(cudrv.OutOfMemoryError):
             cudrv.configure(memory_limit=4 * KIB)
-    choice = ("--state", state._memory.key)
+    choice = ("--state", state._runtime.memory.journal.key)
     assert report("summary", path, *choice)["limit"] == 64 * KIB
     assert not any("changed its memory limit" in note for note in report("replay", path, *choice)["notes"])
 
@@ -109,7 +109,7 @@ def test_the_peak_names_the_lines_that_held_memory_then(state, path, report):
         many = [cudrv.empty(8 * KIB, np.uint8) for _ in range(3)]
         del many
         cudrv.empty(16 * KIB, np.uint8)
-    peak = report("summary", path, "--state", state._memory.key)["peak"]
+    peak = report("summary", path, "--state", state._runtime.memory.journal.key)["peak"]
     assert peak["live_bytes"] == 24 * KIB + before.nbytes
     assert [(row["file"], row["line"], row["bytes"], row["blocks"]) for row in peak["lines"]] == [
         (__file__, line + 2, 24 * KIB, 3),
@@ -126,7 +126,7 @@ def test_states_are_added_up_or_chosen(state, path, report, trace_command):
             kept.append(cudrv.asarray(np.ones(8 * KIB, np.uint8)))
             expected = cudrv.stats()._asdict()
     other.close()
-    assert expected.items() <= report("summary", path, "--state", other._memory.key).items()
+    assert expected.items() <= report("summary", path, "--state", other._runtime.memory.journal.key).items()
     assert any("--state" in note for note in report("summary", path)["notes"])
     assert "has no state 0" in trace_command("summary", path, "--state", 0)[2]
 

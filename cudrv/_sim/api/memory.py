@@ -2,9 +2,14 @@
 
 import ctypes
 import sys
-from ctypes import c_int, c_size_t, c_uint64, c_void_p
+from ctypes import c_size_t, c_uint64, c_void_p
 
-from cudrv._driver.abi import CU_MEMHOSTREGISTER_READ_ONLY, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, Status
+from cudrv._driver.abi import (
+    CU_MEMHOSTREGISTER_READ_ONLY,
+    CU_POINTER_ATTRIBUTE_CONTEXT,
+    CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    Status,
+)
 from cudrv._sim import libc
 from cudrv._sim.api.outcome import Outcome, Then
 from cudrv._sim.capture import check_may_allocate
@@ -67,11 +72,15 @@ def cuMemHostUnregister(machine: Machine, pointer: int) -> None:
     machine.release(region, "unregistered")
 
 
-def cuPointerGetAttribute(machine: Machine, value: c_int, attribute: int, pointer: int) -> None:
+def cuPointerGetAttribute(machine: Machine, value: c_uint64, attribute: int, pointer: int) -> None:
     region = machine.memory.find(pointer)
-    if region is None or not region.alive or attribute != CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+    if (
+        region is None
+        or not region.alive
+        or attribute not in (CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+    ):
         raise Refusal(Status.INVALID_VALUE)
-    value.value = region.context.ordinal
+    value.value = region.context.handle if attribute == CU_POINTER_ATTRIBUTE_CONTEXT else region.context.ordinal
 
 
 def cuMemcpyHtoDAsync_v2(machine: Machine, destination: int, source: int, size: int, handle: int) -> Outcome:

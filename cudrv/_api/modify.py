@@ -1,0 +1,79 @@
+"""`modify`: writing resident memory from the host."""
+
+import contextlib
+import functools
+from types import TracebackType
+
+import numpy as np
+
+from cudrv._api.holds import end_block, on_host
+from cudrv._array.device_array import DeviceArray, view_of
+from cudrv._array.view import HeldView
+from cudrv._call.capture import refuse_if_capturing
+from cudrv._host import Array
+from cudrv._residency import freeze
+from cudrv._residency.edits import Edit
+from cudrv._residency.residency import Residency, holding, open_states
+from cudrv._residency.span import host_span
+
+
+class _Modify:
+    """If it never ends, its edits end when it dies."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+        self._edits: list[tuple[Residency, Edit]] = []
+        self._view: Array | None = None
+
+    def __enter__(self) -> Array:
+        value = self._value
+        if isinstance(value, DeviceArray):
+            view = view_of(value)
+            self._span = view.span_to_write()
+            holders = memories = [view.runtime.memory]
+            array = view.elements() if isinstance(view, HeldView) else None
+        else:
+            array = on_host(value, "modify")
+            if array is None:
+                raise TypeError("cudrv.modify cannot take another library's device array. Pass cudrv.asarray(a).")
+            if not freeze.writeable(array):
+                raise ValueError("cudrv.modify cannot take an array that is read-only in itself. Modify a copy.")
+            self._span = host_span(array)
+            # Plain memory too is edited in every state, since the block may go on to hold it.
+            holders = holding(self._span)
+            memories = [memory for memory in open_states if memory in holders or memory.driver.fault is None]
+        if holders:
+            refuse_if_capturing("cudrv.modify")
+        try:
+            for memory in memories if self._span.nbytes else ():
+                self._edits.append((memory, edit := memory.edits.make(self._span, self)))
+                memory.lock.run(memory.edits.begin, edit)
+            self._view = self._view_of_storage() if array is None else freeze.writeable_view(array)
+            freeze.editing[id(self._view)] = self._view
+        except BaseException as error:
+            end_block(self._end, error)
+            raise
+        return self._view
+
+    def _view_of_storage(self) -> Array:
+        shape, dtype, nbytes, _ = self._span.array.layout
+        if not nbytes:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, self._edits[0][1].storage, self._span.low)
+
+    def _end(self) -> None:
+        if self._view is not None:
+            freeze.editing.pop(id(self._view), None)
+            if self._span.buffer is not None or holding(self._span):
+                self._view.flags.writeable = False  # later writes would not reach the device
+        for memory, edit in self._edits:
+            memory.run_or_postpone(functools.partial(memory.edits.end, edit))
+        self._edits.clear()
+
+    def __exit__(self, kind: object, failure: BaseException | None, traceback: TracebackType | None) -> None:
+        end_block(self._end, failure)
+
+
+def modify(a: object) -> contextlib.AbstractContextManager[Array]:
+    """`with modify(a) as view:` gives a current, writeable view, whose changes reach the device."""
+    return _Modify(a)

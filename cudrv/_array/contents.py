@@ -1,0 +1,132 @@
+"""Writing a DeviceArray: filling it, copying another into it, and assigning host values to it."""
+
+import numpy as np
+
+from cudrv._array.layout import layout_of
+from cudrv._array.view import View
+from cudrv._call.capture import refuse_if_capturing
+from cudrv._call.execute import execute
+from cudrv._call.work import Queue, Work
+from cudrv._foreign.device import on_device
+from cudrv._foreign.host import host_array
+from cudrv._host import Array, has_gaps
+from cudrv._residency.residency import holding
+from cudrv._residency.span import Span, host_span
+from cudrv._signals import tolerating
+
+
+def fetched(array: Array) -> Array:
+    """`array`, with any results that are due to it written back."""
+    span = host_span(array)
+    for memory in holding(span):
+        refuse_if_capturing("Reading a resident array")
+        memory.peek(span)
+    return array
+
+
+def up_to_date(value: object) -> object:
+    """Ready for NumPy to read: an array, or nested lists that may hold some."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            if not isinstance(item, int | float):
+                up_to_date(item)
+        return value
+    array = None if isinstance(value, bytes) or on_device(value) else host_array(value, written=False)
+    return value if array is None else fetched(array)
+
+
+def _repeat(queue: Queue, ptr: int, pattern: bytes, nbytes: int) -> None:
+    for width in (1, 2, 4):
+        if ptr % width == 0 and pattern == pattern[:width] * (len(pattern) // width):
+            queue.memset(ptr, int.from_bytes(pattern[:width], "little"), width, nbytes // width)
+            return
+    # No memset is wide enough, so write one element in pieces, and then keep doubling it.
+    width = 4 if ptr % 4 == len(pattern) % 4 == 0 else 1
+    for offset in range(0, len(pattern), width):
+        _repeat(queue, ptr + offset, pattern[offset : offset + width], width)
+    filled = len(pattern)
+    while filled < nbytes:
+        queue.copy(ptr + filled, ptr, min(filled, nbytes - filled))
+        filled *= 2
+
+
+def fill_bytes(view: View, pattern: bytes) -> None:
+    if (span := view.span_to_write()).nbytes:
+        execute(
+            view.runtime.memory, Work("fill", [span], lambda at, queue: _repeat(queue, at[0], pattern, span.nbytes))
+        )
+
+
+def fill(view: View, value: object) -> None:
+    element = np.zeros((), view.dtype)
+    if not np.isscalar(value):
+        with tolerating(TypeError):  # NumPy takes more than can be held, such as a masked array
+            up_to_date(value)
+    element[()] = value
+    assign(view, element)
+
+
+def _has_others_fields(view: View) -> bool:
+    """Might the gaps in its elements hold data, as in `a[["x", "z"]]`?"""
+    if view.dtype.names is None or not has_gaps(view.dtype):
+        return False
+    return (underlying := view.underlying_dtype()).names is not None and underlying != view.dtype
+
+
+def _overlap(first: Span, second: Span) -> bool:
+    """Might they? Another library's array can be an alias of any memory that it can reach."""
+    if first.buffer is second.buffer:
+        return first.low < second.high and second.low < first.high
+    buffers = [span.buffer for span in (first, second) if span.buffer is not None]
+    return all(buffer.external for buffer in buffers) and not all(buffer.managed for buffer in buffers)
+
+
+def copy_of(view: View) -> View:
+    view.check_not_freed()
+    result = View.allocate(view.runtime, layout_of(view.layout.shape, view.dtype))
+    _copy(result, view)
+    return result
+
+
+def _copy(target: View, source: View) -> None:
+    to, start = target.span_to_write(), source.span()
+    if _overlap(to, start):
+        start = copy_of(source).span()
+    if to.nbytes:
+        execute(target.runtime.memory, Work("copy", [to, start], lambda at, queue: queue.copy(at[0], at[1], to.nbytes)))
+
+
+def assign(target: View, value: object) -> None:
+    """`target[...] = value`, for a View or anything that NumPy can read."""
+    if isinstance(value, View):
+        alike = value.runtime is target.runtime and value.layout[:2] == target.layout[:2]
+        if alike and not _has_others_fields(target):
+            _copy(target, value)
+            return
+        value = value.read()
+    source = np.asarray(up_to_date(value), target.dtype)
+    shape = target.layout.shape
+    if _has_others_fields(target):  # by way of the host, since the device's copies and fills take whole elements
+        raw = target.derive(lambda array: array.reshape(-1).view(np.uint8))
+        data = raw.read()
+        data.view(target.dtype).reshape(shape)[...] = source
+        upload(raw, data)
+        return
+    while source.ndim > len(shape) and len(source) == 1:
+        source = source[0, ...]
+    if not source.ndim:
+        fill_bytes(target, source.tobytes())
+    elif source.ndim > len(shape) or any(a not in (1, b) for a, b in zip(source.shape[::-1], shape[::-1])):  # noqa: B905
+        raise ValueError(f"An array of shape {source.shape} cannot be broadcast to {shape}.")
+    else:
+        upload(target, np.broadcast_to(source, shape))
+
+
+def upload(view: View, source: Array) -> None:
+    span, memory = view.span_to_write(), view.runtime.memory
+    refuse_if_capturing("Copying a host array to the device")
+    if span.nbytes:
+        origin = host_span(source)
+        if origin.low < span.high and span.low < origin.high:
+            origin = host_span(source.copy())
+        memory.lock.run(memory.arrays.write, span, origin)

@@ -1,0 +1,153 @@
+"""What a DeviceArray is inside: a contiguous view of a buffer, or of held host memory.
+
+A view keeps its root alive, and the buffer is finalised when the root dies.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from cudrv import _trace
+from cudrv._array.layout import Layout, layout_of, signature_of
+from cudrv._call.capture import refuse_if_capturing
+from cudrv._host import Array, address_of, geometry, is_native, owner_of
+from cudrv._residency.buffer import Buffer, Hold, PinKind
+from cudrv._residency.span import READ, WRITE, Span, freed_error
+from cudrv._runtime import Runtime
+
+
+class View:
+    __slots__ = ("__weakref__", "buffer", "layout", "offset", "root", "runtime", "signature")
+
+    layout: Layout
+    runtime: Runtime
+    root: "View | None"
+    buffer: Buffer
+    offset: int
+    signature: int  # 0 for an empty view, which passes as a null pointer
+
+    @classmethod
+    def without_buffer(cls, runtime: Runtime, layout: Layout) -> Self:
+        view = cls()
+        view.runtime, view.layout, view.root, view.offset = runtime, layout, None, 0
+        view.signature = signature_of(layout.dtype, 0, layout.writeable)
+        return view
+
+    @classmethod
+    def allocate(cls, runtime: Runtime, layout: Layout) -> Self:
+        view = cls.without_buffer(runtime, layout)
+        view.buffer = runtime.memory.arrays.allocate(view, layout.nbytes, _trace.user_site())
+        return view
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.layout.dtype
+
+    @property
+    def freed(self) -> bool:
+        return self.buffer.current is None
+
+    def check_not_freed(self, name: object = "This array") -> None:
+        if self.freed:
+            self.runtime.memory.refresh()  # a closed state or a sticky error is the better explanation
+            raise freed_error(name)
+
+    def span(self, access: int = READ, alignment: int = 1, name: object = "This array") -> Span:
+        self.check_not_freed()
+        nbytes = self.layout.nbytes
+        return Span(self.buffer, self.offset, self.offset + nbytes, nbytes, True, self, access, alignment, name)
+
+    def span_to_write(self) -> Span:
+        if not self.layout.writeable:
+            raise ValueError("This DeviceArray is read-only, like the array that it came from. Write to d.copy().")
+        return self.span(WRITE)
+
+    def derive(self, view_of: Callable[[Array], Array]) -> Self:
+        self.check_not_freed()
+        offset, shape, dtype, contiguous = geometry(self.layout.shape, self.dtype, view_of)
+        if not contiguous:
+            raise ValueError(
+                "A view of a DeviceArray must be contiguous. To read, index np.asarray(d). To write, index the view "
+                "that `with cudrv.modify(d) as view:` gives."
+            )
+        if dtype.hasobject or not is_native(dtype):
+            raise TypeError(f"A DeviceArray cannot be viewed as {dtype}.")
+        view = type(self)()
+        view.runtime, view.layout, view.root = (
+            self.runtime,
+            layout_of(shape, dtype, self.layout.writeable),
+            self.root or self,
+        )
+        view.place(self, offset, view_of)
+        return view
+
+    def place(self, parent: Self, offset: int, view_of: Callable[[Array], Array]) -> None:
+        self.buffer, self.offset = parent.buffer, parent.offset + offset
+        self.signature = self.layout.nbytes and signature_of(self.dtype, self.offset, self.layout.writeable)
+
+    def underlying_dtype(self) -> np.dtype[Any]:
+        return (self.root or self).dtype
+
+    def read(self) -> Array:
+        """A current copy."""
+        refuse_if_capturing("Reading a DeviceArray")
+        span, result, memory = self.span(), np.empty(self.layout.shape, self.dtype), self.runtime.memory
+        if span.nbytes:
+            memory.lock.run(memory.arrays.read, span, result)
+        return result
+
+    def pin(self, holder: object, kind: PinKind) -> int:
+        """Its device address, which stays fixed for as long as `holder` lives."""
+        span, memory = self.span(READ | WRITE * self.layout.writeable), self.runtime.memory
+        return memory.lock.run(memory.pins.pin, span, holder, kind)[1] if span.nbytes else 0
+
+
+class HeldView(View):
+    """What `use` returns. It is a view of a hold, because the buffer behind a hold can change."""
+
+    __slots__ = ("hold", "host", "source")
+
+    hold: Hold
+    host: Array
+    source: object  # what the user gave to `use`, which this keeps alive
+
+    @property
+    def freed(self) -> bool:
+        return self.hold.buffer is None
+
+    def place(self, parent: Self, offset: int, view_of: Callable[[Array], Array]) -> None:
+        self.attach(parent.hold, view_of(parent.elements()), parent.source)
+
+    def attach(self, hold: Hold, host: Array, source: object) -> None:
+        self.hold, self.host, self.source, self.signature = hold, host, source, 0
+        self.buffer = None  # type: ignore[assignment]
+
+    def find_buffer(self) -> bool:
+        """Bring `buffer`, `offset` and `signature` up to date, for a launcher. The caller holds the lock."""
+        if (buffer := self.hold.buffer) is None or not self.layout.nbytes:
+            return False
+        self.offset = address_of(self.host) - buffer.address
+        self.signature = signature_of(self.dtype, self.offset, self.layout.writeable, HeldView)
+        self.buffer = buffer
+        return True
+
+    def elements(self) -> Array:
+        """The host array as it was when held, should its shape or dtype have been assigned since."""
+        host = np.asarray(self.host)
+        if (host.shape, host.dtype) != self.layout[:2]:
+            host = host.reshape(-1).view(self.dtype).reshape(self.layout.shape)
+        return host
+
+    def underlying_dtype(self) -> np.dtype[Any]:
+        return owner_of(self.host).dtype
+
+    def span(self, access: int = READ, alignment: int = 1, name: object = "This array") -> Span:
+        self.check_not_freed()
+        low, nbytes = address_of(self.host), self.layout.nbytes
+        return Span(None, low, low + nbytes, nbytes, True, self, access, alignment, name)
+
+    def read(self) -> Array:
+        refuse_if_capturing("Reading a DeviceArray")
+        self.runtime.memory.peek(self.span())
+        return np.array(self.elements())

@@ -1,0 +1,267 @@
+"""The general path of one piece of work: place its arrays, upload, order, submit, and bring plain results back.
+
+It leases every argument or none. It holds the state's lock throughout, except while it waits for its results.
+"""
+
+import time
+from typing import Any
+
+from cudrv import _trace
+from cudrv._call import borrowed, capture
+from cudrv._call.placement import Placement, ScratchCopy
+from cudrv._call.promises import PromiseCheck
+from cudrv._call.work import Work
+from cudrv._errors import OutOfMemoryError
+from cudrv._residency.buffer import DIRTY, ON_HOST, Buffer
+from cudrv._residency.edits import Reach
+from cudrv._residency.lru import Lease
+from cudrv._residency.residency import Residency
+from cudrv._residency.span import READ, WRITE, Interval, Span, whole_span
+from cudrv._streams.order import Used
+from cudrv._streams.timeline import Timeline
+from cudrv._transfer.staging import Piece
+
+
+def execute(memory: Residency, work: Work) -> None:
+    """Or record it, if a capture is open."""
+    if capture.recordings and (recording := capture.current()) is not None:
+        recording.record(memory, work)
+        return
+    timeline = work.timeline or memory.streams.home
+    if work.borrowed or timeline.foreign:
+        timeline = work.timeline or memory.streams.foreign(work.borrowed[0][0].stream)
+        if borrowed.record_in_their_capture(memory, work, timeline):
+            return
+    memory.lock.run(_Call(memory, work, timeline).run)
+
+
+def call_fields(memory: Residency, name: str, spans: list[Span], timeline: Timeline, launches: int) -> dict[str, Any]:
+    return {
+        "state": memory.journal.key,
+        "name": name,
+        "spans": [span.record() for span in spans],
+        "positions": [getattr(span.name, "position", -1) for span in spans],
+        "stream": timeline.number,
+        "launches": launches,
+    }
+
+
+def _claim_edit_views(spans: list[Span]) -> None:
+    """The view that `modify` gives of a DeviceArray is that array's memory, should one call take them both."""
+    for buffer in {span.buffer for span in spans if span.buffer is not None and span.buffer.host}:
+        for span in spans:
+            if span.buffer is None and buffer.address <= span.low < buffer.end:
+                offset = buffer.offset_of(span.low, span.nbytes, span.alignment) if span.dense else None
+                if offset is None:
+                    raise ValueError(f"{span.name} is a view of another argument that cannot share it. Pass a copy.")
+                span.buffer, span.low, span.high = buffer, offset, offset + span.nbytes
+
+
+class _Call:
+    def __init__(self, memory: Residency, work: Work, timeline: Timeline) -> None:
+        self._memory, self._work, self._timeline, self._spans = memory, work, timeline, work.spans
+
+    def run(self) -> None:
+        memory, work = self._memory, self._work
+        if memory.edits.open:
+            _claim_edit_views(self._spans)
+        if memory.copies.watched and work.launches:
+            self._spans = [*self._spans, *(whole_span(buffer, READ | WRITE) for buffer in memory.copies.watched)]
+        if _trace.on:
+            _trace.emit("op/call", **call_fields(memory, work.name, self._spans, self._timeline, work.launches))
+        memory.journal.attempt(self._run)
+
+    def _run(self) -> None:
+        memory, work, timeline = self._memory, self._work, self._timeline
+        self._placement = Placement(self._spans, memory.buffers)
+        if _trace.on:
+            self._trace_lookups()
+        self._lease = lease = Lease(memory.lru, self._placement.resident)
+        try:
+            if self._placement.needs_upload:
+                self._make_room()
+            if work.check_addresses is not None:
+                work.check_addresses(self._placement.pointers(self._spans, lease.scratch))
+            if work.borrowed or timeline.foreign:
+                borrowed.ordered_with_producers(memory, work, timeline, self._upload_and_submit)
+            else:
+                self._upload_and_submit()
+            memory.launches += work.launches
+            if self._placement.downloads and lease.scratch is not None:
+                self._bring_back(lease.scratch)
+        finally:
+            if memory.lock.owned():
+                lease.release()
+        if not all(array.stream_known for array, _ in work.borrowed):
+            memory.lock.wait([(timeline, timeline.tick)])
+            memory.lock.prepare()
+
+    def _trace_lookups(self) -> None:
+        placement = self._placement
+        found = [buffer.key for buffer in placement.resident if buffer.ptr]
+        missing = [buffer.key for buffer in placement.resident if not buffer.ptr]
+        plain = [span.low for span in self._spans if span.buffer is None and placement.places[span][0] is None]
+        _trace.emit("lookup", found=found, missing=missing + [each.key for each in placement.must_evict], plain=plain)
+
+    # Room
+
+    def _make_room(self) -> None:
+        """Fall back on an exact fit, so that the call fails only if its own bytes do not fit."""
+
+        def attempt() -> bool:
+            self._lease.drop_scratch()
+            self._placement = Placement(self._spans, self._memory.buffers, exact_fit=True)
+            if self._malloc(exact_fit=True):
+                return True
+            self._lease.buffers = ()  # the collection that follows may reshape these ranges
+            return False
+
+        if not self._malloc(exact_fit=False):
+            self._memory.lru.insist(attempt, sum(span.nbytes for span in self._spans))
+
+    def _malloc(self, exact_fit: bool) -> bool:
+        memory, lru, placement, lease = self._memory, self._memory.lru, self._placement, self._lease
+        size_of = memory.table.whole_chunks if exact_fit else memory.table.size_class
+        needed = size_of(placement.scratch_bytes)
+        for buffer in placement.resident:
+            if buffer.managed and not buffer.pins:
+                needed += size_of(buffer.nbytes) if exact_fit or not buffer.ptr else buffer.size
+        if needed > lru.room():
+            return False
+        lease.buffers = placement.resident.keys() | placement.must_evict.keys()
+        for buffer in placement.must_evict:
+            lru.evict(buffer, "partial" if exact_fit else "overlap")
+            memory.copies.host_of(buffer).evicted = True
+        if exact_fit:
+            for buffer in placement.resident:
+                if buffer.size > size_of(buffer.nbytes) and not buffer.pins:
+                    lru.evict(buffer, "rounding")
+        for buffer in placement.resident:
+            if not buffer.ptr and not lru.malloc(buffer, exact_fit):
+                return False
+        if placement.scratch_bytes:
+            lease.scratch = memory.buffers.new(lease, placement.scratch_bytes, None)
+            return lru.malloc(lease.scratch, exact_fit)
+        return True
+
+    # Data
+
+    def _pieces(self, copies: list[ScratchCopy]) -> list[Piece]:
+        pieces = []
+        for offset, nbytes, start, span in copies:
+            base = 0
+            if span.buffer is not None:
+                self._memory.copies.host_of(span.buffer).bytes_moved_since_eviction += nbytes
+                base = span.buffer.address
+            pieces.append(Piece(offset, nbytes, base + start, None if span.dense else span.array))
+        return pieces
+
+    def _reached(self, access: int) -> list[Reach]:
+        places = [(span, buffer, offset) for span, (buffer, offset) in self._placement.places.items() if buffer]
+        ours = [
+            (at, at.ptr + offset, at.ptr + offset + span.nbytes) for span, at, offset in places if span.access & access
+        ]
+        return [*ours, *((None, a.ptr, a.ptr + a.nbytes) for a, how in self._work.borrowed if how & access)]
+
+    def _upload_and_submit(self) -> None:
+        memory, copies, placement, timeline = self._memory, self._memory.copies, self._placement, self._timeline
+        scratch = self._lease.scratch
+        for buffer in placement.must_evict:
+            copies.write_back(buffer)
+        for buffer, access in placement.resident.items():
+            if buffer.current is ON_HOST and (access & READ or copies.checking):
+                copies.restore(buffer, timeline)
+            elif copies.checking:
+                copies.verify(buffer)
+        if placement.uploads and scratch is not None:
+            copies.copy(scratch, self._pieces(placement.uploads), timeline, upload=True)
+        if memory.edits.open:
+            memory.edits.move_reached(self._reached(READ | WRITE), upload=True)
+        promises = PromiseCheck(copies, placement, scratch, timeline) if copies.checking else None
+        self._write_through: dict[Buffer, bool] = {}  # with whether each was clean before
+        try:
+            contested = self._submit()
+        except OutOfMemoryError:  # a kernel's local memory is allocated at its launch
+            contested = memory.lru.retry(self._submit)
+        self._after_submitting(contested)
+        if promises is not None:
+            promises.verify()
+        if memory.edits.open:
+            memory.edits.move_reached(self._reached(WRITE), upload=False)
+        written: dict[Buffer | None, list[Interval]] = {}
+        for span, (holder, offset) in placement.places.items() if self._write_through else ():
+            if span.access & WRITE:
+                written.setdefault(holder, []).append((offset, offset + span.nbytes))
+        for buffer, was_clean in self._write_through.items():
+            copies.write_through(buffer, written[buffer], was_clean)
+
+    def _will_write(self, buffer: Buffer) -> None:
+        copies, was_clean = self._memory.copies, buffer.current is not DIRTY
+        if copies.before_write(buffer):
+            self._write_through.setdefault(buffer, was_clean)
+        elif buffer in copies.watched and not copies.edited(buffer) and buffer not in copies.on_write:
+            del copies.watched[buffer]
+
+    def _submit(self) -> bool:
+        """True if other streams have been using its memory."""
+        memory, order, placement, timeline = self._memory, self._memory.order, self._placement, self._timeline
+        scratch = self._lease.scratch
+        uses: list[tuple[Used, bool]] = [variables.activate() for variables in self._work.variables]
+        for buffer, access in placement.resident.items():
+            memory.lru.touch(buffer)
+            if buffer.external:
+                order.wait_for_context(buffer)
+            if access & WRITE and buffer.current is not ON_HOST:
+                self._will_write(buffer)
+            uses.append((buffer, access >= WRITE))
+        if scratch is not None:
+            uses.append((scratch, True))
+        if self._work.launches:
+            order.serialise(timeline)
+        contested = order.begin(timeline, uses)
+        self._work.submit(placement.pointers(self._spans, scratch), timeline)
+        return contested
+
+    def _after_submitting(self, contested: bool) -> None:
+        memory, order, placement, timeline = self._memory, self._memory.order, self._placement, self._timeline
+        for buffer in placement.resident:
+            if buffer.current is ON_HOST:  # it was not uploaded, because the work writes all of it
+                memory.copies.host_of(buffer).evicted = False
+                self._will_write(buffer)
+        if any(buffer.external for buffer in placement.resident):
+            order.make_context_wait(timeline)
+        else:
+            timeline.finish(contested)
+
+    def _bring_back(self, scratch: Buffer) -> None:
+        memory, copies, timeline = self._memory, self._memory.copies, self._timeline
+        pieces, began = self._pieces(self._placement.downloads), time.perf_counter()
+        if self._placement.must_evict:  # the lock is kept, or another thread could upload such a range without them
+            try:
+                for buffer in self._placement.must_evict:
+                    copies.tell_of_write(buffer)
+                copies.copy(scratch, pieces, timeline, upload=False)
+            finally:
+                for buffer in self._placement.must_evict:
+                    copies.record_checksums(buffer)
+            return
+        self._lease.buffers = ()
+        if (slot := copies.transfer.begin_download(scratch, pieces, timeline)) is not None:
+            self._lease.drop_scratch()
+            copies.transfer.slots.wait(slot, memory.lock.wait)
+            copies.transfer.end_download(slot, pieces)
+            copies.count(scratch, pieces, timeline, False, began)
+            return
+
+        def finish() -> None:
+            """Another thread does this early if it needs the memory."""
+            if self._lease.scratch is not None:
+                copies.copy(scratch, pieces, memory.streams.home, upload=False)
+                self._lease.drop_scratch()
+
+        try:
+            memory.waiting_calls[self] = finish
+            memory.lock.wait([(timeline, timeline.tick)])
+            finish()
+        finally:
+            memory.waiting_calls.pop(self, None)

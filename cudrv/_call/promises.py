@@ -1,0 +1,67 @@
+"""The check-host flag's test of `const`, `readonly` and `writeonly`. The caller holds the state's lock."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from cudrv._call.placement import Placement
+from cudrv._errors import Error
+from cudrv._host import Array, address_of
+from cudrv._residency.buffer import Buffer
+from cudrv._residency.copies import Copies
+from cudrv._residency.span import READ, WRITE, Span
+from cudrv._streams.timeline import Timeline
+from cudrv._transfer.staging import Piece
+
+
+class _Watched(NamedTuple):
+    span: Span
+    buffer: Buffer
+    offset: int
+    before: Array
+
+
+class PromiseCheck:
+    """Made before the work, it notes the contents of each argument whose promise no overlap makes moot."""
+
+    def __init__(self, copies: Copies, placement: Placement, scratch: Buffer | None, timeline: Timeline) -> None:
+        self._transfer, self._timeline = copies.transfer, timeline
+        self._watched: list[_Watched] = []
+        for span, (holder, offset) in placement.places.items():
+            buffer = holder or scratch
+            neighbours = [
+                other
+                for other, (other_holder, start) in placement.places.items()
+                if other is not span and other_holder is holder and -other.nbytes < start - offset < span.nbytes
+            ]
+            if buffer is None or buffer.external or span.array is None:
+                continue
+            if span.access == READ and not any(other.access & WRITE for other in neighbours):
+                self._watched.append(_Watched(span, buffer, offset, self._read(buffer, offset, span.nbytes)))
+            elif span.access == WRITE and not neighbours:
+                pattern = np.random.default_rng(span.nbytes).integers(0, 256, span.nbytes, np.uint8)
+                if holder is not None:
+                    copies.before_write(holder)
+                self._transfer.upload(buffer, [Piece(offset, span.nbytes, address_of(pattern))], timeline)
+                self._watched.append(_Watched(span, buffer, offset, pattern))
+
+    def _read(self, buffer: Buffer, offset: int, nbytes: int) -> Array:
+        data = np.empty(nbytes, np.uint8)
+        self._transfer.download(buffer, [Piece(offset, nbytes, address_of(data))], self._timeline)
+        return data
+
+    def verify(self) -> None:
+        for span, buffer, offset, before in self._watched:
+            same = before == self._read(buffer, offset, span.nbytes)
+            if span.access == READ and not same.all():
+                raise Error(f"check-host: {span.name} is const or readonly, but the kernel wrote it.")
+            if span.access == WRITE:
+                itemsize = span.array.dtype.itemsize
+                unchanged = np.flatnonzero(same.reshape(-1, itemsize).all(axis=1))
+                by_chance = len(before) / itemsize * 0.5 ** (8 * min(itemsize, 16))
+                if len(unchanged) > (0 if by_chance < 1e-4 else by_chance + 6 * math.sqrt(by_chance) + 2):
+                    raise Error(
+                        f"check-host: {span.name} is writeonly, but the kernel left {len(unchanged)} element(s) "
+                        f"unwritten, the first at flat index {unchanged[0]}. Drop writeonly, or write every element."
+                    )

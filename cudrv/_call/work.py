@@ -1,0 +1,40 @@
+"""The description of one piece of work: a launch, a fill, a copy or the replay of a graph."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from cudrv._driver.launch import Launch
+from cudrv._foreign.device import Borrowed
+from cudrv._residency.span import Span
+from cudrv._streams.order import Used
+from cudrv._streams.timeline import Timeline
+
+
+class Queue(Protocol):
+    """What takes commands: a timeline, or a graph in the making."""
+
+    def submit(self, launch: Launch, packed: bytes) -> None: ...
+
+    def memset(self, ptr: int, value: int, width: int, count: int) -> None: ...
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None: ...
+
+
+class ModuleVariables(Protocol):
+    @property
+    def loaded(self) -> Used: ...
+
+    def activate(self) -> tuple[Used, bool]:
+        """Put their values on the device. Returns their memory, and whether a launch may write it."""
+
+
+class Work(NamedTuple):
+    name: str
+    spans: list[Span]
+    submit: Callable[[list[int], Queue], None]  # takes each span's pointer
+    timeline: Timeline | None = None  # by default the stream of the first borrowed array, or else home
+    launches: int = 0
+    variables: Sequence[ModuleVariables] = ()
+    borrowed: Sequence[tuple[Borrowed, int]] = ()  # each with its access
+    check_addresses: Callable[[list[int]], None] | None = None  # may refuse the pointers, before any data has moved
+    code: object = None  # keeps its kernel loaded

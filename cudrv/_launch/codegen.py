@@ -1,0 +1,212 @@
+"""The generated launcher: one function for each kernel, with a branch for each case that its plan has learnt.
+
+A loop over the parameters would double the cost of a launch. The launcher holds no rule of its own: the kinds of
+argument supply its guards, and a call that passes none of them takes the general path. It holds the state's lock from
+reading the pointers until they are stamped and submitted, and so it needs no lease.
+"""
+
+import functools
+import itertools
+import struct
+import textwrap
+from collections.abc import Sequence
+from types import CodeType
+
+from cudrv import _current, _trace
+from cudrv._call import capture
+from cudrv._errors import OutOfMemoryError
+from cudrv._host import copy_bytes
+from cudrv._marshal.case import Case, Plain
+from cudrv._residency.buffer import BLOCK_ALIGNMENT
+from cudrv._residency.residency import Residency, open_states, others_hold_ranges
+from cudrv._residency.span import READ, WRITE
+from cudrv._signals import reraise_if_signalled
+
+_PAIRS_WRITTEN_OUT = 4  # with more plain arrays than this, they are sorted to find any overlap
+
+_LAUNCHER = """
+def launch(target, /, *args):
+    if (current.ever_entered and local_state() or current.default) is state and len(args) == {count} and not owned():
+        {unpack}
+        try:
+            acquire(False) or contend()
+            if queue and indexed:  # a dead hold or pin may owe results to a host array, or stand for its address
+                catch_up()
+            if obstacles or recordings or watched:
+                pass
+{cases}
+            release()
+        except BaseException as error:
+            abort(error)
+            raise
+    target.call(args)
+"""
+
+# What goes wrong in packing is for the general path to explain, and it can make room for a launch.
+_CASE = """
+elif {conditions}:
+    try:
+        packed = {pack}
+    except REFUSALS as error:
+        reraise_if_signalled(error)
+    else:
+        {before}
+        try:
+            timeline.submit(target.launch, packed)
+        except OutOfMemoryError:
+            pass
+        else:
+            memory.launches += 1
+            {after}
+            return release()
+"""
+
+
+def _disjoint(*extents: tuple[int, int]) -> bool:
+    return all(address + nbytes <= later for (address, nbytes), (later, _) in itertools.pairwise(sorted(extents)))
+
+
+def names_for(memory: Residency) -> dict[str, object]:
+    """The globals that the templates use, apart from a plan's own."""
+    lock, copies = memory.lock, memory.copies
+    return {
+        "current": _current,
+        "local_state": _current.local.get,
+        "recordings": capture.recordings,
+        "trace": _trace,
+        "REFUSALS": (struct.error, OverflowError, TypeError, ValueError),
+        "OutOfMemoryError": OutOfMemoryError,
+        "reraise_if_signalled": reraise_if_signalled,
+        "copy_bytes": copy_bytes,
+        "disjoint": _disjoint,
+        "open_states": open_states,
+        "others_hold_ranges": others_hold_ranges,
+        "memory": memory,
+        "lock": lock,
+        **{name: getattr(lock, name) for name in ("owned", "acquire", "contend", "release", "abort")},
+        "catch_up": lock.prepare,
+        "obstacles": memory.obstacles,
+        "watched": copies.watched,
+        "copies": copies,
+        "queue": memory.table.queue,
+        "indexed": memory.table.index.entries,
+        "lookup": memory.table.lookup,
+        "make_ready": memory.buffers.make_ready,
+        "touch": memory.lru.order.move_to_end,
+        "lru": memory.lru,
+        "order": memory.order,
+        "home": memory.streams.home,
+        "foreign": memory.streams.foreign,
+        "deferred": memory.deferred.waiting,
+        "edits": memory.edits,
+        "driver": memory.driver,
+        "transfer": copies.transfer,
+        "take_slot": copies.transfer.slots.take,
+    }
+
+
+def _stream_conditions(case: Case) -> list[str]:
+    """They set `timeline`."""
+    if case.streams:
+        first, *others = case.streams
+        return [
+            f"target.stream is None and target.reservation.timeline and (timeline := foreign(handle := {first}))",
+            *(f"{other} == handle" for other in others),
+            "not (timeline.transient and driver.stream_capturing(handle))",
+            "not (trace.on or (edits.open and edits.reach_other_libraries()))",
+        ]
+    if case.plain:
+        return ["(timeline := target.reservation.timeline) is home and not trace.on"]
+    return ["(timeline := target.reservation.timeline) is not None"]
+
+
+def _plain_conditions(plain: Sequence[Plain]) -> list[str]:
+    """The arrays lie apart from each other and from all resident memory, and a small block awaits them.
+
+    They lie in a pinned slot as they do in the block, so they cross in one copy each way.
+    """
+    conditions = [f"not (indexed and lookup({at}, {at} + {nbytes}))" for at, nbytes, _, _ in plain]
+    if len(plain) > _PAIRS_WRITTEN_OUT:
+        conditions.append(f"disjoint({', '.join(f'({at}, {nbytes})' for at, nbytes, _, _ in plain)})")
+    else:
+        pairs = itertools.combinations(plain, 2)
+        conditions += [f"not -{a.nbytes} < {a.address} - {b.address} < {b.nbytes}" for a, b in pairs]
+    end = "0"
+    for _, nbytes, offset, _ in plain:
+        conditions.append(f"({offset} := {end}) >= 0")
+        end = f"{offset} + {nbytes} + -{nbytes} % {BLOCK_ALIGNMENT}"
+    return [
+        *conditions,
+        f"transfer.is_small(size := {end}) and not (len(open_states) > 1 and others_hold_ranges(memory))",
+        "(slot := take_slot()) and (scratch := lru.borrow(size)) is not None",
+    ]
+
+
+def _copy(direction: str, moved: Sequence[Plain]) -> list[str]:
+    if not moved:
+        return []
+    first, last = moved[0].offset, moved[-1]
+    to, source = ("scratch", "staged") if direction == "upload" else ("staged", "scratch")
+    return [
+        f"driver.{direction}({to} + {first}, {source} + {first}, {last.offset} + {last.nbytes} - {first}, home.handle)",
+        f"copies.{direction}s += {len(moved)}",
+        f"copies.bytes_{direction}ed += {' + '.join(each.nbytes for each in moved)}",
+    ]
+
+
+def _plain_statements(plain: Sequence[Plain]) -> tuple[list[str], list[str]]:
+    """Those before the launch, and those after it."""
+    up, down = ([each for each in plain if each.access & access] for access in (READ, WRITE))
+    before = [
+        "staged, slot.task = slot.address, (home, tick)",
+        "lru.stamp_borrowed(tick)",
+        "lru.table.count_borrowed()",
+    ]
+    before += [f"copy_bytes(staged + {offset}, {at}, {nbytes})" for at, nbytes, offset, _ in up]
+    after = []
+    if down:  # the download has a tick of its own, since the launch's may have been marked already
+        after += ["home.tick = tick = tick + 1", "slot.task = home, tick", "lru.stamp_borrowed(tick)"]
+        after += [*_copy("download", down), "home.spin(tick) or transfer.slots.wait(slot, lock.wait)"]
+        after += [f"copy_bytes({at}, staged + {offset}, {nbytes})" for at, nbytes, offset, _ in down]
+    return [*before, *_copy("upload", up)], after
+
+
+def case_text(case: Case, packer: str, variables: bool | None) -> str:
+    """`variables` is whether the kernel may write its module's variables, or None if there are none."""
+    conditions = [*case.type_tests, *_stream_conditions(case), "(order.serial is None or order.serial is timeline)"]
+    if case.plain or case.streams:  # these calls may be all that a loop makes, so they do what any operation does first
+        conditions.append("not ((queue or deferred) and catch_up())")
+    if case.streams and (case.resident or variables is not None):
+        conditions.append("not (timeline.transient and timeline.resume())")
+    conditions += case.guards
+    stamps = [f"{each.buffer}.{'written_at' if each.writes else 'read_at'} = " for each in case.resident]
+    if variables is not None:
+        conditions.append(
+            "not variables.pending and loaded.tenant is variables.reference and "
+            f"(loaded.{'writable_on' if variables else 'readable_on'} is timeline or variables.make_ready(timeline))"
+        )
+        stamps.append(f"loaded.{'written_at' if variables else 'read_at'} = ")
+    before = [*case.statements, *(f"touch({each.buffer})" for each in case.resident)]
+    before.append(f"{''.join(stamps)}timeline.tick = tick = timeline.tick + 1")
+    after: list[str] = []
+    if case.plain:
+        conditions += _plain_conditions(case.plain)
+        more, after = _plain_statements(case.plain)
+        before += more
+    elif not case.streams:
+        places = "".join(f"{buffer}.key, {place}.offset, {nbytes}, " for buffer, place, nbytes, _ in case.resident)
+        after.append(f"trace.on and target.trace(args, ({places}timeline,))")
+    elif stamps:  # our own memory needs an exact mark on their stream; theirs needs none
+        after.append("timeline.finish()")
+    pack = f"{packer}({', '.join(case.values)})"
+    return _CASE.format(
+        conditions=" and ".join(conditions), pack=pack, before="; ".join(before), after="; ".join(after)
+    )
+
+
+@functools.lru_cache(256)
+def launcher_code(count: int, cases: tuple[str, ...]) -> CodeType:
+    unpack = f"{''.join(f'a{index}, ' for index in range(count))}= args" if count else "pass"
+    source = _LAUNCHER.format(count=count, unpack=unpack, cases=textwrap.indent("".join(cases), " " * 12))
+    module = compile(source, f"{_trace.PACKAGE}<launcher>", "exec")
+    return next(constant for constant in module.co_consts if isinstance(constant, CodeType))

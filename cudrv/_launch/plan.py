@@ -1,0 +1,170 @@
+"""The one path of a launch: bind the arguments, execute the work, and learn to repeat it.
+
+Nothing here is part of a reference cycle, so a module is unloaded as soon as its last holder is dropped.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from types import FunctionType, MethodType
+from typing import Any
+
+from cudrv import _trace
+from cudrv._api.streams import NO_RESERVATION, Reservation, reservation_of, timeline_of
+from cudrv._array.device_array import DeviceArray, view_of
+from cudrv._call import capture
+from cudrv._call.execute import call_fields, execute
+from cudrv._call.work import Queue, Work
+from cudrv._driver.launch import Launch, ParameterBuffer
+from cudrv._launch import codegen
+from cudrv._launch.code import Code
+from cudrv._launch.memo import Launcher, remember
+from cudrv._launch.occupancy import Occupancy
+from cudrv._locks import under
+from cudrv._marshal import kinds
+from cudrv._marshal.arguments import Arguments, offsets_of
+from cudrv._marshal.case import Case
+from cudrv._marshal.parameters import KernelParameter
+from cudrv._residency.residency import open_states, refuse_if_elsewhere
+from cudrv._residency.span import READ, WRITE
+from cudrv._shape import Shape
+from cudrv.state import State, get_state, runtime_of
+
+LEARNING = True  # the stress suite runs its programs without it too
+_MOST_CASES = 8
+
+
+def _general(target: "Target", /, *args: object) -> None:
+    """The launcher, until there is a case to generate one for."""
+    target.call(args)
+
+
+class LaunchPlan:
+    """One kernel in one state. `counterpart` finds the launcher for a shape in whichever state is current."""
+
+    def __init__(self, state: State, code: Code, name: str, counterpart: Callable[[Shape], "Target"]) -> None:
+        self.state, self.code, self.name, self.counterpart = state, code, name, counterpart
+        self.runtime = runtime = runtime_of(state)
+        self.memory = runtime.memory
+        variables = code.variables_in(runtime)
+        self.function = function = runtime.kernels.function(variables.loaded, name)
+        self.variables = (variables,) if variables.exist else ()
+        self.occupancy = Occupancy(name, function, runtime.device, runtime.driver)
+        self.parameters = [KernelParameter(declared, name, runtime) for declared in function.signature]
+        self.overaligned = any(parameter.overaligned for parameter in self.parameters)
+        offsets, nbytes = offsets_of(self.parameters)
+        ends = [0, *(offset + parameter.size for offset, parameter in zip(offsets, self.parameters, strict=True))]
+        self._gaps = tuple(offset - end for offset, end in zip(offsets, ends, strict=False))
+        self._buffer = ParameterBuffer(offsets, nbytes)
+        self._home = Reservation(runtime, self.memory.streams.home)
+        self._launches: dict[Hashable, Launch] = {}  # by shape
+        self._traced: dict[Hashable, _trace.Fields] = {}
+        # The launcher is one function for all shapes, so those that users hold gain each case that is learnt later.
+        self._globals: dict[str, object] = {"state": state, "variables": variables, "loaded": variables.loaded}
+        self._names: dict[int, str] = {}
+        self._cases: dict[str, bool] = {}  # by their text, with whether each has been seen twice
+        self.launcher = FunctionType(_general.__code__, self._globals, name)
+
+    def target(self, shape: Shape) -> "Target":
+        """On the default stream."""
+        if (launch := self._launches.get(shape)) is None:
+            self.memory.lock.run(self.occupancy.check, shape)
+            remember(self._launches, shape, launch := Launch(self.name, self.function.handle, self._buffer, shape))
+        return Target(self, launch, NO_RESERVATION if 0 in shape.grid else self._home)
+
+    def bind(self, args: tuple[object, ...]) -> Arguments:
+        if len(args) != len(self.parameters):
+            signature = ", ".join(str(parameter.declared) for parameter in self.parameters)
+            raise TypeError(f"{self.name}({signature}) takes {len(self.parameters)} argument(s), but got {len(args)}.")
+        return Arguments(self.parameters, self._gaps, args)
+
+    def learn(self, args: tuple[object, ...], arguments: Arguments) -> None:
+        """From a call that has just passed. A case joins the launcher when it is seen for the second time."""
+        case = Case(self._globals, self._names)
+        for index, (parameter, arg) in enumerate(zip(self.parameters, args, strict=True)):
+            if not kinds.repeat(parameter, arg, f"a{index}", case):
+                return
+        if case.plain and case.streams:
+            return
+        writes = self.variables[0].loaded.binary.stateful if self.variables else None
+        text = codegen.case_text(case, case.constant(arguments.packer), writes)
+        if text not in self._cases:
+            if len(self._cases) >= _MOST_CASES:
+                del self._cases[next(iter(self._cases))]
+            self._cases[text] = False
+        elif not self._cases[text]:
+            self._globals |= codegen.names_for(self.memory)
+            self._cases[text] = True
+            learnt = tuple(text for text, repeated in self._cases.items() if repeated)
+            # Each kernel gets its own copy of the code, which Python then specialises for its globals.
+            self.launcher.__code__ = codegen.launcher_code(len(args), learnt).replace()
+
+    def trace(self, args: tuple[object, ...], places: tuple[Any, ...]) -> None:
+        """A launcher's event. It is the same whenever its arrays are in the same `places`, and on the same timeline."""
+        if (fields := self._traced.get(key := (places, *map(_promise_in, args)))) is None:
+            fields = call_fields(self.memory, self.name, self.bind(args).spans, places[-1], 1)
+            remember(self._traced, key, fields)
+        self.memory.lock.prepare()  # as the general path would have, so that a replay may take either
+        _trace.repeat("op/call", fields)
+
+
+def _promise_in(arg: object) -> object:
+    return getattr(arg, "access", arg is None)
+
+
+class Target:
+    """A plan with a shape and a stream. What the user calls is the plan's launcher, bound to one of these."""
+
+    __slots__ = ("launch", "plan", "reservation", "stream", "uses")
+
+    def __init__(
+        self, plan: LaunchPlan, launch: Launch, reservation: Reservation, stream: object = None, uses: Any = ()
+    ) -> None:
+        self.plan, self.launch, self.stream, self.uses = plan, launch, stream, uses
+        self.reservation = reservation  # the launcher leaves all to `call` while this has no timeline
+
+    def launcher(self) -> Launcher:
+        return MethodType(self.plan.launcher, self)
+
+    def on(self, stream: object, uses: Iterable[object]) -> "Target":
+        if isinstance(uses, DeviceArray) or not hasattr(uses, "__iter__"):
+            raise TypeError("uses must be a list of DeviceArrays: uses=[d].")
+        for array in (arrays := list(uses)):
+            if not isinstance(array, DeviceArray):
+                raise TypeError(f"uses holds a {type(array).__name__}. Name the DeviceArrays whose ptr is used.")
+        reservation = self.reservation
+        if arrays or (stream is not None and reservation is not NO_RESERVATION):
+            reservation = NO_RESERVATION if arrays else reservation_of(stream, self.plan.runtime)
+        return Target(self.plan, self.launch, reservation, stream, arrays)
+
+    def trace(self, args: tuple[object, ...], places: tuple[Any, ...]) -> None:
+        self.plan.trace(args, places)
+
+    def call(self, args: tuple[object, ...]) -> None:
+        """The general path."""
+        plan, launch = self.plan, self.launch
+        if get_state() is not plan.state:
+            plan.counterpart(launch.shape).on(self.stream, self.uses).launcher()(*args)
+            return
+        timeline = None if self.stream is None else timeline_of(self.stream, plan.runtime)
+        arguments = plan.bind(args)
+        spans = arguments.spans.copy()
+        for view in map(view_of, self.uses):
+            if view.runtime is not plan.runtime:
+                raise ValueError(f"An array in uses belongs to {view.runtime!r}, but the call is under {plan.state!r}.")
+            if view.layout.nbytes:
+                spans.append(view.span(READ | WRITE * view.layout.writeable, 1, "An array in uses"))
+        if 0 in launch.shape.grid:
+            return
+        for span in spans if len(open_states) > 1 else ():
+            if span.buffer is None:
+                refuse_if_elsewhere(span, plan.memory)
+
+        def submit(pointers: list[int], queue: Queue) -> None:
+            queue.submit(launch, arguments.pack(pointers))
+
+        check = arguments.check_overaligned if plan.overaligned else None
+        execute(
+            plan.memory,
+            Work(plan.name, spans, submit, timeline, 1, plan.variables, arguments.borrowed, check, plan.code),
+        )
+        if LEARNING and self.reservation.timeline and not (check or plan.memory.obstacles or capture.recordings):
+            under(plan.memory.lock.raw, plan.learn, args, arguments)

@@ -1,0 +1,76 @@
+"""One call's arguments, bound to a kernel's parameters. All errors about them arise here, without the lock."""
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cudrv._foreign.device import Borrowed
+from cudrv._marshal import kinds
+from cudrv._marshal.overlap import reconcile
+from cudrv._marshal.parameters import KernelParameter
+from cudrv._residency.span import Span
+from cudrv._signals import reraise_if_signalled
+
+_REFUSALS = (TypeError, ValueError, OverflowError)
+
+
+def offsets_of(parameters: Sequence[KernelParameter]) -> tuple[list[int], int]:
+    """Where each parameter lies among the packed values, and how many bytes they take."""
+    offsets, end = [], 0
+    for parameter in parameters:
+        offsets.append(end + -end % parameter.alignment)
+        end = offsets[-1] + parameter.size
+    return offsets, end
+
+
+@functools.lru_cache(256)
+def _packer(layouts: tuple[str, ...], gaps: tuple[int, ...]) -> Callable[..., bytes]:
+    layout = "".join("x" * gap + codes for gap, codes in zip(gaps, layouts, strict=True))
+    native = layout.replace("Q", "L").replace("q", "l")
+    # Native packing is quicker, but it lets floats overflow silently.
+    if {"e", "f"}.isdisjoint(layout) and struct.calcsize(native) == struct.calcsize(f"={layout}"):
+        return struct.Struct(native).pack
+    return struct.Struct(f"={layout}").pack
+
+
+class Arguments:
+    """`gaps` is the padding before each parameter."""
+
+    def __init__(self, parameters: Sequence[KernelParameter], gaps: tuple[int, ...], args: Sequence[object]) -> None:
+        self.spans: list[Span] = []
+        self.borrowed: list[tuple[Borrowed, int]] = []
+        self._values: list[Any] = []
+        self._indexes: list[int] = []  # in `_values`, of each span's address
+        layouts, dense = [], True
+        for parameter, arg in zip(parameters, args, strict=True):
+            try:
+                layout, values, borrowed = kinds.bind(parameter, arg)
+            except Exception as error:
+                reraise_if_signalled(error)
+                if (kind := next((kind for kind in _REFUSALS if isinstance(error, kind)), None)) is not None:
+                    raise kind(f"{parameter}: {str(error).rstrip('.')}.") from None
+                error.add_note(f"{parameter} could not be read.")  # it is another library's own
+                raise
+            layouts.append(layout)
+            self.borrowed += borrowed
+            for value in values:
+                if type(value) is Span:
+                    self._indexes.append(len(self._values))
+                    self.spans.append(value)
+                    dense = dense and value.dense
+                self._values.append(value)
+        if not dense:
+            reconcile(self.spans)
+        self.packer = _packer(tuple(layouts), gaps)
+
+    def pack(self, pointers: list[int]) -> bytes:
+        """The first pointers are those of `spans`."""
+        for index, pointer in zip(self._indexes, pointers, strict=False):
+            self._values[index] = pointer
+        return self.packer(*self._values)
+
+    def check_overaligned(self, pointers: list[int]) -> None:
+        for span, pointer in zip(self.spans, pointers, strict=False):
+            if isinstance(span.name, KernelParameter) and span.name.overaligned:
+                span.name.check_overaligned(pointer)

@@ -1,0 +1,19 @@
+"""What one argument comes to."""
+
+from typing import NamedTuple
+
+from cudrv._foreign.device import Borrowed
+from cudrv._residency.span import Span
+
+
+class Binding(NamedTuple):
+    """`layout` has a `struct` code for each of `values`, and fills the parameter. A span stands for its address."""
+
+    layout: str
+    values: tuple[Span | int | float | bytes, ...]
+    borrowed: tuple[tuple[Borrowed, int], ...] = ()  # each with its access
+
+
+def pointer_to(span: Span) -> Binding:
+    """An empty array is a null pointer."""
+    return Binding("Q", (span if span.nbytes else 0,))

@@ -1,0 +1,67 @@
+"""The fragments of Python with which a launcher repeats one way of calling a kernel.
+
+A guard is never a rule. It asks only whether an argument is like one that `bind` has accepted, and if it is not, the
+call takes the general path. Only names that are made here, and numbers, may go into the text.
+"""
+
+from typing import NamedTuple
+
+
+class Resident(NamedTuple):
+    """The names of the locals that hold a buffer and the argument's place in it."""
+
+    buffer: str
+    place: str
+    nbytes: str  # an expression
+    writes: bool
+
+
+class Plain(NamedTuple):
+    """The names of the locals that hold a host array's address, its size, and its offset in the scratch block."""
+
+    address: str
+    nbytes: str
+    offset: str
+    access: int
+
+
+class Case:
+    """`constants` become the launcher's globals. All of a kernel's cases share them."""
+
+    def __init__(self, constants: dict[str, object], names: dict[int, str]) -> None:
+        self._constants, self._names = constants, names
+        self._locals = 0
+        self.type_tests: list[str] = []  # they come first, so that another case's call passes over this one quickly
+        self.guards: list[str] = []
+        self.values: list[str] = []  # one for each value of the binding
+        self.resident: list[Resident] = []
+        self.plain: list[Plain] = []
+        self.streams: dict[str, None] = {}  # of the libraries whose arrays are borrowed
+        self.statements: list[str] = []  # they run just before the launch
+
+    def constant(self, value: object) -> str:
+        """It is kept for good, so it must be one of a bounded number, such as a type or a function."""
+        if id(value) not in self._names:
+            self._constants[name := f"c{len(self._names)}"] = value
+            self._names[id(value)] = name
+        return self._names[id(value)]
+
+    def local(self) -> str:
+        self._locals += 1
+        return f"v{self._locals}"
+
+    def has_type(self, arg: str, kind: type) -> None:
+        self.type_tests.append(f"type({arg}) is {self.constant(kind)}")
+
+    def resident_pointer(self, place: str, nbytes: str, writes: bool) -> str:
+        """`place` is a local with a `buffer` and an `offset`. Returns an expression for the device address."""
+        self.resident.append(Resident(buffer := self.local(), place, nbytes, writes))
+        ready = f"({buffer} := {place}.buffer).{'writable_on' if writes else 'readable_on'} is timeline"
+        self.guards.append(f"({ready} or make_ready({buffer}, timeline, {writes}))")
+        return f"({buffer}.ptr + {place}.offset if {place}.offset else {buffer}.ptr)"
+
+    def plain_pointer(self, address: str, nbytes: str, access: int) -> str:
+        """For contiguous host bytes that go up and come back with the call. Returns the device address."""
+        self.plain.append(plain := Plain(self.local(), self.local(), self.local(), access))
+        self.guards.append(f"({plain.nbytes} := {nbytes}) and ({plain.address} := {address})")
+        return f"scratch + {plain.offset}"

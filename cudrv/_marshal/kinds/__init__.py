@@ -1,0 +1,43 @@
+"""The kinds of argument. Each module here is one, and nothing else need be told of a new one.
+
+A kind has:
+
+- `RANK`: the kinds are asked in this order, lowest first.
+- `matches(parameter, value)`: is `value` of this kind?
+- `bind(parameter, value)`: its rules. It returns a `Binding`, or raises with a phrase that says what to do.
+- `repeat(parameter, value, arg, case)`, which is optional: for a `value` that has just been launched, it adds the
+  guards and values with which a launcher can take one like it from the local `arg`. It returns False if it cannot.
+  Its caller holds the state's lock.
+"""
+
+import functools
+import importlib
+import pkgutil
+from typing import Any
+
+from cudrv._marshal.binding import Binding
+from cudrv._marshal.case import Case
+from cudrv._marshal.parameters import KernelParameter
+
+
+@functools.cache
+def load() -> list[Any]:
+    modules = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
+    return sorted(modules, key=lambda module: module.RANK)
+
+
+def _kind_of(parameter: KernelParameter, value: object) -> Any:
+    for kind in load():
+        if kind.matches(parameter, value):
+            return kind
+    raise TypeError(f"got {type(value).__name__}")
+
+
+def bind(parameter: KernelParameter, value: object) -> Binding:
+    binding: Binding = _kind_of(parameter, value).bind(parameter, value)
+    return binding
+
+
+def repeat(parameter: KernelParameter, value: object, arg: str, case: Case) -> bool:
+    kind = _kind_of(parameter, value)
+    return hasattr(kind, "repeat") and bool(kind.repeat(parameter, value, arg, case))

@@ -1,0 +1,116 @@
+"""A kernel's parameter in one state, with the rules that every kind of array shares.
+
+Errors are phrases, to which `Arguments` adds the parameter's name. Their advice must be safe to follow. Where the
+kernel writes, it must say that the results go to the new array.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from cudrv._compile.model import CType, Parameter
+from cudrv._residency.buffer import BLOCK_ALIGNMENT
+from cudrv._residency.span import READ, WRITE
+from cudrv._runtime import Runtime
+
+
+def _lane_dtypes(dtype: np.dtype[Any]) -> set[np.dtype[Any]]:
+    if dtype.fields is None:
+        return {dtype.base}
+    return {lane for field in dtype.fields.values() for lane in _lane_dtypes(field[0])}
+
+
+def suits(element: CType, dtype: np.dtype[Any]) -> bool:
+    if element.kind == "void":
+        return True
+    if element.kind == "struct":
+        return dtype.itemsize == element.size
+    if element.kind == "char":
+        return dtype.kind == "S" or dtype in (np.int8, np.uint8)
+    if element.kind == "pointer":
+        return dtype in (np.uint64, np.int64)
+    if dtype == element.dtype:
+        return True
+    if element.lanes > 1 and dtype.itemsize == element.size:
+        if dtype.kind == "c":
+            return element.kind == "float" and element.lanes == 2
+        return _lane_dtypes(dtype) == {element.dtype}
+    return False
+
+
+class KernelParameter:
+    """A promise makes a variant of it, with another `access`."""
+
+    def __init__(
+        self, declared: Parameter, kernel: str, runtime: Runtime, access: int = 0, packed: bool = False
+    ) -> None:
+        self.declared, self.kernel, self.runtime = declared, kernel, runtime
+        self.position, self.element, self.pointer = declared.position, declared.element, declared.pointer
+        self.access = access or (READ if declared.const else READ | WRITE)
+        self.packed = packed
+        self.writes = self.access >= WRITE
+        self.size, self.alignment = (8, 8) if self.pointer else (self.element.size, self.element.alignment)
+        self.overaligned = self.pointer and self.element.alignment > BLOCK_ALIGNMENT  # then no offset is sure to suit
+        # For each type of argument, whatever its kind's guards know the earlier ones by.
+        self.accepted: defaultdict[type, set[object]] = defaultdict(set)
+        self._alignments: dict[np.dtype[Any], int] = {}
+        self._variants: dict[tuple[int, bool], KernelParameter] = {}
+
+    def __str__(self) -> str:
+        return f"Parameter {self.position} ({self.declared}) of {self.kernel}"
+
+    def promised(self, access: int | None, packed: bool) -> "KernelParameter":
+        if access == WRITE and not self.writes:
+            raise TypeError("it is const, so it cannot be writeonly")
+        if (key := (access or self.access, packed)) not in self._variants:
+            self._variants[key] = KernelParameter(self.declared, self.kernel, self.runtime, *key)
+        return self._variants[key]
+
+    def advise(self, copy: str) -> str:
+        """To pass another array in the place of `a`."""
+        return f"Make b = {copy}, pass b, and read the results from b" if self.writes else f"Pass {copy}"
+
+    def alignment_for(self, dtype: np.dtype[Any]) -> int:
+        """What the device address of an array must be a multiple of. Raises if the dtype does not suit."""
+        if dtype not in self._alignments:
+            if not suits(self.element, dtype.newbyteorder("=")):
+                raise TypeError(self._why_not(dtype))
+            self._alignments[dtype] = dtype.alignment if self.element.kind == "void" else self.element.alignment
+        return self._alignments[dtype]
+
+    def _why_not(self, dtype: np.dtype[Any]) -> str:
+        element, wanted = self.element, self.element.dtype
+        if element.kind == "struct":
+            return (
+                f"its elements are {element.size} bytes, but those of dtype {dtype} are {dtype.itemsize}. "
+                f"Match the fields and their padding, or allocate with k.signature[{self.position}].dtype"
+            )
+        if element.kind == "pointer":
+            advice = "Its elements are device addresses, so pass np.array([d.ptr for d in arrays], np.uint64)"
+        elif dtype.kind in "mM":
+            advice = "Dates are 64-bit integers, so declare it long long and pass a.view('int64')"
+        elif self.writes:
+            advice = f"The kernel writes it, so allocate it as {wanted} from the start, or change the parameter's type"
+        else:
+            advice = f"Convert it (a.astype('{wanted}')), or change the parameter's type"
+        return f"it takes {wanted}, but the array is {dtype}. {advice}"
+
+    def check_writeable(self, writeable: bool) -> None:
+        if self.writes and not writeable:
+            raise ValueError(
+                "it is written, but the array is read-only. If the kernel only reads it, declare it const or pass "
+                f"cudrv.readonly(a). Otherwise: {self.advise('a.copy()').lower()}"
+            )
+
+    def check_aligned(self, address: int, dtype: np.dtype[Any]) -> None:
+        if address % (alignment := self.alignment_for(dtype)):
+            problem = f"it needs an address that is a multiple of {alignment}, and this view's is not"
+            raise ValueError(f"{problem}. {self.advise('a.copy()')}")
+
+    def check_overaligned(self, ptr: int) -> None:
+        if ptr % (alignment := self.element.alignment):
+            raise ValueError(
+                f"{self}: its type needs an address that is a multiple of {alignment}, but device memory is only "
+                f"sure to be aligned to {BLOCK_ALIGNMENT}. Lower the type's alignas, and pad it instead."
+            )

@@ -1,0 +1,241 @@
+"""Moving a buffer's contents between its block and its host side.
+
+Invariants: the user's memory is touched only while its owner is held strongly. Where an edit is open (`modify`), the
+host has the truth, whatever the buffer's `current` says.
+
+Callers hold the state's lock.
+"""
+
+import time
+from collections.abc import Callable, Collection
+from typing import Protocol
+
+from cudrv import _trace
+from cudrv._host import address_of
+from cudrv._residency import checks
+from cudrv._residency.buffer import CLEAN, DIRTY, Buffer, Hold, HoldKind, HostSide, PinKind
+from cudrv._residency.span import Interval, clip, union, without
+from cudrv._streams.order import Order
+from cudrv._streams.timeline import Timeline
+from cudrv._transfer.routes import Transfer
+from cudrv._transfer.staging import Piece
+
+# Page-locking costs about two staged copies, so it pays only for memory that keeps moving.
+_MOVES_BEFORE_LOCKING = 2
+_LEAST_LOCKED = 4 << 20
+
+EVERYWHERE = [(0, 1 << 64)]
+
+
+class Edited(Protocol):
+    extent: Interval
+
+
+class Copies:
+    """`edits` are the open edits, which are only read here."""
+
+    def __init__(self, home: Timeline, order: Order, transfer: Transfer, edits: Collection[Edited]) -> None:
+        self.transfer = transfer
+        self._home, self._order, self._edits = home, order, edits
+        self.with_host: dict[Buffer, None] = {}  # every buffer that has a host side
+        self.on_write: dict[Buffer, Callable[[], None]] = {}  # for other libraries' arrays that must hear of writes
+        # The next launch may write these through their `ptr`, and their host sides would not know it.
+        self.watched: dict[Buffer, None] = {}
+        self.checking = False  # check-host
+        self.uploads = self.downloads = self.bytes_uploaded = self.bytes_downloaded = 0
+
+    def host_of(self, buffer: Buffer) -> HostSide:
+        if buffer.host is None:
+            storage = self.transfer.host_storage(buffer.nbytes)
+            address = address_of(storage)
+            self.with_host[buffer] = None
+            buffer.address, buffer.end, buffer.host = address, address + buffer.nbytes, HostSide(storage)
+        return buffer.host
+
+    def forget(self, buffer: Buffer) -> None:
+        """Let go of a discarded buffer's host side."""
+        for known in (self.with_host, self.watched):
+            known.pop(buffer, None)
+        self.on_write.pop(buffer, None)
+        if buffer.host is not None:
+            buffer.host.storage = None
+
+    def live_extents(self, buffer: Buffer) -> tuple[list[Interval], list[object]]:
+        """The host addresses that are safe to touch for as long as the second result is kept."""
+        host = self.host_of(buffer)
+        if not host.weak_holds:
+            return [(buffer.address, buffer.end)], []
+        for hold in host.whole_holds:
+            if (owner := hold()) is not None:
+                return [(buffer.address, buffer.end)], [owner]
+        owners = {hold: owner for hold in host.holds if (owner := hold()) is not None}
+        return union([(hold.low, hold.high) for hold in owners]), [*owners.values()]
+
+    def copy(self, buffer: Buffer, pieces: list[Piece], timeline: Timeline, upload: bool) -> None:
+        began = time.perf_counter()
+        (self.transfer.upload if upload else self.transfer.download)(buffer, pieces, timeline)
+        self.count(buffer, pieces, timeline, upload, began)
+
+    def count(
+        self, buffer: Buffer, pieces: list[Piece], timeline: Timeline, upload: bool, began: float, locked: bool = False
+    ) -> None:
+        sizes = [piece.nbytes for piece in pieces]
+        if upload:
+            self.uploads += len(sizes)
+            self.bytes_uploaded += sum(sizes)
+        else:
+            self.downloads += len(sizes)
+            self.bytes_downloaded += sum(sizes)
+        if _trace.on:
+            kind, seconds = "upload" if upload else "download", time.perf_counter() - began
+            _trace.emit(kind, key=buffer.key, sizes=sizes, stream=timeline.number, seconds=seconds, direct=locked)
+
+    def _move(self, buffer: Buffer, extents: list[Interval], timeline: Timeline, upload: bool) -> None:
+        """Between a buffer's block and its own host side."""
+        host = self.host_of(buffer)
+        if extents and buffer.external:
+            self._order.wait_for_context(buffer)
+        for low, high in extents:
+            if high - low == buffer.nbytes:
+                host.whole_moves += 1
+                if (
+                    host.whole_moves > _MOVES_BEFORE_LOCKING
+                    and not self.transfer.is_page_locked(host)
+                    and self.may_page_lock(buffer)
+                ):
+                    self.transfer.page_lock(host, buffer.address, buffer.nbytes)
+                    host.whole_moves = 0  # after a refusal, do not ask again at once
+            piece = Piece(low - buffer.address, high - low, low)
+            if self.transfer.is_page_locked(host):
+                host.in_flight, began = True, time.perf_counter()
+                self.transfer.copy_page_locked(buffer, piece, upload)
+                self.count(buffer, [piece], timeline, upload, began, locked=True)
+            else:
+                self.copy(buffer, [piece], timeline, upload)
+        if upload and extents and buffer.external:
+            self.settle(buffer)
+            self._order.make_context_wait(timeline)
+
+    def may_page_lock(self, buffer: Buffer, ending: Collection[Hold] = ()) -> bool:
+        """The user's memory is locked only under a `run` of a whole array, which keeps it alive.
+
+        Never part of an array, because the driver refuses anybody's copy that lies partly in locked memory.
+        """
+        host = self.host_of(buffer)
+        runs = (hold for hold in host.whole_holds if hold.kind is HoldKind.RUN and hold not in ending)
+        allowed = not host.holds or any(hold.owned and hold.entire for hold in runs)
+        return allowed and buffer.nbytes >= _LEAST_LOCKED and not self.checking
+
+    def settle(self, buffer: Buffer) -> None:
+        """Wait until no copy is using the host side."""
+        if buffer.host is not None and buffer.host.in_flight:
+            self._order.wait_for(buffer, writes=True)
+            buffer.host.in_flight = False
+
+    def page_unlock(self, buffer: Buffer) -> None:
+        if buffer.host is not None and self.transfer.is_page_locked(buffer.host):
+            self.settle(buffer)
+            self.transfer.page_unlock(buffer.host)
+
+    def restore(self, buffer: Buffer, timeline: Timeline) -> None:
+        """Fill a buffer's new block from the host."""
+        extents, _owners = self.live_extents(buffer)
+        self.verify(buffer)
+        self._move(buffer, extents, timeline, upload=True)
+        if self._edits:
+            self.settle(buffer)
+        self.host_of(buffer).evicted = False
+        buffer.mark_clean()
+
+    def write_back(
+        self, buffer: Buffer, wanted: list[Interval] = EVERYWHERE, wait: bool = True, rest_is_current: bool = False
+    ) -> None:
+        """Bring the host side up to date, at least in the `wanted` addresses."""
+        self.verify(buffer)
+        if buffer.current is DIRTY:
+            self.watch(buffer)
+            extents, _owners = self.live_extents(buffer)
+            parts = extents if self.checking else [part for low, high in wanted for part in clip(extents, low, high)]
+            self.host_of(buffer).checksums.clear()
+            self._move(buffer, without(parts, self.edited(buffer)), self._home, upload=False)
+            if (rest_is_current or parts == extents) and buffer.managed and not buffer.pinned_by(PinKind.EXPORT):
+                buffer.mark_clean()
+            self.record_checksums(buffer)
+        if wait or self._edits:
+            self.settle(buffer)
+
+    def spill(self, buffer: Buffer) -> None:
+        self.write_back(buffer, wait=False)
+        host = self.host_of(buffer)
+        host.evicted, host.bytes_moved_since_eviction = True, 0
+        buffer.mark_on_host()
+
+    def watch(self, buffer: Buffer) -> None:
+        if buffer.pins is not None and buffer.pins.written_by_address:
+            self.watched[buffer] = None
+
+    def tell_of_write(self, buffer: Buffer) -> None:
+        """PyTorch's autograd must hear of it."""
+        if buffer in self.on_write:
+            self.on_write[buffer]()
+        for hold in buffer.host.write_through if buffer.host is not None else ():
+            if hold.on_write is not None:
+                hold.on_write()
+
+    def before_write(self, buffer: Buffer) -> bool:
+        """The device is about to write `buffer`. True if the caller must then `write_through`."""
+        self.tell_of_write(buffer)
+        if (host := buffer.host) is None or not host.holds:
+            buffer.mark_dirty()
+            return False
+        self.verify(buffer)
+        was_current = buffer.current is not DIRTY
+        buffer.mark_dirty()
+        if self.checking and was_current:
+            self._poison(buffer)
+        return bool(host.write_through)
+
+    def write_through(self, buffer: Buffer, written: list[Interval], was_clean: bool) -> None:
+        """Bring results to the host at once. `written` are offsets in the buffer."""
+        addresses = union([(buffer.address + low, buffer.address + high) for low, high in written])
+        self.write_back(buffer, addresses if was_clean else EVERYWHERE, rest_is_current=True)
+
+    # Edits
+
+    def edited(self, buffer: Buffer) -> list[Interval]:
+        if not self._edits or buffer.host is None:
+            return []
+        return union(clip([edit.extent for edit in self._edits], buffer.address, buffer.end))
+
+    def move_edited(self, buffer: Buffer, extents: list[Interval], upload: bool) -> None:
+        if extents and buffer.current in (CLEAN, DIRTY):
+            self._move(buffer, extents, self._home, upload)
+            self.settle(buffer)
+
+    # check-host
+
+    def set_checking(self, checking: bool) -> None:
+        self.checking = checking
+        for buffer in self.with_host:
+            self.host_of(buffer).checksums = {}
+            if checking and buffer.holds and buffer.current is DIRTY:
+                self._poison(buffer)
+            self.record_checksums(buffer)
+
+    def _poison(self, buffer: Buffer) -> None:
+        host = self.host_of(buffer)
+        if not (self.edited(buffer) or host.write_through):
+            checks.poison(host)
+            self.record_checksums(buffer)
+
+    def record_checksums(self, buffer: Buffer) -> None:
+        """Remember what the host side holds now."""
+        if self.checking and buffer.host is not None and buffer.host.holds:
+            self.settle(buffer)
+            extents, _owners = self.live_extents(buffer)
+            buffer.host.checksums = {} if self.edited(buffer) else checks.checksums(extents)
+
+    def verify(self, buffer: Buffer) -> None:
+        if self.checking and buffer.host is not None and buffer.host.checksums and not self.edited(buffer):
+            extents, _owners = self.live_extents(buffer)
+            checks.verify(buffer, buffer.host, extents)

@@ -1,0 +1,75 @@
+"""The frame around every operation on a state: its lock, what comes first, and recovery from failures.
+
+One lock guards a whole state, and the freezer's lock comes after it. An operation cannot be re-entered. It holds the
+lock from start to end, except where it calls `wait`.
+"""
+
+from collections.abc import Callable, Iterable
+
+from cudrv import _locks
+from cudrv._errors import Error
+from cudrv._locks import Arguments, T
+from cudrv._streams.timeline import Task, poll
+
+
+def reentered() -> Error:
+    return Error(
+        "cudrv was called from a finalizer or signal handler that interrupted another cudrv call. "
+        "Only cudrv.free may be called there."
+    )
+
+
+class StateLock:
+    """`prepare` begins each operation, and `recover` is given any exception that ends one."""
+
+    def __init__(self, prepare: Callable[[], None], recover: Callable[[BaseException], None]) -> None:
+        self.prepare, self._recover = prepare, recover
+        self.raw = _locks.new_lock()
+        # Code that cannot afford the call to `run` writes it out with these.
+        self.owned = _locks.ownership_test(self.raw)
+        self.acquire: Callable[[bool], bool] = self.raw.acquire
+        self.release: Callable[[], None] = self.raw.release
+
+    def contend(self) -> None:
+        """Take the lock, which another thread has."""
+        if not _locks.may_wait():
+            raise reentered()
+        self.acquire(True)
+
+    def run(self, action: Callable[[*Arguments], T], *args: *Arguments) -> T:
+        if self.owned():
+            raise reentered()
+        try:
+            if not self.acquire(False):
+                self.contend()
+            self.prepare()
+            result = action(*args)
+            self.release()
+        except BaseException as error:
+            self.abort(error)
+            raise
+        return result
+
+    def abort(self, error: BaseException) -> None:
+        """Recover and release the lock, if the exception came while it was held."""
+        if self.owned():
+            try:
+                self._recover(error)
+            finally:
+                _locks.let_go(self.raw)
+
+    def wait(self, tasks: Iterable[Task]) -> None:
+        """Inside an operation, at a point where other threads' operations may come between: wait for work."""
+        for timeline, tick in tasks:
+            if timeline.spin(tick):
+                continue
+            if (event := timeline.event_for(tick)) is not None:
+                try:
+                    self.release()
+                    # The event is used again only once `completed` has passed it, so either answer is safe.
+                    poll(lambda: tick <= timeline.completed or timeline.driver.event_done(event))  # noqa: B023
+                finally:
+                    if not self.owned():
+                        self.acquire(True)
+                timeline.driver.check_alive()
+            timeline.wait(tick)

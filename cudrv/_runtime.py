@@ -1,0 +1,120 @@
+"""What a `State` is made of: a device, its driver, its memory and its kernels.
+
+Arrays, streams and kernels that belong to a state keep its runtime alive. One that is dropped without being closed is
+closed when the next is made, since a finalizer must not call the driver.
+"""
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+
+from cudrv import _config, _device, _kernels, _process, _trace
+from cudrv._compile import builds
+from cudrv._driver import libcuda
+from cudrv._driver.abi import Library
+from cudrv._driver.api import Api
+from cudrv._driver.driver import DriverMemory
+from cudrv._errors import CudaError
+from cudrv._residency import journal, snapshot
+from cudrv._residency.residency import Residency, open_states
+from cudrv._trace import sinks
+
+_EXIT_PATIENCE = 2.0  # seconds to wait at exit for a daemon thread to leave its call
+
+runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
+orphans: list[Callable[[], None]] = []  # each closes a runtime that was dropped
+
+
+def load_library(simulated: bool) -> Library:
+    if simulated:
+        from cudrv import _sim
+
+        return _sim.shared()
+    return libcuda.load()
+
+
+class Runtime:
+    def __init__(self, choice: _config.DeviceChoice, library: Library | None) -> None:
+        settings = _config.settings()
+        self.simulated = choice.simulated or settings.device.simulated
+        apply_to_sinks(settings)
+        while orphans:
+            orphans.pop()()
+        api = Api(library := library or load_library(self.simulated))
+        devices = _device.candidates(api, choice.ordinal)
+        # The builds run while the context is made.
+        _builds = _kernels.start_early(library.target(devices[0].compute_capability, api.version))
+        self.device, self.driver = _device.open_first(api, devices)
+        self.memory = memory = Residency(self.driver, DriverMemory(self.driver))
+        self.kernels = _kernels.KernelTable(library.target(self.device.compute_capability, api.version), memory)
+        self.close = functools.partial(_close, memory, self.kernels)
+        open_states.append(memory)
+        runtimes.add(self)
+        weakref.finalize(self, orphans.append, self.close).atexit = False
+        if _trace.on:
+            memory.journal.note("state", total=memory.lru.total, chunk=memory.table.chunk)
+        self.apply(settings)
+        _process.at_forked_exit(finish_all)
+        self.kernels.start_waiting()
+
+    def apply(self, settings: _config.Settings) -> None:
+        memory, limit = self.memory, settings.memory_limit
+        memory.lock.run(memory.set_limit, sys.maxsize if limit is None else limit.bytes_of(self.device.total_memory))
+        memory.lock.run(memory.set_checking, "check-host" in settings.flags)
+
+    def __repr__(self) -> str:
+        return f"<State on device {self.device.ordinal}, {self.device.name}>"
+
+
+def _close(memory: Residency, kernels: _kernels.KernelTable) -> None:
+    if memory not in open_states:
+        return
+    if memory.driver.fault is None:
+        memory.lock.run(memory.release_all)
+    with memory.lock.raw:
+        open_states.remove(memory)
+        memory.obstacles.add("closed")
+        kernels.close()
+        memory.copies.transfer.close()
+        memory.streams.close()
+        memory.driver.close()
+
+
+def finish_all() -> None:
+    """At exit. The states stay usable, since later exit hooks and other libraries may need them."""
+    with contextlib.ExitStack() as steps:  # so that one state's failure does not stop the others
+        for memory in open_states:
+            steps.callback(_finish, memory)
+
+
+def _finish(memory: Residency) -> None:
+    """Queued work is waited for only if printf output depends on it. The driver frees whatever is left."""
+
+    def finish() -> None:
+        if _trace.on:
+            memory.journal.note("exit")
+        if memory.driver.prints:
+            memory.synchronize()
+        if not memory.streams.unfinished():
+            memory.table.purge()
+
+    if memory.driver.fault is None and memory.lock.raw.acquire(timeout=_EXIT_PATIENCE):
+        memory.lock.release()
+        with contextlib.suppress(CudaError):  # nothing that anybody waits for is lost
+            memory.lock.run(finish)
+
+
+def introduce(sink: _trace.Sink) -> None:
+    """Attach a trace file, after telling it what exists."""
+    compiles, cache_hits = builds.counters()
+    if compiles or cache_hits:
+        sink("had/builds", {"compiles": compiles, "cache_hits": cache_hits}, _trace.now(), None, False)
+    journal.watch_collector(True)
+    snapshot.introduce(sink)
+
+
+def apply_to_sinks(settings: _config.Settings) -> None:
+    sinks.apply(settings, introduce)
+    journal.watch_collector(sinks.recording())

@@ -1,0 +1,79 @@
+"""A state's streams: the home stream, Accelerate's reservoir of others, and those of other libraries.
+
+Callers hold the state's lock, except for `foreign`, whose changes are single dictionary operations.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from cudrv import _trace
+from cudrv._driver import abi
+from cudrv._driver.driver import Driver
+from cudrv._streams.timeline import Events, Task, Timeline
+
+_BUSY_STREAMS = 32
+
+
+class Streams:
+    def __init__(self, driver: Driver, relieve: Callable[[], object]) -> None:
+        self.driver = driver
+        self.events = Events(driver, relieve)
+        self._own: list[Timeline] = []
+        self._foreign: dict[object, Timeline] = {}
+        self._per_thread = threading.local()
+        self._reservoir: deque[Timeline] = deque()
+        self._lent: set[Timeline] = set()
+        self.home = self.create()
+        self.home_handle = self.home.handle
+        self.home.precise = False  # until there is another stream that could wait for it
+
+    def close(self) -> None:
+        self.events.close()
+        while self._own:
+            self.driver.destroy_stream(self._own.pop().handle)
+
+    def _timeline(self, handle: int, foreign: bool) -> Timeline:
+        return Timeline(self.driver, self.events, handle, len(self._own) + len(self._foreign), foreign)
+
+    def create(self) -> Timeline:
+        self._own.append(timeline := self._timeline(self.driver.create_stream(), foreign=False))
+        timeline.precise = True
+        if _trace.on:
+            _trace.emit("stream/new", stream=timeline.number)
+        return timeline
+
+    def acquire(self) -> Timeline:
+        """The first idle stream in the reservoir, or else a new one; but the oldest if very many are busy."""
+        timeline = next((timeline for timeline in self._reservoir if timeline.done(timeline.tick)), None)
+        if timeline is None and len(self._reservoir) >= _BUSY_STREAMS:
+            timeline = self._reservoir[0]
+        if timeline is None:
+            timeline = self.create()
+        else:
+            self._reservoir.remove(timeline)
+        self._lent.add(timeline)
+        self.home.precise = True
+        return timeline
+
+    def release(self, timeline: Timeline) -> None:
+        if timeline in self._lent:
+            self._lent.remove(timeline)
+            self._reservoir.append(timeline)
+        self.home.precise = bool(self._lent)
+
+    def foreign(self, handle: int) -> Timeline:
+        """The timeline of another library's stream."""
+        if (known := self._foreign.get(handle := handle or abi.CU_STREAM_LEGACY)) is not None:
+            return known
+        if handle == self.home_handle:
+            return self.home
+        key: object = handle
+        if handle == abi.CU_STREAM_PER_THREAD:  # each thread has its own, and a thread's number is reused after it
+            key = vars(self._per_thread).setdefault("key", object())
+        return self._foreign.get(key) or self._foreign.setdefault(key, self._timeline(handle, foreign=True))
+
+    def unfinished(self, besides: Timeline | None = None) -> list[Task]:
+        """Tasks that stand for everything submitted so far."""
+        timelines = [*self._own, *self._foreign.values()]
+        return [(each, each.tick) for each in timelines if each is not besides and not each.done(each.tick)]

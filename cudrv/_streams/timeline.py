@@ -1,0 +1,186 @@
+"""One stream, with a count of the operations that were submitted to it.
+
+Each operation has a number, its tick. A timeline and a tick on it name a piece of work, which can be polled or waited
+for. A mark is an event that stands for all the ticks up to some point. An event costs a fifth of a launch, so marks
+are made only where another stream may need one.
+
+Callers hold the state's lock. They advance the tick before they submit the work, so an interrupt can only make work
+seem pending that was never submitted.
+"""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable
+
+from cudrv import _trace
+from cudrv._driver.abi import CU_STREAM_LEGACY
+from cudrv._driver.driver import Driver
+from cudrv._driver.launch import Launch
+from cudrv._errors import OutOfMemoryError
+
+_SPINS = 300
+_LONGEST_SLEEP = 0.002
+_MARKS_BEFORE_POLLING = 32
+
+
+def poll(done: Callable[[], bool]) -> None:
+    """Wait in Python, where Ctrl-C works. Sleeping adds at most a fiftieth to the wait."""
+    start = time.perf_counter()
+    while not done():
+        time.sleep(min((time.perf_counter() - start) / 50, _LONGEST_SLEEP))
+
+
+class Events:
+    """Events for marks, which are used again. `relieve` frees some device memory without needing one."""
+
+    def __init__(self, driver: Driver, relieve: Callable[[], object]) -> None:
+        self._driver, self._relieve = driver, relieve
+        self._all: list[int] = []
+        self._spare: list[int] = []
+        self.give_back = self._spare.append
+
+    def take(self) -> int | None:
+        """None if memory is too short for one. The caller then waits on the host."""
+        if self._spare:
+            return self._spare.pop()
+        for _ in range(2):
+            try:
+                self._all.append(self._driver.create_event())
+                return self._all[-1]
+            except OutOfMemoryError:
+                self._relieve()
+        return None
+
+    def close(self) -> None:
+        while self._all:
+            self._driver.destroy_event(self._all.pop())
+
+
+class Timeline:
+    def __init__(self, driver: Driver, events: Events, handle: int, number: int, foreign: bool = False) -> None:
+        self.driver, self._events = driver, events
+        self.handle = handle
+        self.number = number  # for traces
+        self.foreign = foreign  # it is another library's
+        # Its owner may destroy it, so its handle is good only during a call that names it.
+        self.transient = foreign and handle != CU_STREAM_LEGACY
+        self.precise = False  # every operation is marked, so that another stream waits for no more than it must
+        self.tick = self.completed = 0
+        self._marks: deque[tuple[int, int]] = deque()  # ticks and their events, oldest first
+        self._followed: dict[Timeline, int] = {}
+
+    def advance(self) -> int:
+        self.tick += 1
+        return self.tick
+
+    # Commands
+
+    def submit(self, launch: Launch, packed: bytes) -> None:
+        """OutOfMemoryError means that the launch was not made."""
+        self.driver.launch(launch, packed, self.handle)
+        if self.precise:
+            with contextlib.suppress(OutOfMemoryError):
+                self.mark()
+
+    def memset(self, ptr: int, value: int, width: int, count: int) -> None:
+        self.driver.memset(ptr, value, width, count, self.handle)
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        self.driver.copy(destination, source, nbytes, self.handle)
+
+    def resume(self) -> None:
+        """A transient handle may by now name a new stream, which has waited for nothing that the old one did."""
+        self._followed.clear()
+        if self._marks:
+            self.driver.stream_wait(self.handle, self._marks[-1][1])
+
+    def finish(self, contested: bool = False) -> None:
+        """End an operation. It is marked if another stream may come to wait for it, or has been using its memory."""
+        if contested or self.precise or self.foreign:
+            self.mark(handle_is_good=True)
+
+    # Marks
+
+    def mark(self, handle_is_good: bool = False) -> None:
+        """Record an event that stands for all that was submitted so far, if one can be had."""
+        marks = self._marks
+        if self.tick <= (marks[-1][0] if marks else self.completed):
+            return
+        if len(marks) >= _MARKS_BEFORE_POLLING:
+            self.done(marks[len(marks) // 2][0])
+        by_stream = handle_is_good or not self.transient
+        if (by_stream or self.driver.has_context_events) and (event := self._events.take()) is not None:
+            self.driver.record(event, self.handle) if by_stream else self.driver.record_context(event)
+            marks.append((self.tick, event))
+        elif self.transient:
+            self.driver.synchronize_context()
+            self._reached(self.tick)
+
+    def _mark_for(self, tick: int) -> tuple[int, int] | None:
+        if self._marks and self._marks[-1][0] >= tick:
+            for mark in self._marks:
+                if mark[0] >= tick:
+                    return mark
+        return None
+
+    def event_for(self, tick: int) -> int | None:
+        """An event that completes no earlier than `tick`. None if that has completed, or no event can be had."""
+        if tick > self.completed and self._mark_for(tick) is None:
+            self.mark()
+        mark = self._mark_for(tick) if tick > self.completed else None
+        return mark and mark[1]
+
+    # Waiting
+
+    def done(self, tick: int) -> bool:
+        if self.transient:
+            self.event_for(tick)
+        if tick <= self.completed:
+            return True
+        mark = self._mark_for(tick) if self._marks else None
+        if not (self.driver.event_done(mark[1]) if mark else self.driver.stream_done(self.handle)):
+            return False
+        self._reached(mark[0] if mark else self.tick)
+        return True
+
+    def _reached(self, tick: int) -> None:
+        self.completed = tick
+        while self._marks and self._marks[0][0] <= tick:
+            self._events.give_back(self._marks.popleft()[1])
+        if self.driver.prints and tick == self.tick and not self.foreign:
+            self.driver.flush_printf(self.handle)
+
+    def spin(self, tick: int) -> bool:
+        """Wait for about as long as a small kernel takes, and return whether that was enough."""
+        if tick <= self.completed:
+            return True
+        if _trace.on:
+            _trace.emit("stream/wait", stream=self.number)
+        if self._marks or self.transient:
+            return any(self.done(tick) for _ in range(_SPINS))
+        handle, stream_done = self.handle, self.driver.stream_done  # the usual wait, with less between the polls
+        for _ in range(_SPINS):
+            if stream_done(handle):
+                self._reached(self.tick)
+                return True
+        return False
+
+    def wait(self, tick: int) -> None:
+        if not self.spin(tick):
+            poll(lambda: self.done(tick))
+
+    def follow(self, other: "Timeline", tick: int) -> None:
+        """Make work that is submitted here from now on wait for `other` to reach `tick`."""
+        if other is self or tick <= other.completed or tick <= self._followed.get(other, 0):
+            return
+        if (event := other.event_for(tick)) is None:
+            other.wait(tick)
+            return
+        self.driver.stream_wait(self.handle, event)
+        self._followed[other] = tick
+        if _trace.on:
+            _trace.emit("stream/follow", stream=self.number, other=other.number)
+
+
+Task = tuple[Timeline, int]

@@ -1,0 +1,167 @@
+"""Copies between the host and a block, each ordered against the work on that block.
+
+Three routes: small pieces share one pinned slot and one copy; large ones go through the ring; page-locked
+memory goes directly, on a stream for each direction. The first two are done with the host memory when they
+return. The third is not: wait for the block's work before touching that memory.
+
+Callers hold the state's lock.
+"""
+
+import os
+
+import numpy as np
+
+from cudrv._errors import OutOfMemoryError
+from cudrv._host import Array, address_of, alias_of
+from cudrv._streams.order import Order, Used
+from cudrv._streams.pool import Streams
+from cudrv._streams.timeline import Timeline
+from cudrv._transfer.ring import Ring
+from cudrv._transfer.slots import SLOT_BYTES, Slot, Slots
+from cudrv._transfer.staging import Piece, chunks, gather, scatter
+
+SMALL_BYTES = SLOT_BYTES
+_PAGE = 4096
+_LOCKED_SHARE = 4  # at most a quarter of the host's memory is page-locked
+
+
+def _extent(pieces: list[Piece]) -> tuple[int, int]:
+    """Pieces come in order of offset, but may overlap."""
+    end = 0
+    for offset, nbytes, _, _ in pieces:
+        if offset + nbytes > end:
+            end = offset + nbytes
+    return pieces[0].offset, end - pieces[0].offset
+
+
+class Transfer:
+    def __init__(self, streams: Streams, order: Order) -> None:
+        self._streams, self._order = streams, order
+        self._driver = streams.driver
+        self._ring = Ring(self._driver)
+        self.slots = Slots(self._driver)
+        self._copy_streams: list[Timeline] = []  # up, down
+        self._locked: dict[object, tuple[int, int]] = {}  # by holder: a dead range's address may be in use again
+        self._lockable = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _LOCKED_SHARE
+
+    def close(self) -> None:
+        self._ring.close()
+        self.slots.close()
+
+    @staticmethod
+    def is_small(nbytes: int) -> bool:
+        return nbytes <= SMALL_BYTES
+
+    def host_storage(self, nbytes: int) -> Array:
+        """Somewhere to spill to."""
+        return np.empty(nbytes, np.uint8)
+
+    def copy_on_host(self, piece: Piece, address: int, into_piece: bool) -> None:
+        """For a buffer whose host side is current."""
+        (scatter if into_piece else gather)(piece, 0, piece.nbytes, address)
+
+    def upload(self, block: Used, pieces: list[Piece], timeline: Timeline) -> None:
+        """Bytes of the block that lie between the pieces may be overwritten."""
+        start, extent = _extent(pieces)
+        if extent > SMALL_BYTES:
+            self._copy_large(block, pieces, timeline, upload=True)
+            return
+        slot = self.slots.take()
+        for piece in pieces:
+            gather(piece, 0, piece.nbytes, slot.address + piece.offset - start)
+        self._order.begin(timeline, [(block, True)])
+        slot.task = (timeline, timeline.tick)
+        self._driver.upload(block.ptr + start, slot.address, extent, timeline.handle)
+        timeline.finish()
+
+    def download(self, block: Used, pieces: list[Piece], timeline: Timeline) -> None:
+        if (slot := self.begin_download(block, pieces, timeline)) is None:
+            self._copy_large(block, pieces, timeline, upload=False)
+        else:
+            timeline.wait(timeline.tick)
+            self.end_download(slot, pieces)
+
+    def begin_download(self, block: Used, pieces: list[Piece], timeline: Timeline) -> Slot | None:
+        """Queue a copy into a slot, or return None if it is too large. Wait for the slot, and then end it."""
+        start, extent = _extent(pieces)
+        if extent > SMALL_BYTES:
+            return None
+        slot = self.slots.take()
+        self._order.begin(timeline, [(block, False)])
+        slot.task = (timeline, timeline.tick)
+        self._driver.download(slot.address, block.ptr + start, extent, timeline.handle)
+        if timeline.foreign:
+            timeline.finish()
+        return slot
+
+    def end_download(self, slot: Slot, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            scatter(piece, 0, piece.nbytes, slot.address + piece.offset - pieces[0].offset)
+
+    def _copy_large(self, block: Used, pieces: list[Piece], timeline: Timeline, upload: bool) -> None:
+        move = self.upload if upload else self.download
+        if any(piece.array is not None and piece.array.itemsize > SMALL_BYTES for piece in pieces):
+            for piece in pieces:  # an element fits no slot, so pack it whole
+                if piece.array is None:
+                    move(block, [piece], timeline)
+                    continue
+                packed = np.ascontiguousarray(piece.array, piece.array.dtype.newbyteorder("="))
+                move(block, [Piece(piece.offset, piece.nbytes, address_of(packed))], timeline)
+                if not upload:
+                    np.copyto(alias_of(piece.array), packed)
+            return
+        self._order.wait_for(block, writes=upload)
+        if not self._ring.copy(block.ptr, pieces, upload):
+            staging = np.empty(SMALL_BYTES, np.uint8)
+            for piece, start, nbytes in chunks(pieces, SMALL_BYTES):
+                if upload:
+                    gather(piece, start, nbytes, address_of(staging))
+                move(block, [Piece(piece.offset + start, nbytes, address_of(staging))], timeline)
+                if not upload:
+                    scatter(piece, start, nbytes, address_of(staging))
+
+    # Page-locked memory
+
+    def is_page_locked(self, holder: object) -> bool:
+        return holder in self._locked
+
+    def page_lock(self, holder: object, address: int, nbytes: int) -> None:
+        """Page-lock memory if the budget and the driver allow it."""
+        if nbytes > self._lockable:
+            return
+        try:
+            while len(self._copy_streams) < 2:
+                self._copy_streams.append(self._streams.create())
+        except OutOfMemoryError:
+            return
+        self._locked[holder] = (address, nbytes)  # first, so that an interrupt cannot leave it locked unnoticed
+        self._lockable -= nbytes
+        try:
+            locked = self._driver.host_register(address, nbytes)
+        except BaseException:
+            self.page_unlock(holder)
+            raise
+        if not locked:
+            del self._locked[holder]
+            self._lockable += nbytes
+
+    def page_unlock(self, holder: object) -> None:
+        """No page-locked copy may be pending."""
+        if holder in self._locked:
+            address, nbytes = self._locked[holder]
+            self._driver.host_unregister(address)
+            self._lockable += nbytes
+            del self._locked[holder]
+
+    def copy_page_locked(self, block: Used, piece: Piece, upload: bool) -> None:
+        timeline = self._copy_streams[not upload]
+        self._order.begin(timeline, [(block, upload)])
+        # The bus carries a tenth more where the host's side is aligned, and NumPy's arrays start just past a page.
+        head = min(-piece.address % _PAGE, piece.nbytes)
+        for start, nbytes in ((0, head), (head, piece.nbytes - head)):
+            ptr, address = block.ptr + piece.offset + start, piece.address + start
+            if nbytes and upload:
+                self._driver.upload(ptr, address, nbytes, timeline.handle)
+            elif nbytes:
+                self._driver.download(address, ptr, nbytes, timeline.handle)
+        timeline.mark()

@@ -1,0 +1,60 @@
+"""Pinned slots for small copies.
+
+A slot is busy until the last copy that used it has finished. One that waits for results also has an owner, because
+its thread may let go of the state's lock meanwhile. Callers hold that lock.
+"""
+
+import threading
+from collections.abc import Callable
+
+from cudrv._driver.driver import Driver
+from cudrv._streams.timeline import Task
+from cudrv._transfer.ring import Pinned
+
+SLOT_BYTES = 1 << 20
+
+
+class Slot:
+    def __init__(self, address: int) -> None:
+        self.address = address
+        self.task: Task | None = None
+        self.owner: int | None = None  # a thread
+
+
+class Slots:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._memory: list[Pinned] = []
+        self._slots: list[Slot] = []  # the least recently taken first
+
+    def take(self) -> Slot:
+        """Two take turns, so that a copy seldom waits for the one before. The caller sets `task`."""
+        slots = self._slots
+        if not slots or slots[0].owner is not None:
+            slots.sort(key=lambda slot: slot.owner is not None)
+            if not slots or slots[0].owner is not None:
+                self._memory.append(memory := Pinned(self._driver, 2 * SLOT_BYTES))
+                slots[:0] = Slot(memory.address), Slot(memory.address + SLOT_BYTES)
+        slot = slots[0]
+        slots[:] = *slots[1:], slot
+        if slot.task is not None and slot.task[1] > slot.task[0].completed:
+            slot.task[0].wait(slot.task[1])
+        return slot
+
+    def wait(self, slot: Slot, wait: Callable[[list[Task]], None]) -> None:
+        """Own a slot while `wait`, which lets go of the lock, waits for its copy."""
+        assert slot.task is not None
+        slot.owner = threading.get_ident()
+        wait([slot.task])
+        slot.owner = None
+
+    def recover(self) -> None:
+        """After an exception, this thread waits for nothing."""
+        for slot in self._slots:
+            if slot.owner == threading.get_ident():
+                slot.owner = None
+
+    def close(self) -> None:
+        self._slots = []
+        while self._memory:
+            self._memory.pop().close()
