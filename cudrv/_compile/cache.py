@@ -41,7 +41,7 @@ def _our_own_identity() -> str:
         for folder, subfolders, names in os.walk(os.path.dirname(__file__)):
             subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
             for name in sorted(names):
-                if name.endswith((".py", ".pyc")) and not name.startswith("."):
+                if name.endswith((".py", ".pyc", ".h")) and not name.startswith("."):
                     with open(os.path.join(folder, name), "rb") as file:
                         digest.update(file.read())
         _own_stamp = digest.hexdigest()

@@ -5,15 +5,19 @@ Embedded modules of format 1 hold this form, so it may gain keys but never chang
 
 from typing import Any
 
-from cudrv._compile.model import Binary, CType, Entry, Parameter, Variable
+from cudrv._compile.model import Binary, CType, Entry, Field, Indexing, Parameter, Variable
 
 
 def describe(binary: Binary) -> dict[str, Any]:
     """Everything but the image, as JSON values."""
     return {
-        "kernels": {name: (entry.symbol, entry.signature) for name, entry in binary.kernels.items()},
+        "kernels": {
+            name: (entry.symbol, [(p.position, p.name, p.element[:5], p.pointer, p.const) for p in entry.signature])
+            for name, entry in binary.kernels.items()
+        },
+        "types": {name: [p.element for p in entry.signature] for name, entry in binary.kernels.items()},
         "grid_of_clusters": [name for name, entry in binary.kernels.items() if entry.grid_of_clusters],
-        "variables": {name: (v.symbol, v.element, v.shape, v.constant) for name, v in binary.variables.items()},
+        "variables": {name: (v.symbol, v.element[:5], v.shape, v.constant) for name, v in binary.variables.items()},
         "fixed": [name for name, variable in binary.variables.items() if variable.fixed],
         "stateful": binary.stateful,
         "prints": binary.prints,
@@ -21,11 +25,24 @@ def describe(binary: Binary) -> dict[str, Any]:
     }
 
 
+def _ctype(values: list[Any]) -> CType:
+    ctype = CType(*values)
+    indexing: Any = ctype.indexing
+    target: Any = ctype.target
+    fields: Any = ctype.fields
+    return ctype._replace(
+        fields=tuple(Field(name, offset, _ctype(each), tuple(shape)) for name, offset, each, shape in fields),
+        target=target and _ctype(target),
+        indexing=indexing and Indexing(tuple(indexing[0]), *indexing[1:]),
+    )
+
+
 def restore(image: bytes, description: dict[str, Any]) -> Binary:
+    types = description.get("types")  # in full, where "kernels" has only their first five values
     kernels = {
         name: Entry(
             symbol,
-            tuple(Parameter(i, n, CType(*t), p, c) for i, n, t, p, c in signature),
+            tuple(Parameter(i, n, _ctype(types[name][i] if types else t), p, c) for i, n, t, p, c in signature),
             name in description.get("grid_of_clusters", ()),
         )
         for name, (symbol, signature) in description["kernels"].items()

@@ -7,7 +7,30 @@ import numpy as np
 
 from cudrv._compile.request import Request as Request
 
-Kind = Literal["void", "bool", "char", "int", "uint", "float", "bfloat", "complex", "pointer", "struct"]
+Kind = Literal[
+    "void", "bool", "char", "int", "uint", "float", "bfloat", "e4m3", "e5m2", "e8m0", "complex", "pointer", "struct"
+]
+FLOAT8 = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "e8m0": "float8_e8m0fnu"}  # in ml_dtypes and PyTorch
+
+
+class Field(NamedTuple):
+    """A member of a struct. A union, or a run of bit-fields, is one field whose type has no fields."""
+
+    name: str
+    offset: int
+    type: "CType"
+    shape: tuple[int, ...] = ()  # if it is an array
+
+
+class Indexing(NamedTuple):
+    """How a view, a span or an mdspan finds its elements.
+
+    In memory it is a pointer, then the extents that are not static, and then the strides if its order has any.
+    """
+
+    extents: tuple[int | None, ...]  # None where the argument decides
+    order: Literal["any", "positive", "C", "F", "flat"]  # the first two have strides; "flat" is a span's
+    code: str  # the `struct` code of an extent or a stride
 
 
 class CType(NamedTuple):
@@ -18,23 +41,67 @@ class CType(NamedTuple):
     intent. "void" also stands for incomplete types.
     """
 
-    name: str  # "float", "float4", "struct of 24 bytes"
+    name: str  # "float", "float4", "Particle"
     kind: Kind
     size: int
     alignment: int
     lanes: int = 1
+    fields: tuple[Field, ...] = ()  # of one lane; none where only the struct's size is known
+    target: "CType | None" = None  # the elements of a pointer, or of a struct that has `indexing`
+    const: bool = False  # whether those are
+    indexing: Indexing | None = None
+    row: int = 0  # for an array type, the length of its last dimension
+
+    def __repr__(self) -> str:
+        return f"<CType {self.name}>"
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """The dtype of one lane; opaque bytes for a struct."""
+        """The dtype of one lane."""
         width = self.size // self.lanes
         if self.kind == "struct":
-            return np.dtype(f"V{width}")
+            return _record(self.fields, width) if self.fields else np.dtype(f"V{width}")
         if self.kind == "bfloat":
             return bfloat16()
+        if self.kind in FLOAT8:
+            return float8(FLOAT8[self.kind])
         if self.kind == "void":
             return np.dtype(np.uint8)
         return np.dtype(f"{_DTYPE_CODES[self.kind]}{width}")
+
+
+def _format(field: Field) -> np.dtype[Any]:
+    dtype, shape = field.type.dtype, field.shape + (field.type.lanes,) * (field.type.lanes > 1)
+    if field.type.kind == "char" and shape:
+        dtype, shape = np.dtype(f"S{shape[-1]}"), shape[:-1]
+    return np.dtype((dtype, shape))
+
+
+def _record(fields: tuple[Field, ...], size: int) -> np.dtype[Any]:
+    formats, offsets = list(map(_format, fields)), [field.offset for field in fields]
+    aligned = all(at % each.alignment == size % each.alignment == 0 for at, each in zip(offsets, formats, strict=True))
+    names = [field.name for field in fields]
+    return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size, "aligned": aligned})
+
+
+def qualified(ctype: CType, const: bool) -> str:
+    return f"{ctype.name}{' const' * const}" if ctype.kind == "pointer" else f"{'const ' * const}{ctype.name}"
+
+
+def pointer_type(target: CType, const: bool) -> CType:
+    return CType(f"{qualified(target, const)}*", "pointer", 8, 8, target=target, const=const)
+
+
+def view_type(target: CType, const: bool, rank: int) -> CType:
+    """`cudrv::view`, as include/cudrv.h lays it out."""
+    index = CType("long long", "int", 8, 8)
+    fields = (
+        Field("data", 0, pointer_type(target, const)),
+        Field("shape", 8, index, (rank,)),
+        Field("strides", 8 + 8 * rank, index, (rank,)),
+    )
+    name = f"cudrv::view<{qualified(target, const)}, {rank}>"
+    return CType(name, "struct", 8 + 16 * rank, 8, 1, fields, target, const, Indexing((None,) * rank, "any", "q"))
 
 
 _DTYPE_CODES = {
@@ -58,23 +125,34 @@ def bfloat16() -> np.dtype[Any]:
     return dtype
 
 
+def float8(name: str) -> np.dtype[Any]:
+    """ml_dtypes' type where it is installed, else the raw bits in a field that names the format."""
+    try:
+        import ml_dtypes
+    except ImportError:
+        return np.dtype([(name, np.uint8)])
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, [(name, np.uint8)]))
+    return dtype
+
+
 class Parameter(NamedTuple):
     """One kernel parameter. For a pointer, `element` and `const` describe what it points to."""
 
     position: int
-    name: str | None  # for messages only
+    name: str | None  # from the source text, for messages and keywords
     element: CType
     pointer: bool
     const: bool
 
     @property
     def ctype(self) -> str:
-        return f"{'const ' * self.const}{self.element.name}*" if self.pointer else self.element.name
+        return pointer_type(self.element, self.const).name if self.pointer else self.element.name
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """A dtype to allocate the argument with."""
-        return self.element.dtype
+        target = self.element.target if self.element.indexing and not self.pointer else None
+        return (target or self.element).dtype
 
     def __str__(self) -> str:
         return f"{self.ctype} {self.name}" if self.name else self.ctype

@@ -146,7 +146,7 @@ def translate(request: Request, after: str, arch: Arch) -> Output:
             file.write(f'#line 1 "<command line>"\n{early_macros}')
         directories, links = _link_directories(stage)
         listing = os.path.join(stage.directory, "cudrv_source.ptx")
-        step = [*command, *directories, "-ptx", stage.source, "-o", os.path.basename(listing)]
+        step = [*command, *directories, "-I.", "-ptx", stage.source, "-o", os.path.basename(listing)]
         status, log = process.run(step, stage.directory, {**os.environ, "PWD": _HERE})
         log = _unlinked(log, links).replace(staging.HOME + os.sep, "")
         if status:

@@ -3,7 +3,7 @@
 import re
 
 from cudrv._compile import arch as arches
-from cudrv._compile import compilers, declarations, diagnostics, nvrtc, probe, ptx, symbols, toolkit
+from cudrv._compile import compilers, declarations, diagnostics, nvrtc, probe, process, ptx, symbols, toolkit
 from cudrv._compile.arch import Arch
 from cudrv._compile.compilers import Compiler
 from cudrv._compile.model import Binary, CType, Entry, Request, Variable
@@ -26,10 +26,17 @@ def build(request: Request, device: Arch, driver_version: int | None) -> tuple[B
     module = ptx.read(output.ptx)
     entries = module.kernels
     kernels = {}
+    rows = [_words(module, probe.kernel_row(index)) for index in range(len(request.names))]
+    found: list[dict[int, CType]] = [{} for _ in rows]
+    if any(wanted := [probe.structs(row) for row in rows]):
+        with process.undisturbed():
+            from cudrv._compile import structs
+
+        found = structs.describe(compiler, request, arch, wanted)
     for index, (name, symbol) in enumerate(zip(request.names, output.symbols, strict=True)):
         if symbol not in entries:
             raise probe.not_a_kernel(name)
-        signature = probe.signature(request, name, _words(module, probe.kernel_row(index)))
+        signature = probe.signature(request, name, rows[index], found[index])
         kernels[name] = Entry(symbol, signature, "blocksareclusters" in entries[symbol].directives)
     variables, stateful = _variables(compiler, request, arch, users := _users(request, module))
     has_statics = len(users) > len({variable.symbol for variable in variables.values()})

@@ -9,10 +9,10 @@ Every identifier starts with `cudrv_`, out of the way of the user's macros.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cudrv._compile import declarations
-from cudrv._compile.model import CType, Kind, Parameter, Request, Variable
+from cudrv._compile.model import CType, Kind, Parameter, Request, Variable, pointer_type, view_type
 from cudrv._errors import CompileError
 
 PREFIX = "cudrv_probe_"
@@ -22,6 +22,7 @@ _LANES: dict[str, Kind] = {
     **dict.fromkeys(("uchar", "ushort", "uint", "ulong", "ulonglong"), "uint"),
     **dict.fromkeys(("float", "double"), "float"),
 }
+_FLOAT8: tuple[Kind, ...] = ("e4m3", "e5m2", "e8m0")
 _WIDE = ("long", "ulong", "longlong", "ulonglong", "double")
 # Name, kind and lanes. A word refers to a type by its place in this list.
 _SCALARS: list[tuple[str, Kind, int]] = [
@@ -39,6 +40,7 @@ _STRUCTS: list[tuple[str, Kind, int]] = [
     ("__half2", "float", 2),
     ("__nv_bfloat16", "bfloat", 1),
     ("__nv_bfloat162", "bfloat", 2),
+    *((f"__nv_fp8{x}_{kind}", kind, lanes) for kind in _FLOAT8 for x, lanes in (("", 1), ("x2", 2), ("x4", 4))),
 ]
 _UNNAMED: list[tuple[str, Kind, int]] = [
     ("void", "void", 1),
@@ -48,10 +50,13 @@ _UNNAMED: list[tuple[str, Kind, int]] = [
     ("complex<double>", "complex", 1),
 ]
 _TYPES = _UNNAMED + _SCALARS + _STRUCTS
+KNOWN = {name: (kind, lanes) for name, kind, lanes in _TYPES}
 
 # A type takes three words. The first holds its place in _TYPES, these flags, its pointer depth and its
-# alignment; the second is its size; the third is the number of elements, where it is an array.
+# alignment; the second is its size; the third is the number of elements, where it is an array, and above that the
+# length of its last dimension. A view has the words of its elements, with its rank in the first.
 _CONST, _REFERENCE, _ENUM, _VOLATILE, _DEPTH, _ALIGNMENT = 1 << 8, 1 << 9, 1 << 10, 1 << 11, 1 << 16, 1 << 32
+_INNERMOST_CONST, _RANK, _ROW = 1 << 12, 1 << 24, 1 << 40
 
 # The table begins with these. NVRTC and nvcc need them before the source instead: a later redeclaration hides
 # a type from the templates above it.
@@ -84,6 +89,11 @@ template <$word $F, $word $S, $word $N> struct $words
 template <class $T, class = void> struct $leaf : $words<1 + {_ALIGNMENT}ull, 1, 0> {{}};
 template <class $T> struct $leaf<$T, decltype(void(sizeof($T)))>
 : $words<$named<$T>::$id + alignof($T) * {_ALIGNMENT}ull, sizeof($T), 0> {{}};
+template <class $T> struct $strip {{ typedef $T $plain; enum : $word {{ $const = 0 }}; }};
+template <class $T> struct $strip<volatile $T> {{ typedef $T $plain; enum : $word {{ $const = 0 }}; }};
+template <class $T> struct $strip<const $T> {{ typedef $T $plain; enum : $word {{ $const = {_CONST} }}; }};
+template <class $T> struct $strip<const volatile $T>
+{{ typedef $T $plain; enum : $word {{ $const = {_CONST | _VOLATILE} }}; }};
 template <class $T> struct $type;
 template <class $T> struct $bare : $leaf<$T> {{}};
 template <> struct $bare<void> : $words<{_ALIGNMENT}ull, 1, 0> {{}};
@@ -91,28 +101,30 @@ template <class $T> struct $bare<$T&> : $words<{_REFERENCE}, 1, 0> {{}};
 template <class $T> struct $bare<$T&&> : $words<{_REFERENCE}, 1, 0> {{}};
 template <class $T> struct $bare<$T* __restrict__> : $bare<$T*> {{}};
 template <class $T> struct $bare<$T*>
-: $words<($type<$T>::$flags & ~{_CONST}ull) + {_DEPTH}, $type<$T>::$size, $type<$T>::$count> {{}};
+: $words<($type<$T>::$flags & ~{_CONST}ull) + {_DEPTH}
+         + ($strip<$T>::$const && !($type<$T>::$flags & {_RANK - _DEPTH}) ? {_INNERMOST_CONST} : 0),
+         $type<$T>::$size, $type<$T>::$count> {{}};
 template <class $T, decltype(sizeof(0)) $N> struct $bare<$T[$N]>
-: $words<$type<$T>::$flags, $type<$T>::$size, $N * ($type<$T>::$count + !$type<$T>::$count)> {{}};
-template <class $T> struct $strip {{ typedef $T $plain; enum : $word {{ $const = 0 }}; }};
-template <class $T> struct $strip<volatile $T> {{ typedef $T $plain; enum : $word {{ $const = 0 }}; }};
-template <class $T> struct $strip<const $T> {{ typedef $T $plain; enum : $word {{ $const = {_CONST} }}; }};
-template <class $T> struct $strip<const volatile $T>
-{{ typedef $T $plain; enum : $word {{ $const = {_CONST | _VOLATILE} }}; }};
+: $words<$type<$T>::$flags, $type<$T>::$size,
+         $type<$T>::$count ? $type<$T>::$count + ($N - 1) * ($type<$T>::$count % {_ROW}) : $N + $N * {_ROW}> {{}};
 template <class $T> struct $type : $bare<typename $strip<$T>::$plain> {{}};
-template <class $T> struct $argument {{ enum : $word {{ $flags = $type<$T>::$flags }}; }};
-template <class $T> struct $argument<$T*>
+template <class $T> struct $argument : $type<$T> {{}};
+template <class $T> struct $argument<$T*> : $type<$T*>
 {{ enum : $word {{ $flags = $word($type<$T*>::$flags) | $strip<$T>::$const }}; }};
+#ifdef CUDRV_H
+template <class $T, int $N> struct $argument<cudrv::view<$T, $N>> : $argument<$T*>
+{{ enum : $word {{ $flags = $argument<$T*>::$flags + $N * {_RANK}ull }}; }};
+#endif
 template <class $T> struct $argument<$T* __restrict__> : $argument<$T*> {{}};
 template <class $F> struct $kernel {{ $word $row[2] = {{1, 1}}; }};
 template <class... $A> struct $kernel<void (*)($A...)> {{
     $word $row[1 + 3 * sizeof...($A)] =
-        {{3 * sizeof...($A), $argument<$A>::$flags..., $type<$A>::$size..., $type<$A>::$count...}};
+        {{3 * sizeof...($A), $argument<$A>::$flags..., $argument<$A>::$size..., $argument<$A>::$count...}};
 }};
 #ifdef __cpp_noexcept_function_type
 template <class... $A> struct $kernel<void (*)($A...) noexcept> {{
     $word $row[1 + 3 * sizeof...($A)] =
-        {{3 * sizeof...($A), $argument<$A>::$flags..., $type<$A>::$size..., $type<$A>::$count...}};
+        {{3 * sizeof...($A), $argument<$A>::$flags..., $argument<$A>::$size..., $argument<$A>::$count...}};
 }};
 #endif
 template <class $T, $word... $D> struct $variable {{
@@ -152,25 +164,35 @@ def table(kernels: Sequence[str], variables: Sequence[str] = ()) -> str:
     )
 
 
-def _ctype(flags: int, size: int, count: int, depth: int) -> CType:
+def _ctype(flags: int, size: int, count: int, depth: int, struct: CType | None = None) -> CType:
+    """`struct` is what the debugging information says of the innermost type."""
     name, kind, lanes = _TYPES[flags & 0xFF]
     if kind == "struct":
         name = f"struct of {size} bytes"
     elif flags & _ENUM:
         name = f"enum of {name}"
-    if depth:
-        return CType(name + "*" * depth, "pointer", 8, 8)
+    ctype = (struct or CType(name, kind, size, 1, lanes))._replace(alignment=flags // _ALIGNMENT)
+    row, count = divmod(count, _ROW)
     if count:
-        return CType(f"{name}[{count}]", kind, size * count, flags // _ALIGNMENT, lanes * count)
-    return CType(name, kind, size, flags // _ALIGNMENT, lanes)
+        outer = f"[{count // row}]" * (count > row)
+        ctype = ctype._replace(name=f"{ctype.name}{outer}[{row}]", size=size * count, lanes=lanes * count, row=row)
+    for level in range(depth):
+        ctype = pointer_type(ctype, not level and bool(flags & _INNERMOST_CONST))
+    return ctype
 
 
 def _depth(flags: int) -> int:
-    return flags % _ALIGNMENT // _DEPTH
+    return flags % _RANK // _DEPTH
 
 
-def signature(request: Request, name: str, row: Sequence[int]) -> tuple[Parameter, ...]:
-    """Decodes a kernel's row, with its count. Raises CompileError for what cannot be launched."""
+def structs(row: Sequence[int]) -> dict[int, bool]:
+    """The positions of a kernel's parameters that lead to structs, and whether each is passed by value."""
+    flags = enumerate(row[1 : 1 + row[0] // 3])
+    return {position: not _depth(each) for position, each in flags if _TYPES[each & 0xFF][1] == "struct"}
+
+
+def signature(request: Request, name: str, row: Sequence[int], found: Mapping[int, CType]) -> tuple[Parameter, ...]:
+    """Decodes a kernel's row, given what was `found` of its `structs`. Raises CompileError if it cannot be launched."""
     count, remainder = divmod(row[0], 3)
     if remainder:
         raise not_a_kernel(name)
@@ -185,7 +207,9 @@ def signature(request: Request, name: str, row: Sequence[int]) -> tuple[Paramete
                 "from the host. Take it by value or by pointer."
             )
         depth = _depth(flags)
-        element = _ctype(flags, size, elements, max(depth - 1, 0))
+        element = _ctype(flags, size, elements, max(depth - 1, 0), found.get(position))
+        if rank := flags % _ALIGNMENT // _RANK:
+            element, depth, flags = view_type(element, bool(flags & _CONST), rank), 0, 0
         parameters.append(Parameter(position, names[position], element, depth > 0, bool(flags & _CONST)))
     return tuple(parameters)
 

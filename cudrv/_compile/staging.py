@@ -12,6 +12,7 @@ For an external compiler:
             raise diagnostics.compile_error(request, log, "c++")
 """
 
+import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -37,6 +38,11 @@ class Stage(NamedTuple):
     directory: str  # private; run the compiler here and put its output here
     source: str  # relative to `directory`, so that the output does not depend on where that is
     options: tuple[str, ...]
+
+
+@functools.cache
+def _our_header() -> str:
+    return sources.read(os.path.join(os.path.dirname(__file__), "include", "cudrv.h"))
 
 
 def spelling(path: str) -> str:
@@ -123,7 +129,7 @@ def unit(
     ours = f'#line 1 "{OURS}"\n'
     return Unit(
         f"{ours}{before}\n{forced}{relink('', request.source)}{ours}{after}\n",
-        {names[path]: relink(path, text) for path, text in headers},
+        {"cudrv.h": _our_header()} | {names[path]: relink(path, text) for path, text in headers},
         () if request.certain else tuple(f"-I{os.path.join(home, each)}" for each in request.include_dirs),
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cudrv._compile.model import CType
+from cudrv._compile.model import FLOAT8, CType
 from cudrv._signals import reraise_if_signalled
 
 STRUCT_CODES = {
@@ -63,6 +63,15 @@ def _bfloat_bits(number: float) -> int:
     return int(struct.unpack("=I", struct.pack("=f", number))[0]) >> 16
 
 
+def _float8_bits(number: float, dtype: np.dtype[Any]) -> bytes:
+    if dtype.names:
+        raise TypeError("a number is rounded to 8 bits only with ml_dtypes. Run: pip install ml_dtypes")
+    rounded = np.array(number).astype(dtype)
+    if not math.isfinite(rounded) and not (math.isnan(number) or float(rounded) == number):
+        raise OverflowError(f"{number} is outside its range. Declare a wider type")
+    return rounded.tobytes()
+
+
 def _lane(value: Any, element: CType, width: int) -> bytes:
     if element.kind in ("bool", "char", "int", "uint", "pointer"):
         signed = element.kind in ("char", "int")
@@ -70,6 +79,8 @@ def _lane(value: Any, element: CType, width: int) -> bytes:
         return _integer(value, kind, width).to_bytes(width, "little", signed=signed)
     if element.kind == "bfloat":
         return _bfloat_bits(_real(value)).to_bytes(2, "little")
+    if element.kind in FLOAT8:
+        return _float8_bits(_real(value), element.dtype)
     if element.kind == "complex":
         parts = (value.real, value.imag) if isinstance(value, complex | np.complexfloating) else (value, 0.0)
         return b"".join(_lane(part, element._replace(kind="float"), width // 2) for part in parts)
@@ -99,9 +110,10 @@ def _record(value: object, element: CType) -> bytes | None:
 
 
 def to_bytes(value: object, element: CType) -> bytes:
-    if element.kind == "struct" or element.lanes > 1:
-        if (data := _record(value, element)) is not None:
-            return data
+    whole = element.kind == "struct" or element.lanes > 1
+    if (whole or element.kind in FLOAT8) and (data := _record(value, element)) is not None:
+        return data
+    if whole:
         if element.kind == "struct":
             raise TypeError(f"got {_show(value)}. Pass a structured NumPy scalar or a ctypes.Structure")
         if isinstance(value, complex | np.complexfloating) and element.kind == "float":
