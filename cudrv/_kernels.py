@@ -150,6 +150,7 @@ class KernelTable:
     def _unload(self, entry: KernelEntry) -> None:
         loaded, entry.loaded = entry.loaded, None
         if loaded is not None:
+            self._memory.streams.batches.clear()
             self._driver.unload_module(loaded.handle)
             if _trace.on:
                 _trace.emit("module/unload", name=entry.name)

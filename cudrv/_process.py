@@ -1,7 +1,17 @@
 """What kind of process this is. `multiprocessing` is never imported for this."""
 
+import os
 import sys
 from collections.abc import Callable
+
+# NVIDIA's profilers, sanitizer and debugger set variables that begin like these in the programs that they start.
+_TOOLS = ("CUDA_INJECTION", "NV_COMPUTE_PROFILER", "NV_NSIGHT", "NV_SANITIZER", "NSYS_PROFILING", "CUDBG_")
+
+
+def is_watched() -> bool:
+    """Is somebody looking at each launch, who would be misled by a graph of them?"""
+    blocking = os.environ.get("CUDA_LAUNCH_BLOCKING", "0").strip() not in ("", "0")
+    return blocking or any(name.startswith(_TOOLS) for name in os.environ)
 
 
 def in_worker() -> bool:

@@ -63,6 +63,7 @@ class Runtime:
         memory, limit = self.memory, settings.memory_limit
         memory.lock.run(memory.set_limit, sys.maxsize if limit is None else limit.bytes_of(self.device.total_memory))
         memory.lock.run(memory.set_checking, "check-host" in settings.flags)
+        memory.lock.run(memory.streams.set_gathering, "eager" not in settings.flags and not _process.is_watched())
 
     def __repr__(self) -> str:
         return f"<State on device {self.device.ordinal}, {self.device.name}>"
@@ -95,6 +96,7 @@ def _finish(memory: Residency) -> None:
     def finish() -> None:
         if _trace.on:
             memory.journal.note("exit")
+        memory.streams.set_gathering(False)
         if memory.driver.prints:
             memory.synchronize()
         if not memory.streams.unfinished():

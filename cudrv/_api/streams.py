@@ -56,7 +56,8 @@ class Stream:
         self.close()
 
     def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, timeline_of(self, self._runtime).handle
+        memory = self._runtime.memory
+        return 0, memory.lock.run(memory.streams.expose, timeline_of(self, self._runtime))
 
 
 def reservation_of(stream: object, runtime: Runtime | None = None) -> Reservation:

@@ -218,6 +218,7 @@ class _Call:
             uses.append((scratch, True))
         if self._work.launches:
             order.serialise(timeline)
+        timeline.send()  # so that this is not gathered
         contested = order.begin(timeline, uses)
         self._work.submit(placement.pointers(self._spans, scratch), timeline)
         return contested

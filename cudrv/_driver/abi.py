@@ -4,9 +4,10 @@ This is the driver protocol. The real library and the simulator both provide `Li
 
 Calling convention, which a Python implementation relies on: scalars, handles and addresses are passed as
 Python ints; an output is passed as the ctypes object itself (ctypes takes its address), and so is a
-string buffer. Every function returns a status. `cuLaunchKernelEx` alone has no argtypes, because they
+string buffer. Every function returns a status. `cuLaunchKernelEx` has no argtypes, because they
 double its cost. It gets `byref(LaunchConfig)`, `handle_reference(function)`, `byref` of a `c_void_p` array, and
-None: a `byref` is the one kind of argument that ctypes need not convert.
+None: a `byref` is the one kind of argument that ctypes need not convert. `cuGraphExecKernelNodeSetParams_v2` is
+called as often, and likewise gets two `handle_reference`s and a `byref`.
 """
 
 import ctypes
@@ -265,6 +266,7 @@ PROTOTYPES: dict[str, tuple[Any, ...] | None] = {
     "cuGraphAddMemcpyNode": (*_new_node, POINTER(CopyNode), _handle),
     "cuGraphKernelNodeSetAttribute": (_handle, c_int, POINTER(c_uint)),
     "cuGraphInstantiateWithFlags": (_out_handle, _handle, c_uint64),
+    "cuGraphExecKernelNodeSetParams_v2": None,
     "cuGraphLaunch": (_handle, _handle),
     "cuGraphDestroy": (_handle,),
     "cuGraphExecDestroy": (_handle,),

@@ -6,6 +6,7 @@ After a sticky error every call raises it again, and releasing does nothing. The
 """
 
 import ctypes
+from collections.abc import Callable
 from ctypes import c_float, c_int, c_size_t, c_uint64, c_void_p
 
 from cudrv._driver import abi
@@ -55,7 +56,7 @@ class Driver:
         if self.fault is not None:
             raise CudaError(*self.fault, sticky=self.fault[1] in abi.STICKY)
 
-    def _error(self, symbol: str, status: int) -> Error:
+    def error(self, symbol: str, status: int) -> Error:
         error = self.api.error(symbol, status)
         if status not in abi.STICKY:
             return error
@@ -70,19 +71,23 @@ class Driver:
         return CudaError(*self.fault, sticky=True)
 
     def _bound(self, symbol: str, *args: object) -> int:
+        return self.in_context(self._functions[symbol], *args)
+
+    def in_context(self, function: Callable[..., int], *args: object) -> int:
+        """`function` returns a status."""
         if self.fault is not None:
             self.check_alive()
         refused = 0  # so that an interrupt just after the push still pops
         try:
             refused = self._push(self.context)
-            return refused or self._functions[symbol](*args)
+            return refused or function(*args)
         finally:
             if not refused:
                 self._pop(self._popped)
 
     def call(self, symbol: str, *args: object) -> None:
         if status := self._bound(symbol, *args):
-            raise self._error(symbol, status)
+            raise self.error(symbol, status)
 
     def _queue(self, symbol: str, stream: int, *args: object) -> None:
         """For a call on a stream. Only the default streams, and a driver that asks for it, get a context."""
@@ -95,14 +100,14 @@ class Driver:
     def _retry_bound(self, symbol: str, status: int, *args: object) -> None:
         """After a call that was made without pushing the context has failed."""
         if status not in _WRONG_CONTEXT:
-            raise self._error(symbol, status)
+            raise self.error(symbol, status)
         self.call(symbol, *args)
 
     def _attempt(self, symbol: str, *args: object) -> bool:
         """For calls whose refusal has a fallback."""
         status = self._bound(symbol, *args)
         if status in abi.STICKY:
-            raise self._error(symbol, status)
+            raise self.error(symbol, status)
         return not status
 
     def _ready(self, symbol: str, handle: int) -> bool:
@@ -113,12 +118,12 @@ class Driver:
         if status and status in _WRONG_CONTEXT:
             status = self._bound(symbol, handle)
         if status and status != _NOT_READY:
-            raise self._error(symbol, status)
+            raise self.error(symbol, status)
         return not status
 
     def release(self, symbol: str, handle: int) -> None:
         if self.fault is None and (status := self._bound(symbol, handle)):
-            error = self._error(symbol, status)
+            error = self.error(symbol, status)
             if status not in abi.STICKY and status not in _CONTEXT_GONE:
                 raise error
 
@@ -143,7 +148,7 @@ class Driver:
                 self.free(ptr.value)
             raise
         if status and status != Status.OUT_OF_MEMORY:
-            raise self._error("cuMemAlloc_v2", status)
+            raise self.error("cuMemAlloc_v2", status)
         return None if status else ptr.value
 
     def free(self, ptr: int) -> None:
@@ -307,6 +312,33 @@ class Driver:
         if status := self._launch(launch.config_reference, launch.function_reference, launch.pointers_reference, None):
             arguments = launch.config_reference, launch.function_reference, launch.pointers_reference, None
             self._retry_bound("cuLaunchKernelEx", status, *arguments)
+
+    def send_first(self, pending: list[tuple[Launch, bytes]], stream: int) -> None:
+        launch, packed = pending[0]
+        self.note_kernel(launch.name)
+        launch.config.hStream = launch.stream = stream
+        launch.memory[:] = packed
+        arguments = launch.config_reference, launch.function_reference, launch.pointers_reference, None
+        self._send("cuLaunchKernelEx", pending, 1, arguments)
+
+    def send_graph(self, executable: int, pending: list[tuple[Launch, bytes]], stream: int) -> None:
+        self._send("cuGraphLaunch", pending, len(pending), (executable, stream))
+
+    def _send(self, symbol: str, pending: list[tuple[Launch, bytes]], count: int, args: tuple[object, ...]) -> None:
+        """Make the call that launches the first `count` of `pending`, and take them out if it succeeds."""
+        function, taken = self._functions[symbol], pending[:count]
+
+        def attempt() -> int:
+            del pending[:count]  # Python looks for signals after a call, so none can come between this and the next
+            if status := function(*args):
+                pending[:0] = taken
+            return status
+
+        self.check_alive()
+        if (status := attempt()) in _WRONG_CONTEXT:
+            status = self.in_context(attempt)
+        if status:
+            raise self.error(symbol, status)
 
     def launch_graph(self, executable: int, stream: int) -> None:
         self._queue("cuGraphLaunch", stream, executable, stream)

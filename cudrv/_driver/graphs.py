@@ -4,8 +4,9 @@ They are built node by node. Stream capture would be shorter, but any thread's d
 The caller holds the state's lock.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import c_void_p
+from itertools import zip_longest
 
 from cudrv._driver import abi
 from cudrv._driver.driver import Driver
@@ -46,6 +47,7 @@ class Executable:
     def __init__(self, driver: Driver, build: Callable[[Chain], object]) -> None:
         self._driver = driver
         self._chain = chain = Chain(driver)  # kept, since its nodes are how the executable's are named
+        self._nodes: list[object] = []
         self.handle = 0
         try:
             chain.handle = driver.create("cuGraphCreate", 0)
@@ -54,6 +56,24 @@ class Executable:
         except BaseException:
             self.destroy()
             raise
+
+    def set_kernels(self, new: Sequence[tuple[Launch, bytes]], old: Sequence[tuple[Launch, bytes]] | None) -> None:
+        """Write `new` over the nodes that differ. Launches that were made already keep what they had."""
+        symbol = "cuGraphExecKernelNodeSetParams_v2"
+        update, executable = self._driver.api.functions[symbol], abi.handle_reference(self.handle)
+        self._nodes = self._nodes or [abi.handle_reference(node) for node in self._chain.nodes]
+
+        def update_all() -> int:
+            for node, item, before in zip_longest(self._nodes, new, old or ()):
+                if item != before:
+                    launch, packed = item
+                    launch.memory[:] = packed
+                    if status := update(executable, node, launch.node_reference):
+                        return status
+            return 0
+
+        if status := self._driver.in_context(update_all):
+            raise self._driver.error(symbol, status)
 
     def destroy(self) -> None:
         """Idempotent. A launch that is under way finishes."""

@@ -22,9 +22,14 @@ class ParameterBuffer:
 
 
 class Launch:
-    def __init__(self, name: str, function: int, buffer: ParameterBuffer, shape: Shape) -> None:
+    def __init__(
+        self, name: str, function: int, buffer: ParameterBuffer, shape: Shape, clustered: bool = False
+    ) -> None:
         self.name = name
         self.shape = shape
+        # A node that is overwritten keeps its attributes, so only launches with none may be gathered.
+        self.suits_graphs = not (clustered or shape.cooperative or shape.cluster)
+        self.accepted = False  # it suits them, and the driver has taken it before
         self.stream = 0  # the one in `config`
         self.memory = buffer.memory
         self.config = abi.LaunchConfig(*shape.grid, *shape.block, shape.shared)

@@ -41,6 +41,11 @@ class Occupancy:
         x, y, z = (self._driver.function_attribute(self._function.handle, each) for each in _CLUSTER_ATTRIBUTES)
         return (x, y, z) if x * y * z else None
 
+    @property
+    def has_clusters(self) -> bool:
+        """Known once a shape has been checked."""
+        return self._function.grid_of_clusters or self._own_cluster is not None
+
     def check(self, shape: Shape) -> None:
         device, attributes = self._device, self._function.attributes
         threads = math.prod(shape.block)

@@ -67,7 +67,8 @@ class LaunchPlan:
         """On the default stream."""
         if (launch := self._launches.get(shape)) is None:
             self.memory.lock.run(self.occupancy.check, shape)
-            remember(self._launches, shape, launch := Launch(self.name, self.function.handle, self._buffer, shape))
+            launch = Launch(self.name, self.function.handle, self._buffer, shape, self.occupancy.has_clusters)
+            remember(self._launches, shape, launch)
         return Target(self, launch, NO_RESERVATION if 0 in shape.grid else self._home)
 
     def bind(self, args: tuple[object, ...]) -> Arguments:

@@ -46,7 +46,7 @@ class Residency:
     ) -> None:
         self.driver = driver
         self.lock = lock = StateLock(self._catch_up, self._recover)
-        self.streams = streams = Streams(driver, relieve=lambda: self.table.purge())
+        self.streams = streams = Streams(driver, lock.raw, relieve=lambda: self.table.purge())
         self.order = order = Order(streams)
         opened: dict[Edit, None] = {}
         self.copies = copies = Copies(streams.home, order, make_transfer(streams, order), opened)

@@ -10,31 +10,36 @@ from collections.abc import Callable
 from cudrv import _trace
 from cudrv._driver import abi
 from cudrv._driver.driver import Driver
-from cudrv._streams.timeline import Events, Task, Timeline
+from cudrv._streams.batches import Batches
+from cudrv._streams.timeline import Events, Resources, Task, Timeline
 
 _BUSY_STREAMS = 32
 
 
 class Streams:
-    def __init__(self, driver: Driver, relieve: Callable[[], object]) -> None:
+    def __init__(self, driver: Driver, lock: object, relieve: Callable[[], object]) -> None:
         self.driver = driver
-        self.events = Events(driver, relieve)
+        self.events, self.batches = Events(driver, relieve), Batches(driver)
+        self._resources = Resources(driver, self.events, self.batches, lock)
+        self._gathering = False
         self._own: list[Timeline] = []
         self._foreign: dict[object, Timeline] = {}
         self._per_thread = threading.local()
         self._reservoir: deque[Timeline] = deque()
-        self._lent: set[Timeline] = set()
+        self._lent: dict[Timeline, bool] = {}  # with whether another library has been given its handle
         self.home = self.create()
         self.home_handle = self.home.handle
         self.home.precise = False  # until there is another stream that could wait for it
 
     def close(self) -> None:
+        self.set_gathering(False)
+        self.batches.clear()
         self.events.close()
         while self._own:
-            self.driver.destroy_stream(self._own.pop().handle)
+            self.driver.destroy_stream(self._own.pop().abandon())
 
     def _timeline(self, handle: int, foreign: bool) -> Timeline:
-        return Timeline(self.driver, self.events, handle, len(self._own) + len(self._foreign), foreign)
+        return Timeline(self._resources, handle, len(self._own) + len(self._foreign), foreign)
 
     def create(self) -> Timeline:
         self._own.append(timeline := self._timeline(self.driver.create_stream(), foreign=False))
@@ -52,15 +57,28 @@ class Streams:
             timeline = self.create()
         else:
             self._reservoir.remove(timeline)
-        self._lent.add(timeline)
+        self._lent[timeline] = False
+        timeline.may_gather = self._gathering
         self.home.precise = True
         return timeline
 
     def release(self, timeline: Timeline) -> None:
         if timeline in self._lent:
-            self._lent.remove(timeline)
+            del self._lent[timeline]
             self._reservoir.append(timeline)
         self.home.precise = bool(self._lent)
+
+    def set_gathering(self, gathering: bool) -> None:
+        self._gathering = gathering
+        for timeline, exposed in {self.home: False, **self._lent}.items():
+            timeline.may_gather = gathering and not exposed
+        for timeline in self._own if self.driver.fault is None else ():
+            timeline.send()
+
+    def expose(self, timeline: Timeline) -> int:
+        """Its handle, for another library. That may add work at any time, so ours can no longer be held back."""
+        self._lent[timeline], timeline.may_gather = True, False
+        return timeline.handle
 
     def foreign(self, handle: int) -> Timeline:
         """The timeline of another library's stream."""

@@ -4,6 +4,9 @@ Each operation has a number, its tick. A timeline and a tick on it name a piece 
 for. A mark is an event that stands for all the ticks up to some point. An event costs a fifth of a launch, so marks
 are made only where another stream may need one.
 
+Launches that arrive back to back are gathered in a list, and sent together. Their ticks advance as usual. Whatever else
+is done with the stream asks for its `handle`, which sends the list first, and the alarm sends what a program leaves.
+
 Callers hold the state's lock. They advance the tick before they submit the work, so an interrupt can only make work
 seem pending that was never submitted.
 """
@@ -12,23 +15,29 @@ import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
+from time import perf_counter
+from typing import Any, NamedTuple
 
 from cudrv import _trace
 from cudrv._driver.abi import CU_STREAM_LEGACY
 from cudrv._driver.driver import Driver
 from cudrv._driver.launch import Launch
-from cudrv._errors import OutOfMemoryError
+from cudrv._errors import Error, OutOfMemoryError
+from cudrv._streams import alarm
+from cudrv._streams.batches import LENGTHS, Batches, Pending
 
 _SPINS = 300
 _LONGEST_SLEEP = 0.002
 _MARKS_BEFORE_POLLING = 32
+# Gathering begins after this many launches in a row, with no longer than this between one and the next.
+_STREAK, _LONGEST_GAP = 8, 10e-6
 
 
 def poll(done: Callable[[], bool]) -> None:
     """Wait in Python, where Ctrl-C works. Sleeping adds at most a fiftieth to the wait."""
-    start = time.perf_counter()
+    start = perf_counter()
     while not done():
-        time.sleep(min((time.perf_counter() - start) / 50, _LONGEST_SLEEP))
+        time.sleep(min((perf_counter() - start) / 50, _LONGEST_SLEEP))
 
 
 class Events:
@@ -57,18 +66,38 @@ class Events:
             self._driver.destroy_event(self._all.pop())
 
 
+class Resources(NamedTuple):
+    """What all of a state's timelines use."""
+
+    driver: Driver
+    events: Events
+    batches: Batches
+    lock: Any  # the state's, which only the alarm takes here
+
+
 class Timeline:
-    def __init__(self, driver: Driver, events: Events, handle: int, number: int, foreign: bool = False) -> None:
-        self.driver, self._events = driver, events
-        self.handle = handle
+    def __init__(self, resources: Resources, handle: int, number: int, foreign: bool = False) -> None:
+        self.driver, self._events, self._batches, self._lock = resources
+        self._handle = handle
         self.number = number  # for traces
         self.foreign = foreign  # it is another library's
         # Its owner may destroy it, so its handle is good only during a call that names it.
         self.transient = foreign and handle != CU_STREAM_LEGACY
         self.precise = False  # every operation is marked, so that another stream waits for no more than it must
+        self.may_gather = False
         self.tick = self.completed = 0
         self._marks: deque[tuple[int, int]] = deque()  # ticks and their events, oldest first
         self._followed: dict[Timeline, int] = {}
+        self._pending: Pending = []
+        self._length = 0  # at which the list is sent; 0 while it is not gathering
+        self._gathered_to = self._streak = self._lists_sent = self._lists_seen = 0
+        self._launched_at = 0.0
+
+    @property
+    def handle(self) -> int:
+        if self._streak:
+            self.send()
+        return self._handle
 
     def advance(self) -> int:
         self.tick += 1
@@ -77,11 +106,64 @@ class Timeline:
     # Commands
 
     def submit(self, launch: Launch, packed: bytes) -> None:
-        """OutOfMemoryError means that the launch was not made."""
-        self.driver.launch(launch, packed, self.handle)
+        """OutOfMemoryError means that this launch was not made."""
+        if self._length and launch.accepted:
+            if len(self._pending) >= self._length:
+                self._send_list()
+                self._length = min(2 * self._length, LENGTHS[-1])
+            self._gathered_to = self.tick
+            self._pending.append((launch, packed))
+            return
+        if self._length:  # a shape's first launch goes by itself, so that the driver can refuse it in its own call
+            self.send()
+        self._streak = self._streak + 1 if perf_counter() - self._launched_at < _LONGEST_GAP else 1
+        self.driver.launch(launch, packed, self._handle)
+        launch.accepted = launch.suits_graphs
         if self.precise:
-            with contextlib.suppress(OutOfMemoryError):
-                self.mark()
+            self._mark_launches(self.tick)
+        if self._streak >= _STREAK and self.may_gather and alarm.watch(self._check):
+            self._length, self._lists_seen = LENGTHS[0], -1
+        self._launched_at = perf_counter()
+
+    def _send_list(self) -> None:
+        self._batches.send(self._pending, self._handle)
+        self._lists_sent += 1
+        if self.precise:
+            self._mark_launches(self._gathered_to)
+
+    def _mark_launches(self, tick: int) -> None:
+        """They have been made, so this must not seem to be their failure. A later mark will cover them."""
+        try:
+            self._mark(tick, by_stream=True)
+        except OutOfMemoryError:
+            return
+
+    def send(self) -> None:
+        """Send what was gathered. The next launches are made at once, until they too come back to back."""
+        if self._length:
+            if self._pending:
+                self._send_list()
+            self._length = 0
+            alarm.unwatch(self._check)
+        self._streak = 0
+
+    def abandon(self) -> int:
+        """Its handle, for destroying it. Launches are left unsent only if the driver has failed."""
+        self._pending.clear()
+        return self.handle
+
+    def _check(self) -> None:
+        """For the alarm, in its own thread."""
+        if self._lists_seen != self._lists_sent:
+            self._lists_seen = self._lists_sent
+        elif self._lock.acquire(False):
+            try:
+                alarm.unwatch(self._check)
+                if self.driver.fault is None:
+                    with contextlib.suppress(Error):  # the next operation meets it again, and has a caller to tell
+                        self.send()
+            finally:
+                self._lock.release()
 
     def memset(self, ptr: int, value: int, width: int, count: int) -> None:
         self.driver.memset(ptr, value, width, count, self.handle)
@@ -104,18 +186,22 @@ class Timeline:
 
     def mark(self, handle_is_good: bool = False) -> None:
         """Record an event that stands for all that was submitted so far, if one can be had."""
+        if self._pending:
+            self.send()
+        self._mark(self.tick, handle_is_good or not self.transient)
+
+    def _mark(self, tick: int, by_stream: bool) -> None:
         marks = self._marks
-        if self.tick <= (marks[-1][0] if marks else self.completed):
+        if tick <= (marks[-1][0] if marks else self.completed):
             return
         if len(marks) >= _MARKS_BEFORE_POLLING:
             self.done(marks[len(marks) // 2][0])
-        by_stream = handle_is_good or not self.transient
         if (by_stream or self.driver.has_context_events) and (event := self._events.take()) is not None:
-            self.driver.record(event, self.handle) if by_stream else self.driver.record_context(event)
-            marks.append((self.tick, event))
+            self.driver.record(event, self._handle) if by_stream else self.driver.record_context(event)
+            marks.append((tick, event))
         elif self.transient:
             self.driver.synchronize_context()
-            self._reached(self.tick)
+            self._reached(tick)
 
     def _mark_for(self, tick: int) -> tuple[int, int] | None:
         if self._marks and self._marks[-1][0] >= tick:
@@ -153,13 +239,15 @@ class Timeline:
 
     def spin(self, tick: int) -> bool:
         """Wait for about as long as a small kernel takes, and return whether that was enough."""
+        if self._streak:
+            self.send()
         if tick <= self.completed:
             return True
         if _trace.on:
             _trace.emit("stream/wait", stream=self.number)
         if self._marks or self.transient:
             return any(self.done(tick) for _ in range(_SPINS))
-        handle, stream_done = self.handle, self.driver.stream_done  # the usual wait, with less between the polls
+        handle, stream_done = self._handle, self.driver.stream_done  # the usual wait, with less between the polls
         for _ in range(_SPINS):
             if stream_done(handle):
                 self._reached(self.tick)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Introduce = Callable[[_trace.Sink], None]  # attaches a new file's sink, after telling it what exists
 
+_SINK_FLAGS = ("dump-", "log", "nvtx")
+
 _changing = threading.RLock()
 _flags: frozenset[str] = frozenset()
 _path: str | None = None
@@ -45,7 +47,11 @@ def apply(settings: _config.Settings, introduce: Introduce = _trace.attach) -> N
     if _suspended or (settings.flags == _flags and settings.trace == _path):
         return
     with _changing:
-        by_flag = {flag: _by_flag.get(flag) or _sink_for(flag) for flag in sorted(settings.flags - {"check-host"})}
+        by_flag = {
+            flag: _by_flag.get(flag) or _sink_for(flag)
+            for flag in sorted(settings.flags)
+            if flag.startswith(_SINK_FLAGS)
+        }
         if settings.trace != _path:
             old, _configured = _configured, None if settings.trace is None else start(settings.trace, introduce)
             _path = settings.trace

@@ -109,7 +109,7 @@ def test_prototypes_match_the_header():
             8 if re.search(wide, text) else next((size for kind, size in narrow.items() if kind in text), 4)
             for text in parameters
         ]
-        assert sizes == ([8] * 4 if argtypes is None else [ctypes.sizeof(kind) for kind in argtypes]), symbol
+        assert sizes == ([8] * len(sizes) if argtypes is None else [ctypes.sizeof(kind) for kind in argtypes]), symbol
 
 
 @pytest.mark.gpu

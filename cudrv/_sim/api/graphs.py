@@ -131,6 +131,12 @@ def cuGraphInstantiateWithFlags(machine: Machine, executable: c_void_p, graph: i
     executable.value = machine.register(ExecutableGraph(context, actions, nodes.copy()))
 
 
+def cuGraphExecKernelNodeSetParams_v2(machine: Machine, executable: Any, handle: Any, node: Any) -> None:
+    nodes, name = machine.get(ExecutableGraph, addressof(executable._obj)).nodes, addressof(handle._obj)
+    require(isinstance(nodes.get(name), _KernelNode))
+    nodes[name] = _KernelNode(machine, node._obj)
+
+
 def cuGraphLaunch(machine: Machine, executable: int, handle: int) -> Outcome:
     require(executable)
     graph, stream = machine.get(ExecutableGraph, executable), machine.stream(handle)

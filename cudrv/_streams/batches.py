@@ -1,0 +1,89 @@
+"""Sending a list of launches as one graph.
+
+A launch costs the driver about 4 us, and a node of a graph about 1. A list that has been seen before gets a graph of
+its own. Any other list of a usual length is written over the nodes of a spare graph. What is left goes one by one.
+
+A graph holds only packed bytes, so it keeps no array alive. Callers hold the state's lock.
+"""
+
+from collections.abc import Hashable
+
+from cudrv._driver.driver import Driver
+from cudrv._driver.graphs import Chain, Executable
+from cudrv._driver.launch import Launch
+from cudrv._errors import CudaError, OutOfMemoryError
+
+Pending = list[tuple[Launch, bytes]]
+
+LENGTHS = (8, 16, 32)  # of a burst's first list, its second, and all the rest, so that the device soon has more to do
+_SHORTEST_GRAPH = 4
+_MOST_GRAPHS = 64
+
+
+class _Graph:
+    def __init__(self, driver: Driver, launches: tuple[tuple[Launch, bytes], ...]) -> None:
+        def build(chain: Chain) -> None:
+            for launch, packed in launches:
+                chain.submit(launch, packed)
+
+        self.launches: tuple[tuple[Launch, bytes], ...] | None = launches  # None while it is being overwritten
+        self.names = _names_in(launches)
+        self.executable = Executable(driver, build)
+
+    def overwrite(self, launches: tuple[tuple[Launch, bytes], ...]) -> None:
+        before, self.launches = self.launches, None
+        self.executable.set_kernels(launches, before)
+        self.launches, self.names = launches, _names_in(launches)
+
+
+def _names_in(launches: tuple[tuple[Launch, bytes], ...]) -> dict[str, None]:
+    return {launch.name: None for launch, _ in launches}
+
+
+class Batches:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._graphs: dict[
+            Hashable, _Graph
+        ] = {}  # oldest first: by the hash of their launches, or by stream and length
+        self._seen: set[int] = set()  # the hashes of recent lists that have no graph
+
+    def send(self, pending: Pending, stream: int) -> None:
+        """Each launch leaves `pending` just as the driver takes it, so an interrupt neither loses nor repeats one."""
+        try:
+            if len(pending) >= _SHORTEST_GRAPH and (graph := self._graph_of(tuple(pending), stream)) is not None:
+                for name in graph.names:
+                    self._driver.note_kernel(name)
+                self._driver.send_graph(graph.executable.handle, pending, stream)
+        except (CudaError, OutOfMemoryError):  # a graph is only a saving, and takes memory of its own
+            self._driver.check_alive()
+            self.clear()
+        while pending:
+            self._driver.send_first(pending, stream)
+
+    def _graph_of(self, launches: tuple[tuple[Launch, bytes], ...], stream: int) -> _Graph | None:
+        graph = self._graphs.get(key := hash(launches))
+        if graph is not None and graph.launches == launches:
+            return graph
+        if graph is None and key in self._seen:
+            return self._add(key, launches)
+        if len(self._seen) >= _MOST_GRAPHS:  # a longer cycle would only push its own graphs out
+            self._seen.clear()
+        self._seen.add(key)
+        if len(launches) not in LENGTHS:
+            return None
+        if (spare := self._graphs.get((stream, len(launches)))) is None:
+            return self._add((stream, len(launches)), launches)
+        spare.overwrite(launches)
+        return spare
+
+    def _add(self, key: Hashable, launches: tuple[tuple[Launch, bytes], ...]) -> _Graph:
+        if len(self._graphs) >= _MOST_GRAPHS:
+            self._graphs.pop(next(iter(self._graphs))).executable.destroy()
+        graph = self._graphs[key] = _Graph(self._driver, launches)
+        return graph
+
+    def clear(self) -> None:
+        """A graph must not outlive its kernels' code."""
+        while self._graphs:
+            self._graphs.popitem()[1].executable.destroy()
