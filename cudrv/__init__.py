@@ -9,7 +9,7 @@ Only what defines a kernel is imported at once. The rest follows on first need, 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from cudrv._errors import CompileError, CudaError, Error, NoDeviceError, OutOfMemoryError
+from cudrv._errors import BoundsError, CompileError, CudaError, Error, NoDeviceError, OutOfMemoryError
 from cudrv._launch.kernel import Kernel
 from cudrv._launch.module import Module, kernel, module
 from cudrv._version import __version__
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from cudrv._marshal.promises import packed, readonly, writeonly
 
 __all__ = [
+    "BoundsError",
     "CompileError",
     "CudaError",
     "DeviceArray",

@@ -30,6 +30,12 @@ class OutOfMemoryError(Error, MemoryError):
     __module__ = "cudrv"
 
 
+class BoundsError(Error):
+    """A kernel reached outside its memory. The device is still usable."""
+
+    __module__ = "cudrv"
+
+
 class CompileError(Error):
     """A kernel could not be built. `log` is the compiler's output, where it ran."""
 

@@ -54,6 +54,13 @@ __global__ void stir(X* x, long long nx, Y* y, long long ny, int write_x, int sa
     if (write_x) update(x, nx, 5, word);
 }
 
+// Its code never reads y, so writeonly spares the upload.
+template <class X, class Y>
+__global__ void overwrite(const X* x, long long nx, Y* y, long long ny, int, int salt, int cycles) {
+    linger(cycles);
+    update(y, ny, 0, digest(x, nx, salt));
+}
+
 __global__ void poke(Word address, long long n, int salt) { update((unsigned char*)address, n, 3, salt); }
 """
 
@@ -67,7 +74,7 @@ def _name(kernel, x, y):
 
 @functools.cache
 def module():
-    names = [_name(kernel, x, y) for kernel in ("blend", "stir") for x in C_TYPES for y in C_TYPES]
+    names = [_name(kernel, x, y) for kernel in ("blend", "stir", "overwrite") for x in C_TYPES for y in C_TYPES]
     built = cudrv.module(SOURCE, [*names, "poke"])
     built["poke"].compile()  # in the global state, so that every other state shares the build
     return built
@@ -95,7 +102,7 @@ def poke(array, ptr, salt, stream, named):
     module()["poke"].configure(1, _threads(), stream=stream, uses=[array] * named)(ptr, array.nbytes, salt)
 
 
-_CALLS = {"update": ("blend", 3), "both": ("stir", 1), "writeonly": ("blend", 0), "readonly": ("stir", 0)}
+_CALLS = {"update": ("blend", 3), "both": ("stir", 1), "writeonly": ("overwrite", 0), "readonly": ("stir", 0)}
 EFFECTS = tuple(_CALLS)
 
 

@@ -5,6 +5,7 @@ import gc
 import itertools
 from unittest import mock
 
+from cudrv._marshal import arguments
 from cudrv._residency import copies, lru
 from cudrv._transfer import ring, routes
 
@@ -21,7 +22,7 @@ def tuned(route, eager_collector=False):
     """The runtime collects garbage by the clock. So that programs replay, it does so always, or only when it must."""
     share = (lru, "_COLLECTION_SHARE", 1e12 if eager_collector else 1e-12)
     with contextlib.ExitStack() as stack:
-        for module, name, value in [*ROUTES[route], share]:
+        for module, name, value in [*ROUTES[route], share, (arguments, "_MOST_BYTES_KEPT", 32)]:
             stack.enter_context(mock.patch.object(module, name, value))
         yield
 

@@ -3,23 +3,31 @@
 It leases every argument or none. It holds the state's lock throughout, except while it waits for its results.
 """
 
+import operator
 import time
 from typing import Any
 
+import numpy as np
+
 from cudrv import _trace
 from cudrv._call import borrowed, capture
+from cudrv._call.gaps import Gap, pattern
 from cudrv._call.placement import Placement, ScratchCopy
 from cudrv._call.promises import PromiseCheck
 from cudrv._call.work import Work
-from cudrv._errors import OutOfMemoryError
+from cudrv._errors import BoundsError, OutOfMemoryError
+from cudrv._host import address_of
 from cudrv._residency.buffer import DIRTY, ON_HOST, Buffer
 from cudrv._residency.edits import Reach
 from cudrv._residency.lru import Lease
 from cudrv._residency.residency import Residency
 from cudrv._residency.span import READ, WRITE, Interval, Span, whole_span
+from cudrv._signals import reraise_if_signalled
 from cudrv._streams.order import Used
 from cudrv._streams.timeline import Timeline
 from cudrv._transfer.staging import Piece
+
+_OFFSET = operator.attrgetter("offset")
 
 
 def execute(memory: Residency, work: Work) -> None:
@@ -73,7 +81,7 @@ class _Call:
 
     def _run(self) -> None:
         memory, work, timeline = self._memory, self._work, self._timeline
-        self._placement = Placement(self._spans, memory.buffers)
+        self._placement = Placement(self._spans, memory.buffers, with_gaps=bool(work.launches))
         if _trace.on:
             self._trace_lookups()
         self._lease = lease = Lease(memory.lru, self._placement.resident)
@@ -173,11 +181,16 @@ class _Call:
                 copies.restore(buffer, timeline)
             elif copies.checking:
                 copies.verify(buffer)
-        if placement.uploads and scratch is not None:
-            copies.copy(scratch, self._pieces(placement.uploads), timeline, upload=True)
+        if scratch is not None and (placement.uploads or placement.gaps):
+            pieces, began = self._pieces(placement.uploads), time.perf_counter()
+            fillings = [gap.filling() for gap in placement.gaps]
+            copies.transfer.upload(scratch, sorted(pieces + fillings, key=_OFFSET), timeline)
+            if pieces:
+                copies.count(scratch, pieces, timeline, True, began)
         if memory.edits.open:
             memory.edits.move_reached(self._reached(READ | WRITE), upload=True)
-        promises = PromiseCheck(copies, placement, scratch, timeline) if copies.checking else None
+        promised = self._work.promises
+        promises = PromiseCheck(promised, copies, placement, scratch, timeline) if promised else None
         self._write_through: dict[Buffer, bool] = {}  # with whether each was clean before
         try:
             contested = self._submit()
@@ -220,8 +233,19 @@ class _Call:
             order.serialise(timeline)
         timeline.send()  # so that this is not gathered
         contested = order.begin(timeline, uses)
+        if placement.needs_upload and self._work.launches and not memory.copies.checking:
+            self._blank_what_was_not_uploaded()
         self._work.submit(placement.pointers(self._spans, scratch), timeline)
         return contested
+
+    def _blank_what_was_not_uploaded(self) -> None:
+        """An element that the kernel skips must not show what the block held before. Set bits are NaN as a float."""
+        for buffer in self._placement.resident:
+            if buffer.current is ON_HOST:
+                self._timeline.memset(buffer.ptr, 0xFF, 1, buffer.nbytes)
+        if (scratch := self._lease.scratch) is not None:
+            for offset, nbytes, _, _ in self._placement.unfilled:
+                self._timeline.memset(scratch.ptr + offset, 0xFF, 1, nbytes)
 
     def _after_submitting(self, contested: bool) -> None:
         memory, order, placement, timeline = self._memory, self._memory.order, self._placement, self._timeline
@@ -237,7 +261,9 @@ class _Call:
     def _bring_back(self, scratch: Buffer) -> None:
         memory, copies, timeline = self._memory, self._memory.copies, self._timeline
         pieces, began = self._pieces(self._placement.downloads), time.perf_counter()
+        gaps = [gap for gap in self._placement.gaps if gap.watched]
         if self._placement.must_evict:  # the lock is kept, or another thread could upload such a range without them
+            self._check_gaps(scratch, gaps, timeline)
             try:
                 for buffer in self._placement.must_evict:
                     copies.tell_of_write(buffer)
@@ -247,22 +273,42 @@ class _Call:
                     copies.record_checksums(buffer)
             return
         self._lease.buffers = ()
-        if (slot := copies.transfer.begin_download(scratch, pieces, timeline)) is not None:
+        start = gaps[0].offset if gaps else pieces[0].offset
+        extent = [Piece(start, gaps[-1].offset + gaps[-1].nbytes - start, 0)] if gaps else pieces
+        if (slot := copies.transfer.begin_download(scratch, extent, timeline)) is not None:
             self._lease.drop_scratch()
             copies.transfer.slots.wait(slot, memory.lock.wait)
-            copies.transfer.end_download(slot, pieces)
+            for gap in gaps:
+                gap.check(slot.bytes[gap.offset - start :][: gap.nbytes])
+            copies.transfer.end_download(slot, [Piece(start, 0, slot.address), *pieces])  # it counts from the first
             copies.count(scratch, pieces, timeline, False, began)
             return
 
         def finish() -> None:
             """Another thread does this early if it needs the memory."""
             if self._lease.scratch is not None:
-                copies.copy(scratch, pieces, memory.streams.home, upload=False)
+                try:
+                    self._check_gaps(scratch, gaps, memory.streams.home)
+                except BoundsError as error:  # it is for this call's own thread to raise
+                    reraise_if_signalled(error)
+                    overruns.append(str(error))
+                else:
+                    copies.copy(scratch, pieces, memory.streams.home, upload=False)
                 self._lease.drop_scratch()
 
+        overruns: list[str] = []
         try:
             memory.waiting_calls[self] = finish
             memory.lock.wait([(timeline, timeline.tick)])
             finish()
         finally:
             memory.waiting_calls.pop(self, None)
+        if overruns:
+            raise BoundsError(overruns[0])
+
+    def _check_gaps(self, scratch: Buffer, gaps: list[Gap], timeline: Timeline) -> None:
+        """For results that are too far apart to come down with their gaps."""
+        for gap in gaps:
+            found = np.frombuffer(pattern(gap.number), np.uint8, gap.nbytes).copy()  # a trace's replay moves no data
+            self._memory.copies.transfer.download(scratch, [Piece(gap.offset, gap.nbytes, address_of(found))], timeline)
+            gap.check(found.data)

@@ -6,6 +6,7 @@ argument touches but cannot share must be evicted, and then all the arguments in
 
 from typing import NamedTuple
 
+from cudrv._call.gaps import LEAST_BYTES, Gap
 from cudrv._residency.buffer import BLOCK_ALIGNMENT, ON_HOST, Buffer
 from cudrv._residency.buffers import Buffers
 from cudrv._residency.holds import refuse_if_pinned
@@ -23,10 +24,17 @@ def _start(span: Span) -> tuple[int, int]:
     return (0 if span.buffer is None else span.buffer.key), span.low
 
 
-class Placement:
-    """An `exact_fit` takes the least memory: it shares no block that is larger than the arguments in it."""
+def _written(group: list[Span]) -> list[Span]:
+    return [span for span in group if span.access & WRITE]
 
-    def __init__(self, spans: list[Span], buffers: Buffers, exact_fit: bool = False) -> None:
+
+class Placement:
+    """An `exact_fit` takes the least memory: it shares no block that is larger than the arguments in it.
+
+    `with_gaps` puts a gap after each copied argument, and before each that is written.
+    """
+
+    def __init__(self, spans: list[Span], buffers: Buffers, exact_fit: bool = False, with_gaps: bool = False) -> None:
         self.places: dict[Span, tuple[Buffer | None, int]] = {}  # a buffer, or None for scratch; and an offset
         self.resident: dict[Buffer, int] = {}  # with the access; without READ, the old contents are not needed
         self.must_evict: dict[Buffer, None] = {}
@@ -34,6 +42,10 @@ class Placement:
         self.scratch_bytes = 0
         self.uploads: list[ScratchCopy] = []
         self.downloads: list[ScratchCopy] = []
+        self.unfilled: list[ScratchCopy] = []  # they are not uploaded
+        self.gaps: list[Gap] = []
+        self._gap_bytes = LEAST_BYTES * with_gaps
+        self._last_written: object = None  # the name of the argument that the scratch block ends with, if it is written
         copied = []
         for span in spans:
             if span.buffer is not None:
@@ -85,32 +97,47 @@ class Placement:
         return [span for span, (buffer, _) in self.places.items() if buffer in self.must_evict]
 
     def _lay_out(self, spans: list[Span]) -> None:
-        """Dense spans that overlap form one group, and so share device memory as they share the host's."""
+        """Dense spans that overlap form one group, and so share device memory as they share the host's.
+
+        The groups that are written come last, so that they come down together.
+        """
         self.needs_upload = True
+        groups: list[tuple[list[Span], int]] = []  # each with its bytes
         group: list[Span] = []
         end = 0
         for span in sorted(dict.fromkeys(spans), key=_start):
             if not span.dense:
-                self._add([span], span.nbytes)
+                groups.append(([span], span.nbytes))
             elif group and span.low < end and span.buffer is group[0].buffer:
                 group.append(span)
                 end = max(end, span.high)
             else:
                 if group:
-                    self._add(group, end - group[0].low)
+                    groups.append((group, end - group[0].low))
                 group, end = [span], span.high
         if group:
-            self._add(group, end - group[0].low)
+            groups.append((group, end - group[0].low))
+        for group, nbytes in sorted(groups, key=lambda each: _written(each[0]) != []):
+            self._add(group, nbytes)
+        if self._gap_bytes:
+            self._add_gap(self._next_offset(), None)
+
+    def _next_offset(self) -> int:
+        return -(-(self.scratch_bytes + self._gap_bytes) // BLOCK_ALIGNMENT) * BLOCK_ALIGNMENT
+
+    def _add_gap(self, end: int, precedes: object) -> None:
+        start, self.scratch_bytes = self.scratch_bytes, end
+        self.gaps.append(Gap(start, end - start, len(self.gaps), self._last_written, precedes))
 
     def _add(self, group: list[Span], nbytes: int) -> None:
-        first = group[0]
-        offset = -(-self.scratch_bytes // BLOCK_ALIGNMENT) * BLOCK_ALIGNMENT
+        first, written = group[0], _written(group)
+        offset = self._next_offset() if self.scratch_bytes or written else 0
         if len(group) > 1:
             strictest = max(group, key=lambda span: span.alignment)
             offset += (first.low - strictest.low) % strictest.alignment
             misfit = next((span for span in group if (offset + span.low - first.low) % span.alignment), None)
             if misfit is not None:
-                if any(span.access & WRITE for span in group):
+                if written:
                     raise ValueError(
                         f"{misfit.name} overlaps another argument, one of them is written, and no one device copy "
                         "could align them both. Pass a copy of the one that is only read."
@@ -118,9 +145,14 @@ class Placement:
                 for span in group:
                     self._add([span], span.nbytes)
                 return
+        if self._gap_bytes and offset:
+            self._add_gap(offset, written[0].name if written else None)
+            self._last_written = max(written, key=lambda span: span.high).name if written else None
         self.scratch_bytes = offset + nbytes
         if first.access & READ or len(group) > 1:
             self.uploads.append(ScratchCopy(offset, nbytes, first.low, first))
+        else:
+            self.unfilled.append(ScratchCopy(offset, nbytes, first.low, first))
         reached = 0  # so that no byte comes down twice
         for span in group:
             start = offset + span.low - first.low

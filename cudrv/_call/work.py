@@ -1,6 +1,6 @@
 """The description of one piece of work: a launch, a fill, a copy or the replay of a graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from cudrv._driver.launch import Launch
@@ -38,3 +38,4 @@ class Work(NamedTuple):
     borrowed: Sequence[tuple[Borrowed, int]] = ()  # each with its access
     check_addresses: Callable[[list[int]], None] | None = None  # may refuse the pointers, before any data has moved
     code: object = None  # keeps its kernel loaded
+    promises: Mapping[Span, int] | None = None  # those to verify; see `PromiseCheck`

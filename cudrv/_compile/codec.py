@@ -5,7 +5,7 @@ Embedded modules of format 1 hold this form, so it may gain keys but never chang
 
 from typing import Any
 
-from cudrv._compile.model import Binary, CType, Entry, Field, Indexing, Parameter, Variable
+from cudrv._compile.model import Binary, CType, Entry, Field, Indexing, Parameter, PointerUse, Usage, Variable
 
 
 def describe(binary: Binary) -> dict[str, Any]:
@@ -17,6 +17,7 @@ def describe(binary: Binary) -> dict[str, Any]:
         },
         "types": {name: [p.element for p in entry.signature] for name, entry in binary.kernels.items()},
         "grid_of_clusters": [name for name, entry in binary.kernels.items() if entry.grid_of_clusters],
+        "usage": {name: entry.usage for name, entry in binary.kernels.items()},
         "variables": {name: (v.symbol, v.element[:5], v.shape, v.constant) for name, v in binary.variables.items()},
         "fixed": [name for name, variable in binary.variables.items() if variable.fixed],
         "stateful": binary.stateful,
@@ -37,6 +38,10 @@ def _ctype(values: list[Any]) -> CType:
     )
 
 
+def _usage(pointers: list[list[Any]], dynamic_shared: bool, axes: str) -> Usage:
+    return Usage(tuple(PointerUse(*use) for use in pointers), dynamic_shared, axes)
+
+
 def restore(image: bytes, description: dict[str, Any]) -> Binary:
     types = description.get("types")  # in full, where "kernels" has only their first five values
     kernels = {
@@ -44,6 +49,7 @@ def restore(image: bytes, description: dict[str, Any]) -> Binary:
             symbol,
             tuple(Parameter(i, n, _ctype(types[name][i] if types else t), p, c) for i, n, t, p, c in signature),
             name in description.get("grid_of_clusters", ()),
+            _usage(*description.get("usage", {}).get(name, Usage())),
         )
         for name, (symbol, signature) in description["kernels"].items()
     }

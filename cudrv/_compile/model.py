@@ -158,12 +158,36 @@ class Parameter(NamedTuple):
         return f"{self.ctype} {self.name}" if self.name else self.ctype
 
 
+class PointerUse(NamedTuple):
+    """What a kernel's code does through one pointer: a parameter, or the field at `offset` in one."""
+
+    position: int
+    offset: int
+    reads: bool = False
+    writes: bool = False
+    escapes: bool = False  # it goes where it was not followed, so more may happen through it
+    widest: int = 1  # the bytes of its widest access, which faults unless its address is a multiple of them
+
+
+class Usage(NamedTuple):
+    """What a kernel's code was seen to do. The defaults claim nothing, as for code that was embedded without this."""
+
+    pointers: tuple[PointerUse, ...] = ()
+    dynamic_shared: bool = False  # it uses an `extern __shared__` array
+    axes: str = ""  # those of "xyz" along which it reads threadIdx or blockIdx
+
+    def of(self, position: int, offset: int = 0) -> PointerUse:
+        found = (use for use in self.pointers if (use.position, use.offset) == (position, offset))
+        return next(found, PointerUse(position, offset, escapes=True))
+
+
 class Entry(NamedTuple):
     """A kernel in an image."""
 
     symbol: str  # for cuModuleGetFunction
     signature: tuple[Parameter, ...]
     grid_of_clusters: bool = False  # `__block_size__` makes its grid count clusters, not blocks
+    usage: Usage = Usage()
 
 
 class Variable(NamedTuple):

@@ -3,7 +3,7 @@
 import re
 
 from cudrv._compile import arch as arches
-from cudrv._compile import compilers, declarations, diagnostics, nvrtc, probe, process, ptx, symbols, toolkit
+from cudrv._compile import compilers, declarations, diagnostics, nvrtc, probe, process, ptx, symbols, toolkit, usage
 from cudrv._compile.arch import Arch
 from cudrv._compile.compilers import Compiler
 from cudrv._compile.model import Binary, CType, Entry, Request, Variable
@@ -37,7 +37,9 @@ def build(request: Request, device: Arch, driver_version: int | None) -> tuple[B
         if symbol not in entries:
             raise probe.not_a_kernel(name)
         signature = probe.signature(request, name, rows[index], found[index])
-        kernels[name] = Entry(symbol, signature, "blocksareclusters" in entries[symbol].directives)
+        code = entries[symbol]
+        clustered = "blocksareclusters" in code.directives
+        kernels[name] = Entry(symbol, signature, clustered, usage.analyse(module, code, signature))
     variables, stateful = _variables(compiler, request, arch, users := _users(request, module))
     has_statics = len(users) > len({variable.symbol for variable in variables.values()})
     prints = any(name in module.functions for name in ("vprintf", "__assertfail", "__assert_fail"))

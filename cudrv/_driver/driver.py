@@ -65,7 +65,7 @@ class Driver:
             self.fault = (
                 f"The GPU reported {self.api.explain(status)}. The last kernels launched, newest last: "
                 f"{kernels}. CUDA cannot recover from this: the process must restart. "
-                "compute-sanitizer finds the faulty line.",
+                "To find the faulty line, run again with CUDRV_FLAGS=check.",
                 status,
             )
         return CudaError(*self.fault, sticky=True)

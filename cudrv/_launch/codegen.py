@@ -11,15 +11,16 @@ import struct
 import textwrap
 from collections.abc import Sequence
 from types import CodeType
+from typing import NamedTuple
 
 from cudrv import _current, _trace
-from cudrv._call import capture
+from cudrv._call import capture, gaps
 from cudrv._errors import OutOfMemoryError
 from cudrv._host import copy_bytes
 from cudrv._marshal.case import Case, Plain
 from cudrv._residency.buffer import BLOCK_ALIGNMENT
 from cudrv._residency.residency import Residency, open_states, others_hold_ranges
-from cudrv._residency.span import READ, WRITE
+from cudrv._residency.span import WRITE
 from cudrv._signals import reraise_if_signalled
 
 _PAIRS_WRITTEN_OUT = 4  # with more plain arrays than this, they are sorted to find any overlap
@@ -78,6 +79,7 @@ def names_for(memory: Residency) -> dict[str, object]:
         "OutOfMemoryError": OutOfMemoryError,
         "reraise_if_signalled": reraise_if_signalled,
         "copy_bytes": copy_bytes,
+        "report_gap": gaps.report,
         "disjoint": _disjoint,
         "open_states": open_states,
         "others_hold_ranges": others_hold_ranges,
@@ -125,16 +127,16 @@ def _plain_conditions(plain: Sequence[Plain]) -> list[str]:
 
     They lie in a pinned slot as they do in the block, so they cross in one copy each way.
     """
-    conditions = [f"not (indexed and lookup({at}, {at} + {nbytes}))" for at, nbytes, _, _ in plain]
+    conditions = [f"not (indexed and lookup({at}, {at} + {nbytes}))" for at, nbytes, *_ in plain]
     if len(plain) > _PAIRS_WRITTEN_OUT:
-        conditions.append(f"disjoint({', '.join(f'({at}, {nbytes})' for at, nbytes, _, _ in plain)})")
+        conditions.append(f"disjoint({', '.join(f'({at}, {nbytes})' for at, nbytes, *_ in plain)})")
     else:
         pairs = itertools.combinations(plain, 2)
         conditions += [f"not -{a.nbytes} < {a.address} - {b.address} < {b.nbytes}" for a, b in pairs]
-    end = "0"
-    for _, nbytes, offset, _ in plain:
+    end = str(gaps.LEAST_BYTES if plain[0].access & WRITE else 0)
+    for _, nbytes, offset, *_ in plain:
         conditions.append(f"({offset} := {end}) >= 0")
-        end = f"{offset} + {nbytes} + -{nbytes} % {BLOCK_ALIGNMENT}"
+        end = f"{offset} + {nbytes} + -{nbytes} % {BLOCK_ALIGNMENT} + {gaps.LEAST_BYTES}"
     return [
         *conditions,
         f"transfer.is_small(size := {end}) and not (len(open_states) > 1 and others_hold_ranges(memory))",
@@ -142,33 +144,57 @@ def _plain_conditions(plain: Sequence[Plain]) -> list[str]:
     ]
 
 
-def _copy(direction: str, moved: Sequence[Plain]) -> list[str]:
-    if not moved:
-        return []
-    first, last = moved[0].offset, moved[-1]
-    to, source = ("scratch", "staged") if direction == "upload" else ("staged", "scratch")
-    return [
-        f"driver.{direction}({to} + {first}, {source} + {first}, {last.offset} + {last.nbytes} - {first}, home.handle)",
-        f"copies.{direction}s += {len(moved)}",
-        f"copies.bytes_{direction}ed += {' + '.join(each.nbytes for each in moved)}",
-    ]
+class _Gap(NamedTuple):
+    """Expressions for its bounds in the slot, and for the names of the written arrays on each side."""
+
+    start: str
+    end: str
+    follows: str
+    precedes: str
 
 
-def _plain_statements(plain: Sequence[Plain]) -> tuple[list[str], list[str]]:
-    """Those before the launch, and those after it."""
-    up, down = ([each for each in plain if each.access & access] for access in (READ, WRITE))
+def _gaps(plain: Sequence[Plain]) -> list[_Gap]:
+    """As `Placement` lays them out."""
+    starts = ["0", *(f"{each.offset} + {each.nbytes}" for each in plain)]
+    ends = [*(each.offset for each in plain), "size"]
+    names = ["None", *(each.name if each.access & WRITE else "None" for each in plain), "None"]
+    found = list(map(_Gap, starts, ends, names, names[1:]))
+    return found if plain[0].access & WRITE else found[1:]
+
+
+def _count(direction: str, moved: Sequence[Plain]) -> list[str]:
+    sizes = " + ".join(each.nbytes for each in moved)
+    return [f"copies.{direction}s += {len(moved)}", f"copies.bytes_{direction}ed += {sizes}"]
+
+
+def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], list[str]]:
+    """Those before the launch, and those after it. Arrays this small are uploaded even if they are writeonly."""
     before = [
-        "staged, slot.task = slot.address, (home, tick)",
+        "staged, contents, slot.task = slot.address, slot.bytes, (home, tick)",
         "lru.stamp_borrowed(tick)",
         "lru.table.count_borrowed()",
+        *(f"copy_bytes(staged + {each.offset}, {each.address}, {each.nbytes})" for each in plain),
     ]
-    before += [f"copy_bytes(staged + {offset}, {at}, {nbytes})" for at, nbytes, offset, _ in up]
-    after = []
-    if down:  # the download has a tick of its own, since the launch's may have been marked already
-        after += ["home.tick = tick = tick + 1", "slot.task = home, tick", "lru.stamp_borrowed(tick)"]
-        after += [*_copy("download", down), "home.spin(tick) or transfer.slots.wait(slot, lock.wait)"]
-        after += [f"copy_bytes({at}, staged + {offset}, {nbytes})" for at, nbytes, offset, _ in down]
-    return [*before, *_copy("upload", up)], after
+    checks, first = [], ""
+    for number, (start, end, follows, precedes) in enumerate(_gaps(plain)):
+        pattern, gap = case.constant(gaps.pattern(number)), f"contents[{start} : {end}]"
+        before.append(f"{gap} = {pattern}[: {end} - ({start})]")
+        if (follows, precedes) != ("None", "None"):
+            checks.append(f"{pattern}.startswith({gap}) or report_gap({gap}, {number}, {follows}, {precedes})")
+            first = first or start
+    before += ["driver.upload(scratch, staged, size, home.handle)", *_count("upload", plain)]
+    if not (down := [each for each in plain if each.access & WRITE]):
+        return before, []
+    return before, [
+        "home.tick = tick = tick + 1",  # the download has its own, since the launch's may have been marked already
+        "slot.task = home, tick",
+        "lru.stamp_borrowed(tick)",
+        f"driver.download(staged + (first := {first}), scratch + first, size - first, home.handle)",
+        "home.spin(tick) or transfer.slots.wait(slot, lock.wait)",
+        *checks,
+        *(f"copy_bytes({each.address}, staged + {each.offset}, {each.nbytes})" for each in down),
+        *_count("download", down),
+    ]
 
 
 def case_text(case: Case, packer: str, variables: bool | None) -> str:
@@ -190,8 +216,9 @@ def case_text(case: Case, packer: str, variables: bool | None) -> str:
     before.append(f"{''.join(stamps)}timeline.tick = tick = timeline.tick + 1")
     after: list[str] = []
     if case.plain:
-        conditions += _plain_conditions(case.plain)
-        more, after = _plain_statements(case.plain)
+        plain = sorted(case.plain, key=lambda each: each.access & WRITE)  # so that the results come down together
+        conditions += _plain_conditions(plain)
+        more, after = _plain_statements(case, plain)
         before += more
     elif not case.streams:
         places = "".join(f"{buffer}.key, {place}.offset, {nbytes}, " for buffer, place, nbytes, _ in case.resident)

@@ -111,7 +111,9 @@ class Kernel:
         if not isinstance(grid_and_block, tuple) or len(grid_and_block) != 2:
             raise TypeError("Launch with k[grid, block](...). For shared memory or a stream, use k.configure.")
         grid, block = grid_and_block
-        return self._launcher(grid_and_block, Shape(dims(grid, "grid"), dims(block, "block")))
+        shape = Shape(dims(grid, "grid"), dims(block, "block"))
+        self._plan().check_needs_no_shared()
+        return self._launcher(grid_and_block, shape)
 
     def __call__(self, *args: object) -> None:
         raise TypeError(f"A launch needs a shape: {self._name}[grid, block](...) or {self._name}.over(n)(...).")
@@ -121,7 +123,7 @@ class Kernel:
         grid: Extent,
         block: Extent,
         *,
-        shared: int = 0,
+        shared: int | None = None,
         stream: object = None,
         uses: Iterable[object] = _NOTHING,
         cooperative: bool = False,
@@ -130,6 +132,9 @@ class Kernel:
         """`k[grid, block]` with options. `shared` is the dynamic shared memory of a block, in bytes."""
         key = ("configure", grid, block, shared, cooperative, cluster)
         if (launcher := self._recall(key)) is None:
+            if shared is None:
+                self._plan().check_needs_no_shared()
+                shared = 0
             clustered = None if cluster is None else dims(cluster, "cluster")
             shape = Shape(dims(grid, "grid"), dims(block, "block"), byte_count(shared), bool(cooperative), clustered)
             launcher = self._launcher(key, shape)
@@ -140,7 +145,7 @@ class Kernel:
         n: Extent,
         *,
         block: Extent | None = None,
-        shared: SharedBytes = 0,
+        shared: SharedBytes | None = None,
         grid_stride: bool = False,
         stream: object = None,
         uses: Iterable[object] = _NOTHING,
@@ -152,6 +157,9 @@ class Kernel:
         """
         key = None if callable(shared) else ("over", n, block, shared, grid_stride)
         if (launcher := self._recall(key)) is None:
+            if shared is None:
+                self._plan().check_needs_no_shared()
+                shared = 0
             launcher = self._launcher(key, self._cover(dims(n, "n"), block, shared, grid_stride))
         return launcher if stream is None and uses is _NOTHING else _with_options(launcher, stream, uses)
 

@@ -48,7 +48,10 @@ class LaunchPlan:
         self.function = function = runtime.kernels.function(variables.loaded, name)
         self.variables = (variables,) if variables.exist else ()
         self.occupancy = Occupancy(name, function, runtime.device, runtime.driver)
-        self.parameters = [KernelParameter(declared, name, runtime) for declared in function.signature]
+        self.usage = usage = variables.loaded.binary.kernels[name].usage
+        self.parameters = [
+            KernelParameter(declared, name, runtime, use=usage.of(declared.position)) for declared in function.signature
+        ]
         self.overaligned = any(parameter.overaligned for parameter in self.parameters)
         offsets, nbytes = offsets_of(self.parameters)
         ends = [0, *(offset + parameter.size for offset, parameter in zip(offsets, self.parameters, strict=True))]
@@ -70,6 +73,15 @@ class LaunchPlan:
             launch = Launch(self.name, self.function.handle, self._buffer, shape, self.occupancy.has_clusters)
             remember(self._launches, shape, launch)
         return Target(self, launch, NO_RESERVATION if 0 in shape.grid else self._home)
+
+    def check_needs_no_shared(self) -> None:
+        """For a launch that gives no size."""
+        if self.usage.dynamic_shared:
+            raise ValueError(
+                f"{self.name} uses an `extern __shared__` array, but this launch gives it no size. Pass its bytes for "
+                "one block, as in k.configure(grid, block, shared=1024) or k.over(n, shared=1024). If this launch "
+                "does not touch it, pass shared=0."
+            )
 
     def bind(self, args: tuple[object, ...]) -> Arguments:
         if len(args) != len(self.parameters):
@@ -163,9 +175,11 @@ class Target:
             queue.submit(launch, arguments.pack(pointers))
 
         check = arguments.check_overaligned if plan.overaligned else None
+        promises = arguments.promises(all_of_them=plan.memory.copies.checking)
         execute(
             plan.memory,
-            Work(plan.name, spans, submit, timeline, 1, plan.variables, arguments.borrowed, check, plan.code),
+            Work(plan.name, spans, submit, timeline, 1, plan.variables, arguments.borrowed, check, plan.code, promises),
         )
-        if LEARNING and self.reservation.timeline and not (check or plan.memory.obstacles or capture.recordings):
+        repeatable = not (check or promises or plan.memory.obstacles or capture.recordings)
+        if LEARNING and self.reservation.timeline and repeatable:
             under(plan.memory.lock.raw, plan.learn, args, arguments)

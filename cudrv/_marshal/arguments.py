@@ -1,5 +1,6 @@
 """One call's arguments, bound to a kernel's parameters. All errors about them arise here, without the lock."""
 
+import copy
 import functools
 import struct
 from collections.abc import Callable, Sequence
@@ -9,10 +10,12 @@ from cudrv._foreign.device import Borrowed
 from cudrv._marshal import kinds
 from cudrv._marshal.overlap import reconcile
 from cudrv._marshal.parameters import KernelParameter
-from cudrv._residency.span import Span
-from cudrv._signals import reraise_if_signalled
+from cudrv._residency.span import READ, WRITE, Span
+from cudrv._signals import reraise_if_signalled, tolerating
 
 _REFUSALS = (TypeError, ValueError, OverflowError)
+# A writeonly array of up to this size is uploaded all the same, so that elements which the kernel skips are kept.
+_MOST_BYTES_KEPT = 1 << 20
 
 
 def offsets_of(parameters: Sequence[KernelParameter]) -> tuple[list[int], int]:
@@ -59,10 +62,36 @@ class Arguments:
                     self._indexes.append(len(self._values))
                     self.spans.append(value)
                     dense = dense and value.dense
+                    if value.access == WRITE and value.nbytes <= _MOST_BYTES_KEPT:
+                        value.access |= READ
                 self._values.append(value)
         if not dense:
-            reconcile(self.spans)
+            self._reconcile()
         self.packer = _packer(tuple(layouts), gaps)
+
+    def _reconcile(self) -> None:
+        """A packed array that overlaps another cannot take results either."""
+        doubted = [span for span in self.spans if isinstance(span.name, KernelParameter) and span.name.doubted]
+        if doubted:
+            with tolerating(ValueError):
+                reconcile([copy.copy(span) for span in self.spans])
+                doubted = []
+        for span in doubted:
+            assert isinstance(span.name, KernelParameter)
+            span.access, span.name = READ, span.name.unwritable
+        reconcile(self.spans)
+
+    def promises(self, all_of_them: bool) -> dict[Span, int]:
+        """The promises that the call must verify: READ that a span stays the same, or WRITE that none of it does."""
+        found = {}
+        for span in self.spans:
+            parameter = span.name
+            if not isinstance(parameter, KernelParameter) or not (all_of_them or parameter.verified):
+                continue
+            alone = span.access == READ or self.spans.count(span) == 1  # two arguments may share a span
+            if alone and (parameter.promise == READ or (parameter.promise == WRITE and not parameter.use.reads)):
+                found[span] = parameter.promise
+        return found
 
     def pack(self, pointers: list[int]) -> bytes:
         """The first pointers are those of `spans`."""

@@ -23,6 +23,7 @@ class Plain(NamedTuple):
     nbytes: str
     offset: str
     access: int
+    name: str  # of the constant that names it in a message
 
 
 class Case:
@@ -60,8 +61,8 @@ class Case:
         self.guards.append(f"({ready} or make_ready({buffer}, timeline, {writes}))")
         return f"({buffer}.ptr + {place}.offset if {place}.offset else {buffer}.ptr)"
 
-    def plain_pointer(self, address: str, nbytes: str, access: int) -> str:
+    def plain_pointer(self, address: str, nbytes: str, access: int, name: object) -> str:
         """For contiguous host bytes that go up and come back with the call. Returns the device address."""
-        self.plain.append(plain := Plain(self.local(), self.local(), self.local(), access))
+        self.plain.append(plain := Plain(self.local(), self.local(), self.local(), access, self.constant(name)))
         self.guards.append(f"({plain.nbytes} := {nbytes}) and ({plain.address} := {address})")
         return f"scratch + {plain.offset}"

@@ -4,12 +4,13 @@ Errors are phrases, to which `Arguments` adds the parameter's name. Their advice
 kernel writes, it must say that the results go to the new array.
 """
 
+import functools
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
-from cudrv._compile.model import CType, Parameter
+from cudrv._compile.model import CType, Parameter, PointerUse
 from cudrv._residency.buffer import BLOCK_ALIGNMENT
 from cudrv._residency.span import READ, WRITE
 from cudrv._runtime import Runtime
@@ -39,15 +40,33 @@ def suits(element: CType, dtype: np.dtype[Any]) -> bool:
     return False
 
 
+def _access(promise: int, use: PointerUse) -> int:
+    """The code decides, as far as the pointer could be followed. Beyond that the declaration or the promise does."""
+    if not (use.writes or (use.escapes and promise != READ)):
+        return READ
+    return WRITE if promise == WRITE and not use.reads else READ | WRITE
+
+
 class KernelParameter:
-    """A promise makes a variant of it, with another `access`."""
+    """A promise makes a variant of it, with another `access`. Without a `use`, nothing is known of the code."""
 
     def __init__(
-        self, declared: Parameter, kernel: str, runtime: Runtime, access: int = 0, packed: bool = False
+        self,
+        declared: Parameter,
+        kernel: str,
+        runtime: Runtime,
+        promise: int = 0,
+        packed: bool = False,
+        use: PointerUse | None = None,
     ) -> None:
         self.declared, self.kernel, self.runtime = declared, kernel, runtime
         self.position, self.element, self.pointer = declared.position, declared.element, declared.pointer
-        self.access = access or (READ if declared.const else READ | WRITE)
+        self.use = use = use or PointerUse(declared.position, 0, escapes=True)
+        self.promise = promise or READ * declared.const
+        self.access = _access(self.promise, use)
+        # A store in the code may be on a path that this call does not take, so the promise may yet be true.
+        self.doubted = self.promise == READ and use.writes
+        self.verified = False  # see `unwritable`
         self.packed = packed
         self.writes = self.access >= WRITE
         self.size, self.alignment = (8, 8) if self.pointer else (self.element.size, self.element.alignment)
@@ -61,11 +80,19 @@ class KernelParameter:
         return f"Parameter {self.position} ({self.declared}) of {self.kernel}"
 
     def promised(self, access: int | None, packed: bool) -> "KernelParameter":
-        if access == WRITE and not self.writes:
+        if access == WRITE and self.declared.const:
             raise TypeError("it is const, so it cannot be writeonly")
-        if (key := (access or self.access, packed)) not in self._variants:
-            self._variants[key] = KernelParameter(self.declared, self.kernel, self.runtime, *key)
+        if (key := (access or self.promise, packed)) not in self._variants:
+            self._variants[key] = KernelParameter(self.declared, self.kernel, self.runtime, *key, self.use)
         return self._variants[key]
+
+    @functools.cached_property
+    def unwritable(self) -> "KernelParameter":
+        """A doubted parameter, for an array that cannot take results. The call then verifies that there are none."""
+        use = self.use._replace(writes=False)
+        variant = KernelParameter(self.declared, self.kernel, self.runtime, READ, self.packed, use)
+        variant.verified = True
+        return variant
 
     def advise(self, copy: str) -> str:
         """To pass another array in the place of `a`."""
@@ -76,7 +103,8 @@ class KernelParameter:
         if dtype not in self._alignments:
             if not suits(self.element, dtype.newbyteorder("=")):
                 raise TypeError(self._why_not(dtype))
-            self._alignments[dtype] = dtype.alignment if self.element.kind == "void" else self.element.alignment
+            declared = dtype.alignment if self.element.kind == "void" else self.element.alignment
+            self._alignments[dtype] = max(declared, self.use.widest)
         return self._alignments[dtype]
 
     def _why_not(self, dtype: np.dtype[Any]) -> str:
@@ -106,6 +134,8 @@ class KernelParameter:
     def check_aligned(self, address: int, dtype: np.dtype[Any]) -> None:
         if address % (alignment := self.alignment_for(dtype)):
             problem = f"it needs an address that is a multiple of {alignment}, and this view's is not"
+            if alignment == self.use.widest > dtype.itemsize:
+                problem = f"the kernel reaches through it {alignment} bytes at a time, so {problem}"
             raise ValueError(f"{problem}. {self.advise('a.copy()')}")
 
     def check_overaligned(self, ptr: int) -> None:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 
 from cudrv._driver.driver import Driver
+from cudrv._host import bytes_at
 from cudrv._streams.timeline import Task
 from cudrv._transfer.ring import Pinned
 
@@ -17,6 +18,7 @@ SLOT_BYTES = 1 << 20
 class Slot:
     def __init__(self, address: int) -> None:
         self.address = address
+        self.bytes = bytes_at(address, SLOT_BYTES).data
         self.task: Task | None = None
         self.owner: int | None = None  # a thread
 

@@ -75,20 +75,21 @@ def test_a_plain_array_goes_up_in_every_call_and_stays_writeable():
 
 
 @pytest.mark.parametrize(
-    ("promise", "up", "down"), [(lambda y: y, 192, 128), (cudrv.writeonly, 64, 128), (cudrv.readonly, 192, 0)]
+    ("promise", "up", "down"), [(lambda y: y, 1, 1), (cudrv.writeonly, 0, 1), (cudrv.readonly, 1, 0)]
 )
-def test_const_and_promises_decide_what_moves(promise, up, down):
+def test_promises_decide_what_moves_where_the_code_does_not(promise, up, down):
+    y = ramp(1 << 19)
     with counting() as change:
-        copy(ramp(16), promise(ramp(32)), 0)
-    assert (change.bytes_uploaded, change.bytes_downloaded) == (up, down)
+        kernels["pass_on"][SHAPE](promise(y), 0)
+    assert (change.bytes_uploaded, change.bytes_downloaded) == (up * y.nbytes, down * y.nbytes)
 
 
 def test_writeonly_skips_the_upload_of_a_held_array():
-    a = np.zeros(16, np.float32)
+    a = np.zeros(1 << 19, np.float32)
     with counting() as change, cudrv.run(a):
-        kernels["iota"][SHAPE](cudrv.writeonly(a), 16)
+        kernels["iota"][SHAPE](cudrv.writeonly(a), a.size)
     assert change.uploads == 0
-    assert_array_equal(a, ramp())
+    assert_array_equal(a, ramp(a.size))
 
 
 def test_writeonly_on_part_of_a_held_array_keeps_the_rest():
@@ -102,7 +103,7 @@ def test_readonly_leaves_a_held_array_clean():
     a = ramp()
     with counting() as change, cudrv.run(a):
         for _ in range(3):
-            inc(cudrv.readonly(a), 0)
+            kernels["pass_on"][SHAPE](cudrv.readonly(a), 0)
     assert (change.uploads, change.downloads) == (1, 0)
 
 
@@ -310,7 +311,7 @@ def test_a_pandas_column_is_an_input_and_can_be_held():
     with counting() as change, cudrv.run(frame["x"]):
         for _ in range(3):
             assert_array_equal(seen(frame["x"]), ramp())
-    assert change.uploads == 1
+    assert change.uploads == 1 + 3  # the column, and each result
     frame.loc[0, "x"] = 5
     assert seen(frame["x"])[0] == 5
 

@@ -337,7 +337,7 @@ def test_a_contiguous_view_shares_the_block_of_its_range():
     cudrv.use(a)
     with counting() as change:
         whole, part = addresses(a, a.reshape(4, 4)[2].view(np.uint8))
-    assert (part - whole, change.uploads) == (32, 0)
+    assert (part - whole, change.bytes_uploaded) == (32, 16)  # only the array for the two addresses
 
 
 def test_an_argument_that_straddles_ranges_sees_and_updates_them_all():

@@ -24,7 +24,7 @@ def limit(count):
 def uploads_for(a):
     with counting() as change:
         addresses(a)
-    return change.uploads
+    return change.uploads - 1  # the array for the result
 
 
 @pytest.mark.parametrize("kind", ["run", "use", "device"])

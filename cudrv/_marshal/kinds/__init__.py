@@ -13,11 +13,13 @@ A kind has:
 import functools
 import importlib
 import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 from cudrv._marshal.binding import Binding
 from cudrv._marshal.case import Case
 from cudrv._marshal.parameters import KernelParameter
+from cudrv._signals import tolerating
 
 
 @functools.cache
@@ -34,8 +36,12 @@ def _kind_of(parameter: KernelParameter, value: object) -> Any:
 
 
 def bind(parameter: KernelParameter, value: object) -> Binding:
-    binding: Binding = _kind_of(parameter, value).bind(parameter, value)
-    return binding
+    bind_to: Callable[[KernelParameter, object], Binding] = _kind_of(parameter, value).bind
+    if parameter.doubted:
+        with tolerating(ValueError):  # the array may be read-only, or its elements may overlap
+            return bind_to(parameter, value)
+        parameter = parameter.unwritable
+    return bind_to(parameter, value)
 
 
 def repeat(parameter: KernelParameter, value: object, arg: str, case: Case) -> bool:

@@ -84,5 +84,6 @@ def repeat(parameter: KernelParameter, value: object, arg: str, case: Case) -> b
     case.guards.append(f"{arg}.dtype in {accepted} and ({flags} := {arg}.flags).c_contiguous")
     if parameter.writes:
         case.guards.append(f"({flags}.writeable or {case.constant(freeze.writeable)}({arg}))")
-    case.values.append(case.plain_pointer(f"{case.constant(address_of)}({arg})", f"{arg}.nbytes", parameter.access))
+    address = f"{case.constant(address_of)}({arg})"
+    case.values.append(case.plain_pointer(address, f"{arg}.nbytes", parameter.access, parameter))
     return True
