@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from cudrv._api.streams import Stream, synchronize, timer
     from cudrv._api.tracing import memory_summary, tracing
     from cudrv._array.device_array import DeviceArray, asarray, empty, zeros
+    from cudrv._array.like import empty_like, zeros_like
     from cudrv._graph import capture
     from cudrv._marshal.promises import packed, readonly, writeonly
 
@@ -42,6 +43,7 @@ __all__ = [
     "configure",
     "device",
     "empty",
+    "empty_like",
     "free",
     "kernel",
     "memory_summary",
@@ -63,6 +65,7 @@ __all__ = [
     "use",
     "writeonly",
     "zeros",
+    "zeros_like",
 ]
 
 _LATE = (
@@ -72,6 +75,7 @@ _LATE = (
     "_api.streams",
     "_api.tracing",
     "_array.device_array",
+    "_array.like",
     "_graph",
     "_marshal.promises",
 )

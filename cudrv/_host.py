@@ -6,7 +6,6 @@ import; each has a slower route through NumPy's public interface.
 
 import ctypes
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -117,17 +116,6 @@ def copy_bytes(destination: int, source: int, nbytes: int) -> None:
 def alias_of(array: Array) -> Array:
     """A writeable array over the same elements, whatever `array`'s flags. It keeps nothing alive."""
     return np.ndarray(array.shape, array.dtype, _MEMORY, address_of(array) - _ORIGIN, array.strides)
-
-
-def geometry(
-    shape: tuple[int, ...], dtype: np.dtype[Any], view_of: Callable[[Array], Array]
-) -> tuple[int, tuple[int, ...], np.dtype[Any], bool]:
-    """The offset, shape, dtype and contiguity of a view of an array that has no host memory.
-
-    `view_of` must only make a view: the array that it gets is over addresses that cannot be read.
-    """
-    view = view_of(np.ndarray(shape, dtype, _MEMORY))
-    return address_of(view) - _ORIGIN, view.shape, view.dtype, view.flags.c_contiguous
 
 
 def can_thaw(writeable_array: Array) -> bool:

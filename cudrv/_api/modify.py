@@ -8,6 +8,7 @@ import numpy as np
 
 from cudrv._api.holds import end_block, on_host
 from cudrv._array.device_array import DeviceArray, view_of
+from cudrv._array.layout import Layout
 from cudrv._array.view import HeldView
 from cudrv._call.capture import refuse_if_capturing
 from cudrv._host import Array
@@ -56,10 +57,10 @@ class _Modify:
         return self._view
 
     def _view_of_storage(self) -> Array:
-        shape, dtype, nbytes, _ = self._span.array.layout
-        if not nbytes:
-            return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, self._edits[0][1].storage, self._span.low)
+        layout: Layout = self._span.array.layout
+        if not layout.nbytes:
+            return np.empty(layout.shape, layout.dtype)
+        return layout.over(self._edits[0][1].storage, self._span.low)
 
     def _end(self) -> None:
         if self._view is not None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from cudrv._array import strided
 from cudrv._array.layout import layout_of
 from cudrv._array.view import View
 from cudrv._call.capture import refuse_if_capturing
@@ -51,7 +52,12 @@ def _repeat(queue: Queue, ptr: int, pattern: bytes, nbytes: int) -> None:
 
 
 def fill_bytes(view: View, pattern: bytes) -> None:
-    if (span := view.span_to_write()).nbytes:
+    span, layout = view.span_to_write(), view.layout
+    if layout.extent > layout.nbytes:
+        fill_bytes(element := View.allocate(view.runtime, layout_of((), view.dtype)), pattern)
+        source = strided.Operand(element.span(), 0, [0] * len(layout.shape))
+        strided.copy(view.runtime, layout.shape, view.dtype.itemsize, view.operand(span), source)
+    elif span.nbytes:
         execute(
             view.runtime.memory, Work("fill", [span], lambda at, queue: _repeat(queue, at[0], pattern, span.nbytes))
         )
@@ -91,15 +97,18 @@ def copy_of(view: View) -> View:
 def _copy(target: View, source: View) -> None:
     to, start = target.span_to_write(), source.span()
     if _overlap(to, start):
-        start = copy_of(source).span()
-    if to.nbytes:
+        start = (source := copy_of(source)).span()
+    if not (target.layout.contiguous and source.layout.contiguous):
+        shape, itemsize = target.layout.shape, target.dtype.itemsize
+        strided.copy(target.runtime, shape, itemsize, target.operand(to), source.operand(start))
+    elif to.nbytes:
         execute(target.runtime.memory, Work("copy", [to, start], lambda at, queue: queue.copy(at[0], at[1], to.nbytes)))
 
 
 def assign(target: View, value: object) -> None:
     """`target[...] = value`, for a View or anything that NumPy can read."""
     if isinstance(value, View):
-        alike = value.runtime is target.runtime and value.layout[:2] == target.layout[:2]
+        alike = (value.runtime, value.layout.shape, value.dtype) == (target.runtime, target.layout.shape, target.dtype)
         if alike and not _has_others_fields(target):
             _copy(target, value)
             return
@@ -107,7 +116,7 @@ def assign(target: View, value: object) -> None:
     source = np.asarray(up_to_date(value), target.dtype)
     shape = target.layout.shape
     if _has_others_fields(target):  # by way of the host, since the device's copies and fills take whole elements
-        raw = target.derive(lambda array: array.reshape(-1).view(np.uint8))
+        raw = target.derive(lambda array: array[..., None].view(np.uint8))
         data = raw.read()
         data.view(target.dtype).reshape(shape)[...] = source
         upload(raw, data)
@@ -125,7 +134,10 @@ def assign(target: View, value: object) -> None:
 def upload(view: View, source: Array) -> None:
     span, memory = view.span_to_write(), view.runtime.memory
     refuse_if_capturing("Copying a host array to the device")
-    if span.nbytes:
+    if not view.layout.contiguous:
+        upload(packed := View.allocate(view.runtime, layout_of(view.layout.shape, view.dtype)), source)
+        _copy(view, packed)
+    elif span.nbytes:
         origin = host_span(source)
         if origin.low < span.high and span.low < origin.high:
             origin = host_span(source.copy())

@@ -46,6 +46,16 @@ class DeviceArray:
         return self._view.layout.dtype
 
     @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes, as NumPy's are."""
+        return self._view.layout.strides
+
+    @property
+    def T(self) -> "DeviceArray":
+        """The same memory with the axes reversed."""
+        return wrap(self._view.derive(lambda array: array.T))
+
+    @property
     def nbytes(self) -> int:
         return self._view.layout.nbytes
 
@@ -92,7 +102,13 @@ class DeviceArray:
 
     def reshape(self, *shape: Any) -> "DeviceArray":
         """The same memory in another shape."""
-        return wrap(self._view.derive(lambda array: array.reshape(*shape)))
+        try:
+            return wrap(self._view.derive(lambda array: array.reshape(*shape, copy=False)))
+        except ValueError as error:
+            if "copy" not in str(error):
+                raise
+            reraise_if_signalled(error)
+            raise ValueError("This strided view cannot take that shape in place. Reshape d.copy().") from None
 
     def view(self, dtype: "np.typing.DTypeLike | None" = None) -> "DeviceArray":
         """The same memory as another dtype."""
@@ -139,7 +155,7 @@ class DeviceArray:
         contents.fill(self._view, value)
 
     def copy(self) -> "DeviceArray":
-        """A new array on the same device, with the same contents."""
+        """A new C-contiguous array on the same device, with the same contents."""
         return wrap(contents.copy_of(self._view))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -41,7 +41,7 @@ def _lend(view: View, holder: object, stream: int | None) -> int:
         memory.order.make_context_wait(home)
         if stream is not None and (event := home.event_for(home.tick)) is not None:
             memory.driver.stream_wait(stream, event)
-        return ptr
+        return ptr + view.layout.first
 
     return memory.lock.run(lend) if span.nbytes else 0
 
@@ -53,15 +53,15 @@ def interface(view: View) -> dict[str, Any]:
         "typestr": view.dtype.str,
         "descr": view.dtype.descr,
         "data": (_lend(view, view, None), not view.layout.writeable),
-        "strides": None,
+        "strides": None if view.layout.contiguous else view.layout.strides,
         "stream": view.runtime.memory.streams.home_handle,
     }
 
 
 def _carrier_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """What NumPy can export in `dtype`'s place."""
-    if dtype.name == "bfloat16":
-        return np.dtype(np.uint16)
+    if dtype.name in dlpack.CODES:
+        return np.dtype(f"u{dtype.itemsize}")
     if dtype.kind not in "biufc" or dtype.char in "gG" or dtype.isbuiltin == 2:
         raise BufferError(f"DLPack cannot describe the dtype {dtype}. Export a view of numbers: d.view(...).")
     return dtype
@@ -79,9 +79,13 @@ def to_dlpack(
     if not (stream is None or (isinstance(stream, int) and stream >= _NO_SYNCHRONISATION)):
         raise TypeError(f"stream must be a CUDA stream's handle as an int, -1 or None, not {stream!r}.")
     _carrier_dtype(view.dtype)  # which may refuse, before anything is pinned
+    if not copy and any(stride % view.dtype.itemsize for stride in view.layout.strides):
+        raise BufferError("DLPack needs strides that are whole numbers of elements. Export d.copy().")
     loan = Loan(lender := copy_of(view) if copy else view)
     ptr = _lend(lender, loan, None if stream == _NO_SYNCHRONISATION else stream or CU_STREAM_LEGACY)
-    result = capsule(loan, ptr, view.layout.shape, view.dtype, lender.layout.writeable, ordinal, max_version)
+    layout = lender.layout
+    strides = None if layout.contiguous else layout.strides
+    result = capsule(loan, ptr, layout.shape, layout.dtype, layout.writeable, ordinal, max_version, strides)
     if copy:
         dlpack.mark_copied(result)
     return result
@@ -95,13 +99,15 @@ def capsule(
     writeable: bool,
     ordinal: int,
     max_version: tuple[int, int] | None,
+    strides: tuple[int, ...] | None = None,
 ) -> object:
     carrier = _carrier_dtype(dtype)
     # NumPy wants an address even for no elements.
     loan.__array_interface__ = {"version": 3, "shape": shape, "typestr": carrier.str, "data": (ptr or 1, not writeable)}
+    loan.__array_interface__["strides"] = strides
     result = np.asarray(loan).__dlpack__(max_version=max_version)
     tensor, _ = dlpack.open_capsule(result)
     tensor.data, tensor.device_type, tensor.device_id = ptr, dlpack.CUDA, ordinal
     if carrier != dtype:
-        tensor.code = dlpack.BFLOAT
+        tensor.code = dlpack.CODES[dtype.name]
     return result

@@ -1,18 +1,20 @@
-"""A DeviceArray's shape and dtype, and the signature by which a launcher knows it."""
+"""A DeviceArray's shape, dtype and strides, and the signature by which a launcher knows it."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from cudrv._host import is_native, whole_number
+from cudrv._host import Array, address_of, bytes_at, is_native, whole_number
 from cudrv._residency.buffer import BLOCK_ALIGNMENT
 from cudrv._shape import cannot_change
 from cudrv._signals import reraise_if_signalled
 
 _REMEMBERED = 1024
+_UNREADABLE = 4096  # an address
 
 _numbers = itertools.count(1)
 _signatures: dict[tuple[object, ...], int] = {}
@@ -25,15 +27,57 @@ def signature_of(dtype: np.dtype[Any], offset: int, writeable: bool, kind: objec
     return _signatures.get(key) or _signatures.setdefault(key, next(_numbers))
 
 
-class Layout(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    nbytes: int
-    writeable: bool
+def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+    """The bytes of a non-empty array before the element whose indexes are all zero, and from its lowest to its end."""
+    steps = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    return -sum(step for step in steps if step < 0), sum(map(abs, steps)) + itemsize
+
+
+class Layout:
+    """It never changes. The elements lie in `extent` bytes, and the one whose indexes are all zero is at `first`."""
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], writeable: bool, strides: tuple[int, ...] | None = None
+    ) -> None:
+        """`strides` are given only if they are not those of C order."""
+        self.shape, self.dtype, self.writeable = shape, dtype, writeable
+        self.nbytes = math.prod(shape) * dtype.itemsize
+        self.contiguous = strides is None
+        self.first, self.extent = (0, self.nbytes) if strides is None else reach(shape, strides, dtype.itemsize)
+        self._strides = strides
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self._strides or c_strides(self.shape, self.dtype.itemsize)
+
+    @functools.cached_property
+    def geometry(self) -> str:
+        """The shape and strides as a key for launchers. A string keeps its hash."""
+        return repr((self.shape, self._strides))
+
+    def signature(self, offset: int, kind: object = None) -> int:
+        return signature_of(self.dtype, offset, self.writeable, kind if self.contiguous else (kind, "strided"))
+
+    def over(self, memory: Any, start: int = 0) -> Array:
+        """The array whose extent begins at `start` in some host memory."""
+        return np.ndarray(self.shape, self.dtype, memory, start + self.first, self._strides)
+
+    def derive(self, view_of: Callable[[Array], Array]) -> "tuple[Layout, int]":
+        """The layout of a view, and how far it moves the first element.
+
+        `view_of` must only make a view: the array that it gets is over addresses that cannot be read.
+        """
+        view = view_of(whole := self.over(bytes_at(_UNREADABLE, self.extent + 1)))
+        strides = None if view.flags.c_contiguous else view.strides
+        return Layout(view.shape, view.dtype, self.writeable, strides), address_of(view) - address_of(whole)
 
 
 def layout_of(shape: tuple[int, ...], dtype: np.dtype[Any], writeable: bool = True) -> Layout:
-    return Layout(shape, dtype, math.prod(shape) * dtype.itemsize, writeable)
+    return Layout(shape, dtype, writeable)
 
 
 # What `empty` was given, and what that comes to: the layout, its bytes, and its signature at the start of a block.

@@ -1,4 +1,4 @@
-"""What a DeviceArray is inside: a contiguous view of a buffer, or of held host memory.
+"""What a DeviceArray is inside: a view of a buffer, or of held host memory.
 
 A view keeps its root alive, and the buffer is finalised when the root dies.
 """
@@ -9,12 +9,17 @@ from typing import Any, Self
 import numpy as np
 
 from cudrv import _trace
-from cudrv._array.layout import Layout, layout_of, signature_of
+from cudrv._array import strided
+from cudrv._array.layout import Layout, layout_of
 from cudrv._call.capture import refuse_if_capturing
-from cudrv._host import Array, address_of, geometry, is_native, owner_of
-from cudrv._residency.buffer import Buffer, Hold, PinKind
+from cudrv._errors import OutOfMemoryError
+from cudrv._host import Array, address_of, is_native, owner_of
+from cudrv._residency.buffer import DIRTY, Buffer, Hold, PinKind
 from cudrv._residency.span import READ, WRITE, Span, freed_error
 from cudrv._runtime import Runtime
+from cudrv._signals import tolerating
+
+_CHEAP_TO_READ = 64 << 10  # bytes
 
 
 class View:
@@ -24,14 +29,14 @@ class View:
     runtime: Runtime
     root: "View | None"
     buffer: Buffer
-    offset: int
+    offset: int  # of the element whose indexes are all zero
     signature: int  # 0 for an empty view, which passes as a null pointer
 
     @classmethod
     def without_buffer(cls, runtime: Runtime, layout: Layout) -> Self:
         view = cls()
         view.runtime, view.layout, view.root, view.offset = runtime, layout, None, 0
-        view.signature = signature_of(layout.dtype, 0, layout.writeable)
+        view.signature = layout.signature(0)
         return view
 
     @classmethod
@@ -54,9 +59,19 @@ class View:
             raise freed_error(name)
 
     def span(self, access: int = READ, alignment: int = 1, name: object = "This array") -> Span:
+        """For a strided view it covers the gaps too, whose contents must then survive a write."""
         self.check_not_freed()
-        nbytes = self.layout.nbytes
-        return Span(self.buffer, self.offset, self.offset + nbytes, nbytes, True, self, access, alignment, name)
+        (buffer, start), layout = self.start(), self.layout
+        low, extent = start - layout.first, layout.extent
+        access |= READ * (extent > layout.nbytes)
+        return Span(buffer, low, low + extent, extent, True, self, access, alignment, name)
+
+    def start(self) -> tuple[Buffer | None, int]:
+        """Where the first element is, as a span would say it."""
+        return self.buffer, self.offset
+
+    def operand(self, span: Span) -> strided.Operand:
+        return strided.Operand(span, self.layout.first, self.layout.strides)
 
     def span_to_write(self) -> Span:
         if not self.layout.writeable:
@@ -65,26 +80,17 @@ class View:
 
     def derive(self, view_of: Callable[[Array], Array]) -> Self:
         self.check_not_freed()
-        offset, shape, dtype, contiguous = geometry(self.layout.shape, self.dtype, view_of)
-        if not contiguous:
-            raise ValueError(
-                "A view of a DeviceArray must be contiguous. To read, index np.asarray(d). To write, index the view "
-                "that `with cudrv.modify(d) as view:` gives."
-            )
-        if dtype.hasobject or not is_native(dtype):
-            raise TypeError(f"A DeviceArray cannot be viewed as {dtype}.")
+        layout, offset = self.layout.derive(view_of)
+        if layout.dtype.hasobject or not is_native(layout.dtype):
+            raise TypeError(f"A DeviceArray cannot be viewed as {layout.dtype}.")
         view = type(self)()
-        view.runtime, view.layout, view.root = (
-            self.runtime,
-            layout_of(shape, dtype, self.layout.writeable),
-            self.root or self,
-        )
+        view.runtime, view.layout, view.root = self.runtime, layout, self.root or self
         view.place(self, offset, view_of)
         return view
 
     def place(self, parent: Self, offset: int, view_of: Callable[[Array], Array]) -> None:
         self.buffer, self.offset = parent.buffer, parent.offset + offset
-        self.signature = self.layout.nbytes and signature_of(self.dtype, self.offset, self.layout.writeable)
+        self.signature = self.layout.nbytes and self.layout.signature(self.offset)
 
     def underlying_dtype(self) -> np.dtype[Any]:
         return (self.root or self).dtype
@@ -92,15 +98,22 @@ class View:
     def read(self) -> Array:
         """A current copy."""
         refuse_if_capturing("Reading a DeviceArray")
-        span, result, memory = self.span(), np.empty(self.layout.shape, self.dtype), self.runtime.memory
+        span, layout, memory = self.span(), self.layout, self.runtime.memory
+        if layout.extent > max(2 * layout.nbytes, _CHEAP_TO_READ) and self.buffer.current is DIRTY:
+            with tolerating(OutOfMemoryError):  # gather it on the device, so that the gaps do not come down
+                packed = View.allocate(self.runtime, layout_of(layout.shape, self.dtype))
+                target = packed.operand(packed.span(WRITE))
+                strided.copy(self.runtime, layout.shape, self.dtype.itemsize, target, self.operand(span))
+                return packed.read()
+        result = np.empty(layout.shape, self.dtype) if layout.contiguous else np.empty(layout.extent, np.uint8)
         if span.nbytes:
             memory.lock.run(memory.arrays.read, span, result)
-        return result
+        return result if layout.contiguous else layout.over(result).copy()
 
     def pin(self, holder: object, kind: PinKind) -> int:
         """Its device address, which stays fixed for as long as `holder` lives."""
         span, memory = self.span(READ | WRITE * self.layout.writeable), self.runtime.memory
-        return memory.lock.run(memory.pins.pin, span, holder, kind)[1] if span.nbytes else 0
+        return memory.lock.run(memory.pins.pin, span, holder, kind)[1] + self.layout.first if span.nbytes else 0
 
 
 class HeldView(View):
@@ -128,26 +141,24 @@ class HeldView(View):
         if (buffer := self.hold.buffer) is None or not self.layout.nbytes:
             return False
         self.offset = address_of(self.host) - buffer.address
-        self.signature = signature_of(self.dtype, self.offset, self.layout.writeable, HeldView)
+        self.signature = self.layout.signature(self.offset, HeldView)
         self.buffer = buffer
         return True
 
     def elements(self) -> Array:
         """The host array as it was when held, should its shape or dtype have been assigned since."""
         host = np.asarray(self.host)
-        if (host.shape, host.dtype) != self.layout[:2]:
+        if (host.shape, host.dtype) != (self.layout.shape, self.dtype):
             host = host.reshape(-1).view(self.dtype).reshape(self.layout.shape)
         return host
 
     def underlying_dtype(self) -> np.dtype[Any]:
         return owner_of(self.host).dtype
 
-    def span(self, access: int = READ, alignment: int = 1, name: object = "This array") -> Span:
-        self.check_not_freed()
-        low, nbytes = address_of(self.host), self.layout.nbytes
-        return Span(None, low, low + nbytes, nbytes, True, self, access, alignment, name)
+    def start(self) -> tuple[Buffer | None, int]:
+        return None, address_of(self.host)
 
     def read(self) -> Array:
         refuse_if_capturing("Reading a DeviceArray")
         self.runtime.memory.peek(self.span())
-        return np.array(self.elements())
+        return np.array(self.elements(), order="C")

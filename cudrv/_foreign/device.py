@@ -16,7 +16,7 @@ from cudrv._streams.pool import Streams
 
 
 class Borrowed(NamedTuple):
-    """A contiguous device array."""
+    """A device array."""
 
     ptr: int
     shape: tuple[int, ...]
@@ -27,13 +27,15 @@ class Borrowed(NamedTuple):
     stream_known: bool = False  # the producer's next work goes there too
     reuse_ordered: bool = False  # so does any next use of the memory, once the array is dropped
     on_write: Callable[[], None] | None = None
+    strides: tuple[int, ...] | None = None  # in bytes, unless it is C-contiguous
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def _not_contiguous(copy: str) -> ValueError:
+def not_contiguous(value: object) -> ValueError:
+    copy = "tensor.contiguous()" if torch.is_tensor(value) else "ascontiguousarray(a)"
     return ValueError(
         f"it is not C-contiguous, and another library's device array is never copied. Make b = {copy} and pass b, "
         "which then gets any results"
@@ -57,18 +59,18 @@ def _check_context(ptr: int, driver: Driver) -> None:
         )
 
 
-def _check_strides(shape: Sequence[int], strides: Sequence[int] | None, step: int) -> None:
+def _unusual(shape: Sequence[int], strides: Sequence[int] | None, step: int) -> tuple[int, ...] | None:
+    """The strides, unless they are those of C order."""
     if strides is not None and 0 not in shape:
         for length, stride in zip(reversed(shape), reversed(strides), strict=True):
             if length != 1 and stride != step:
-                raise _not_contiguous("ascontiguousarray(a)")
+                return tuple(strides)
             step *= length
+    return None
 
 
 def _from_tensor(tensor: Any, ordinal: int) -> Borrowed:
     _check_device(tensor.get_device(), ordinal)
-    if not tensor.is_contiguous():
-        raise _not_contiguous("tensor.contiguous()")
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError(
             "its sign or conjugation is only pending. Make b = tensor.resolve_conj().resolve_neg() and pass b"
@@ -76,9 +78,9 @@ def _from_tensor(tensor: Any, ordinal: int) -> Borrowed:
     torch.check_has_memory(tensor)
     keep = (tensor, tensor.untyped_storage())  # `tensor.data = ...` lets go of the storage
     stream, dtype = torch.stream_getter()(ordinal), torch.dtype_of(tensor.dtype)
-    return Borrowed(
-        tensor.data_ptr(), tensor.shape, dtype, True, keep, stream, True, True, torch.write_listener(tensor)
-    )
+    strides = None if tensor.is_contiguous() else tuple(stride * dtype.itemsize for stride in tensor.stride())
+    on_write = torch.write_listener(tensor)
+    return Borrowed(tensor.data_ptr(), tensor.shape, dtype, True, keep, stream, True, True, on_write, strides)
 
 
 def is_cupy_array(value: object) -> bool:
@@ -94,13 +96,15 @@ def _from_interface(value: object, interface: dict[str, Any], driver: Driver, or
         dtype = np.dtype(interface["typestr"])
     if not is_native(dtype):
         raise TypeError("it is byte-swapped. Make it in native byte order")
-    _check_strides(shape, interface.get("strides"), dtype.itemsize)
+    strides = _unusual(shape, interface.get("strides"), dtype.itemsize)
     if math.prod(shape):
         _check_device(driver.device_of(ptr), ordinal)
         _check_context(ptr, driver)
     # No stream should mean no pending work, but producers say so too when they use the default stream.
     stream = interface.get("stream") or 0
-    return Borrowed(ptr or 0, shape, dtype, not read_only, value, stream, bool(stream), is_cupy_array(value))
+    return Borrowed(
+        ptr or 0, shape, dtype, not read_only, value, stream, bool(stream), is_cupy_array(value), None, strides
+    )
 
 
 def _capsule(value: Any, stream: int) -> tuple[object, int]:
@@ -124,13 +128,15 @@ def _from_dlpack(value: Any, read_only: bool, streams: Streams, ordinal: int) ->
     capsule, stream = _capsule(value, streams.home_handle)
     tensor, writeable = dlpack.open_capsule(capsule)
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
-    _check_strides(shape, tensor.strides[: tensor.ndim] if tensor.strides else None, 1)
+    dtype = tensor.dtype()
+    given = [stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim]] if tensor.strides else None
+    strides = _unusual(shape, given, dtype.itemsize)
     if math.prod(shape):
         if not tensor.data:
             raise ValueError("it has elements but no memory for them. Pass an array that has been computed")
         _check_context(tensor.data, streams.driver)
     ptr = (tensor.data or 0) + tensor.byte_offset
-    return Borrowed(ptr, shape, tensor.dtype(), writeable and not read_only, (value, capsule), stream)
+    return Borrowed(ptr, shape, dtype, writeable and not read_only, (value, capsule), stream, strides=strides)
 
 
 def on_device(value: object) -> bool:
@@ -140,8 +146,15 @@ def on_device(value: object) -> bool:
     return hasattr(value, "__cuda_array_interface__") if kind is None else kind in (dlpack.CUDA, dlpack.MANAGED)
 
 
-def borrow(value: Any, streams: Streams, ordinal: int) -> Borrowed:
-    """`value` is `on_device`."""
+def borrow(value: Any, streams: Streams, ordinal: int, strided: bool = False) -> Borrowed:
+    """`value` is `on_device`. It must be C-contiguous, unless it may be `strided`."""
+    array = _borrow(value, streams, ordinal)
+    if array.strides is not None and not strided:
+        raise not_contiguous(value)
+    return array
+
+
+def _borrow(value: Any, streams: Streams, ordinal: int) -> Borrowed:
     if torch.is_tensor(value):
         return _from_tensor(value, ordinal)
     immutable = type(value).__module__.partition(".")[0] in ("jax", "jaxlib")  # its capsules cannot say so

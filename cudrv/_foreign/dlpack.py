@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from cudrv._compile.model import bfloat16
+from cudrv._compile.model import bfloat16, float8
 
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 BFLOAT = 4
+_FLOAT8 = {10: "float8_e4m3fn", 11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz", 14: "float8_e8m0fnu"}
+CODES = {"bfloat16": BFLOAT} | {name: code for code, name in _FLOAT8.items()}  # of the types that NumPy cannot export
 VERSION = (1, 0)
 _READ_ONLY, _COPIED = 1, 2
 _KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}
@@ -32,6 +34,8 @@ class Tensor(ctypes.Structure):
     def dtype(self) -> np.dtype[Any]:
         if self.lanes == 1 and (self.code, self.bits) == (BFLOAT, 16):
             return bfloat16()
+        if self.lanes == 1 and self.code in _FLOAT8:
+            return float8(_FLOAT8[self.code])
         if self.lanes != 1 or self.code not in _KINDS or self.bits % 8:
             raise TypeError(f"its DLPack type (code {self.code}, {self.bits} bits) has no dtype. View it as integers")
         return np.dtype(f"{_KINDS[self.code]}{self.bits // 8}")

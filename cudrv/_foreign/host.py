@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from cudrv._compile.model import bfloat16
 from cudrv._foreign import dlpack, torch
 from cudrv._host import Array, address_of
 from cudrv._signals import tolerating
@@ -14,8 +13,9 @@ from cudrv._signals import tolerating
 def _view_of(value: Any) -> Array | None:
     if torch.is_tensor(value):
         torch.check_has_memory(tensor := value.detach())
-        if str(tensor.dtype) == "torch.bfloat16":
-            return np.asarray(tensor.view(sys.modules["torch"].uint16).numpy()).view(bfloat16())
+        if str(tensor.dtype).startswith(("torch.bfloat16", "torch.float8_")):
+            bits = getattr(sys.modules["torch"], f"uint{8 * (dtype := torch.dtype_of(tensor.dtype)).itemsize}")
+            return np.asarray(tensor.view(bits).numpy()).view(dtype)
         return np.asarray(tensor.numpy())
     if hasattr(value, "__array_interface__") or hasattr(value, "__array__"):
         return np.asarray(value)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cudrv._compile.model import bfloat16
+from cudrv._compile.model import bfloat16, float8
 from cudrv._signals import tolerating
 
 
@@ -23,6 +23,8 @@ def is_stock_tensor(value: object) -> bool:
 @functools.cache
 def dtype_of(dtype: object) -> np.dtype[Any]:
     name = str(dtype).removeprefix("torch.")
+    if name.startswith("float8_"):
+        return float8(name)
     with tolerating(TypeError):
         return bfloat16() if name == "bfloat16" else np.dtype(name)
     raise TypeError(f"{dtype} has no NumPy dtype. View the tensor as integers")

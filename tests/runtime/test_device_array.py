@@ -124,7 +124,7 @@ def test_contiguous_indexing_gives_a_sharing_view(place, key):
 
 @pytest.mark.parametrize(
     ("key", "error"),
-    [(np.s_[::2], ValueError), (np.s_[:, 0], ValueError), ([0], TypeError), (True, TypeError), (4, IndexError)],
+    [([0], TypeError), (True, TypeError), (4, IndexError)],
     ids=str,
 )
 def test_other_indexing_is_refused(key, error):

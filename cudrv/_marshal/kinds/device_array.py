@@ -1,10 +1,11 @@
 """A DeviceArray."""
 
 from cudrv._array.device_array import DeviceArray, view_of
-from cudrv._array.view import HeldView
+from cudrv._array.view import HeldView, View
 from cudrv._marshal.binding import Binding, pointer_to
 from cudrv._marshal.case import Case
 from cudrv._marshal.parameters import KernelParameter
+from cudrv._residency.span import Span
 
 RANK = 20
 
@@ -15,6 +16,17 @@ def matches(parameter: KernelParameter, value: object) -> bool:
 
 def bind(parameter: KernelParameter, value: DeviceArray) -> Binding:
     view = view_of(value)
+    span = span_of(parameter, view)
+    if not view.layout.contiguous:
+        raise ValueError(
+            "the DeviceArray is not C-contiguous. Declare the parameter as a cudrv::view, which takes any layout. "
+            f"Otherwise: {parameter.advise('d.copy()').lower()}"
+        )
+    return pointer_to(span)
+
+
+def span_of(parameter: KernelParameter, view: View) -> Span:
+    """The rules that hold in any layout."""
     alignment = parameter.alignment_for(view.dtype)
     if view.runtime is not parameter.runtime:
         raise ValueError(f"the array belongs to {view.runtime!r}. {parameter.advise('cudrv.asarray(np.asarray(d))')}")
@@ -23,7 +35,7 @@ def bind(parameter: KernelParameter, value: DeviceArray) -> Binding:
     span = view.span(parameter.access, alignment, parameter)
     if span.buffer is not None and span.nbytes:
         parameter.check_aligned(span.low + (0 if span.buffer.managed else span.buffer.ptr), view.dtype)
-    return pointer_to(span)
+    return span
 
 
 def repeat(parameter: KernelParameter, value: DeviceArray, arg: str, case: Case) -> bool:
@@ -41,5 +53,5 @@ def repeat(parameter: KernelParameter, value: DeviceArray, arg: str, case: Case)
     else:
         return False
     accepted.add(view.signature)
-    case.values.append(case.resident_pointer(place, f"{place}.layout.nbytes", parameter.writes))
+    case.values.append(case.resident_pointer(place, f"{place}.layout.extent", parameter.writes))
     return True

@@ -1,0 +1,111 @@
+"""Copying between device arrays of which one is strided, with a kernel of our own.
+
+It is written in PTX, which the driver compiles, so a program whose kernels are all embedded still needs no compiler.
+"""
+
+import functools
+import math
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cudrv._call.execute import execute
+from cudrv._call.work import Queue, Work
+from cudrv._compile import embedded
+from cudrv._compile.model import Binary, Entry
+from cudrv._driver.launch import Launch, ParameterBuffer
+from cudrv._residency.span import Span
+from cudrv._runtime import Runtime
+from cudrv._shape import Shape
+
+_NAME = "cudrv_copy"
+_THREADS = 256
+_MOST_AXES = 40  # each is at least 2 long, so no device has room for more
+_PARAMETERS = struct.Struct(f"=4Q{3 * _MOST_AXES}q")
+_OFFSETS = (0, 8, 16, 24, 32)
+
+
+def _move(width: int) -> str:
+    return f"""
+    setp.eq.u64 %p, %width, {width};
+    @%p ld.global.u{8 * width} %word, [%from];
+    @%p st.global.u{8 * width} [%to], %word;"""
+
+
+# A thread copies one word of `width` bytes. Each axis, fastest first, is a length and the two arrays' strides.
+_PTX = f"""
+.version 7.0
+.target sm_50
+.address_size 64
+
+.visible .entry {_NAME}(
+    .param .u64 to, .param .u64 from, .param .u64 count, .param .u64 width, .param .align 8 .b8 axes[{24 * _MOST_AXES}]
+)
+{{
+    .reg .pred %p;
+    .reg .u32 %block, %thread;
+    .reg .u64 %to, %from, %count, %width, %axis, %index, %length, %rest, %step, %word;
+    ld.param.u64 %to, [to];
+    ld.param.u64 %from, [from];
+    ld.param.u64 %count, [count];
+    ld.param.u64 %width, [width];
+    mov.u32 %block, %ctaid.x;
+    mov.u32 %thread, %tid.x;
+    cvt.u64.u32 %index, %thread;
+    mad.wide.u32 %index, %block, {_THREADS}, %index;
+    setp.ge.u64 %p, %index, %count;
+    @%p bra DONE;
+    mov.u64 %axis, axes;
+NEXT:
+    setp.eq.u64 %p, %index, 0;
+    @%p bra COPY;
+    ld.param.u64 %length, [%axis];
+    div.u64 %rest, %index, %length;
+    mul.lo.u64 %length, %rest, %length;
+    sub.u64 %index, %index, %length;
+    ld.param.u64 %step, [%axis+8];
+    mad.lo.u64 %to, %index, %step, %to;
+    ld.param.u64 %step, [%axis+16];
+    mad.lo.u64 %from, %index, %step, %from;
+    mov.u64 %index, %rest;
+    add.u64 %axis, %axis, 24;
+    bra NEXT;
+COPY:
+    cvta.to.global.u64 %to, %to;
+    cvta.to.global.u64 %from, %from;{"".join(map(_move, (1, 2, 4, 8)))}
+DONE:
+    ret;
+}}
+"""
+
+
+class Operand(NamedTuple):
+    span: Span
+    first: int  # the offset in the span of the element whose indexes are all zero
+    strides: Sequence[int]
+
+
+@functools.cache
+def _program() -> embedded.EmbeddedProgram:
+    binary = Binary(_PTX.encode() + b"\0", {_NAME: Entry(_NAME, ())}, {}, False, False, False)
+    return embedded.EmbeddedProgram((_NAME,), (11, 0), {"compute_50": embedded.pack_binary(binary)}, None)
+
+
+def copy(runtime: Runtime, shape: Sequence[int], itemsize: int, target: Operand, source: Operand) -> None:
+    """The two do not overlap."""
+    kernels = runtime.kernels
+    function = kernels.function(kernels.load(kernels.entry(_program, _program())), _NAME)
+    axes = [axis for axis in zip(shape, target.strides, source.strides, strict=True) if axis[0] > 1]
+    axes.sort(key=lambda axis: abs(axis[1]))  # so that neighbouring threads write neighbouring words
+
+    def submit(pointers: list[int], queue: Queue) -> None:
+        to, start = pointers[0] + target.first, pointers[1] + source.first
+        width = math.gcd(8, itemsize, to, start, *(stride for axis in axes for stride in axis[1:]))
+        count = math.prod(shape) * itemsize // width
+        numbers = [itemsize // width, width, width] * (itemsize > width) + [each for axis in axes for each in axis]
+        numbers += [0] * (3 * _MOST_AXES - len(numbers))
+        grid = Shape((-(-count // _THREADS), 1, 1), (_THREADS, 1, 1))
+        launch = Launch("copy", function.handle, ParameterBuffer(_OFFSETS, _PARAMETERS.size), grid)
+        queue.submit(launch, _PARAMETERS.pack(to, start, count, width, *numbers))
+
+    execute(runtime.memory, Work("copy", [target.span, source.span], submit))
