@@ -7,6 +7,7 @@ from cudrv._driver.abi import Status
 from cudrv._driver.api import Api, no_device
 from cudrv._driver.driver import Driver
 from cudrv._errors import CudaError, OutOfMemoryError
+from cudrv._signals import reraise_if_signalled
 
 
 class Device(NamedTuple):
@@ -77,6 +78,7 @@ def open_first(api: Api, devices: list[Device]) -> tuple[Device, Driver]:
         try:
             return device, Driver(api, device.ordinal)
         except (CudaError, OutOfMemoryError) as error:
+            reraise_if_signalled(error)
             if isinstance(error, CudaError) and error.code != Status.DEVICE_UNAVAILABLE:
                 raise
             refusal = str(error).partition(". ")[0].rstrip(".")

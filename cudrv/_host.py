@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from cudrv._signals import reraise_if_signalled
+
 Array = np.ndarray[Any, np.dtype[Any]]
 
 _DATA, _FLAGS = 16, 64  # offsets in PyArrayObject
@@ -123,7 +125,8 @@ def can_thaw(writeable_array: Array) -> bool:
     if not LAYOUT_KNOWN:
         try:
             writeable_array.flags.writeable = True
-        except ValueError:
+        except ValueError as error:
+            reraise_if_signalled(error)
             return False
     return True
 

@@ -19,7 +19,7 @@ from cudrv._errors import CompileError, CudaError
 from cudrv._locks import may_wait
 from cudrv._residency.lock import reentered
 from cudrv._residency.residency import Residency
-from cudrv._signals import tolerating
+from cudrv._signals import reraise_if_signalled, tolerating
 from cudrv._streams.order import History
 from cudrv._streams.timeline import Timeline
 
@@ -121,6 +121,7 @@ class KernelTable:
         try:
             handle = self._memory.lru.retry(lambda: self._driver.load_module(binary.image))
         except CudaError as error:
+            reraise_if_signalled(error)
             if error.code not in _UNLOADABLE:
                 raise
             raise CompileError(

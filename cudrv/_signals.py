@@ -7,8 +7,8 @@ does not raise the same exception again must call `reraise_if_signalled` first.
 import _signal  # type: ignore[import-not-found]  # `signal` would import its enums, and convert to them in each call
 
 
-def reraise_if_signalled(error: BaseException) -> None:
-    """Raise `error` again if a signal handler raised it."""
+def signalled(error: BaseException) -> bool:
+    """Did a signal handler that is written in Python raise `error`?"""
     trace = error.__traceback__
     while trace is not None and trace.tb_next is not None:
         caller, trace = trace.tb_frame, trace.tb_next
@@ -19,7 +19,13 @@ def reraise_if_signalled(error: BaseException) -> None:
         ]
         handlers = (getattr(_signal.getsignal(number), "__code__", None) for number in range(1, _signal.NSIG))
         if any(argument is caller for argument in arguments) or callee.f_code in handlers:
-            raise error
+            return True
+    return False
+
+
+def reraise_if_signalled(error: BaseException) -> None:
+    if signalled(error):
+        raise error
 
 
 class tolerating:

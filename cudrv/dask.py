@@ -15,9 +15,12 @@ from collections.abc import Callable, Iterable
 from concurrent import futures
 from typing import Any, NamedTuple
 
+from cudrv._signals import reraise_if_signalled
+
 try:
     from distributed import Scheduler, SchedulerPlugin, Worker, WorkerPlugin
 except ImportError as error:
+    reraise_if_signalled(error)
     raise ImportError("cudrv.dask needs Dask's distributed scheduler. Run: pip install 'dask[distributed]'") from error
 
 from cudrv import _config, _device, _lifecycle, _runtime, state
@@ -102,11 +105,13 @@ def _change_limit(change: Callable[[], None]) -> None:
         try:
             change()
         except Error as error:  # raising would cut the worker off from the scheduler
+            reraise_if_signalled(error)
             logging.getLogger(__name__).warning("This worker keeps its earlier memory limit: %s", error)
 
     try:
         futures.wait([_changer().submit(attempt)], _PATIENCE)
-    except RuntimeError:  # the interpreter is exiting
+    except RuntimeError as error:  # the interpreter is exiting
+        reraise_if_signalled(error)
         attempt()
 
 

@@ -3,10 +3,10 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from cudrv._compile import embedded, program
+from cudrv._signals import tolerating
 
 if TYPE_CHECKING:
     from cudrv._launch.module import Module
@@ -44,7 +44,7 @@ def write(
     if path in map(os.path.realpath, filter(None, inputs)):
         raise ValueError(f"The output {output} is one of the inputs. Give another path, such as kernels.py.")
     old = None
-    with suppress(FileNotFoundError), open(path, encoding="utf-8", errors="replace") as file:
+    with tolerating(FileNotFoundError), open(path, encoding="utf-8", errors="replace") as file:
         old = file.read()
     if check:
         return old is not None and generate.is_current(old, request, attributes, archs, include_source)
@@ -71,7 +71,7 @@ def _replace(path: str, text: str) -> None:
             file.write(text)
         os.replace(partial, path)
     finally:
-        with suppress(FileNotFoundError):
+        with tolerating(FileNotFoundError):
             os.unlink(partial)
 
 

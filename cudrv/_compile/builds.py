@@ -18,6 +18,7 @@ from cudrv._compile import process, snapshot
 from cudrv._compile.model import Binary, Request, Target
 from cudrv._errors import CompileError
 from cudrv._locks import helpers
+from cudrv._signals import reraise_if_signalled
 
 _Job = tuple[Request, Target, tuple[str, ...], int]  # what equal builds have in common; see `start`
 
@@ -92,8 +93,10 @@ class Build:
         try:
             outcome, cached = self._obtain(request, target)
         except CompileError as error:
+            reraise_if_signalled(error)
             outcome = (str(error), error.log)
         except Exception as error:
+            reraise_if_signalled(error)
             outcome = (f"{request.label} could not be built: {type(error).__name__}: {error}", "")
         if not isinstance(outcome, Binary):
             outcome = (_harmless(outcome[0]), _harmless(outcome[1]))
@@ -140,6 +143,7 @@ class Build:
                 if _identity(request, target) == identity:
                     disk.store(cache.key(request, identity), binary)
             except OSError as error:
+                reraise_if_signalled(error)
                 self._warn_once(self._cache_dir, error)
         return binary, False
 
@@ -219,7 +223,8 @@ def _spawn(build: Build) -> bool:
         return False
     try:
         _thread.start_new_thread(_work, ([build],))
-    except RuntimeError:
+    except RuntimeError as error:
+        reraise_if_signalled(error)
         return False
     # In this order, a Ctrl-C between the two can repeat a build but never lose it.
     _running.add(build)

@@ -9,12 +9,12 @@ import json
 import os
 import re
 import time
-from contextlib import suppress
 from typing import NamedTuple
 
 from cudrv import _trace
 from cudrv._compile import codec
 from cudrv._compile.model import Binary, Request
+from cudrv._signals import reraise_if_signalled, tolerating
 from cudrv._version import __version__
 
 LIMIT = 512 << 20
@@ -73,13 +73,14 @@ class Cache:
                 if status.st_uid != os.geteuid() or status.st_mode & 0o002:
                     return None
                 checksum, body = file.read(32), file.read()
-        except OSError:
+        except OSError as error:
+            reraise_if_signalled(error)
             return None
         if checksum != _checksum(key, body):
             if _trace.on:
                 _trace.emit("cache/damaged", path=path)
             return None
-        with suppress(OSError):
+        with tolerating(OSError):
             os.utime(path, ns=(time.time_ns(),) * 2)
         description, _, image = body.partition(b"\n")
         return codec.restore(image, json.loads(description))
@@ -94,7 +95,7 @@ class Cache:
             with open(partial, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 file.write(_checksum(key, body) + body)
             # A FileNotFoundError here means that somebody has just cleared the cache.
-            with suppress(FileNotFoundError):
+            with tolerating(FileNotFoundError):
                 os.utime(partial, ns=(time.time_ns(),) * 2)
                 os.replace(partial, self._path(key))
         finally:
@@ -108,10 +109,10 @@ class Cache:
     def files(self) -> list[File]:
         """Our own files, least recently used first."""
         found = []
-        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.directory) as listing:
+        with tolerating(FileNotFoundError, NotADirectoryError), os.scandir(self.directory) as listing:
             for entry in listing:
                 if re.fullmatch(_OUR_FILE, entry.name) and entry.is_file(follow_symlinks=False):
-                    with suppress(FileNotFoundError):
+                    with tolerating(FileNotFoundError):
                         found.append(File(entry.stat().st_mtime, entry.stat().st_size, entry.path))
         return sorted(found)
 
@@ -134,7 +135,7 @@ class Cache:
         """Removes our own files and nothing else. Gives those removed."""
         files = self.files()
         for file in files:
-            with suppress(FileNotFoundError):
+            with tolerating(FileNotFoundError):
                 os.unlink(file.path)
         return files
 
@@ -142,6 +143,7 @@ class Cache:
 def _remove(path: str) -> bool:
     try:
         os.unlink(path)
-    except OSError:
+    except OSError as error:
+        reraise_if_signalled(error)
         return False
     return True

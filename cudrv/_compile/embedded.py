@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cudrv._compile.request import Request
 from cudrv._errors import CompileError
+from cudrv._signals import reraise_if_signalled
 
 if TYPE_CHECKING:
     from cudrv._compile.builds import Build
@@ -44,7 +45,8 @@ def unpack(text: str) -> tuple[Any, bytes]:
     try:
         description, _, image = zlib.decompress(binascii.a2b_base64(text)).partition(b"\n")
         return json.loads(description), image
-    except (ValueError, zlib.error):
+    except (ValueError, zlib.error) as error:
+        reraise_if_signalled(error)
         raise CompileError(f"The embedded module is damaged. {_REGENERATE}.") from None
 
 
@@ -88,6 +90,7 @@ class EmbeddedProgram(NamedTuple):
                 return builds.Build.of(unpack_binary(self.code[self._choose(target)]))
             return builds.start(self._request(), target)
         except CompileError as error:
+            reraise_if_signalled(error)
             return builds.Build.of(error)
 
     def _request(self) -> Request:

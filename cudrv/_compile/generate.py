@@ -11,7 +11,6 @@ import keyword
 import os
 import re
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 from cudrv._compile import arch as arches
@@ -19,6 +18,7 @@ from cudrv._compile import builds, compilers, cuda, declarations, embedded, pipe
 from cudrv._compile.arch import Arch
 from cudrv._compile.model import Request
 from cudrv._errors import CompileError
+from cudrv._signals import reraise_if_signalled, tolerating
 
 _TEMPLATE = '''\
 """CUDA kernels, built ahead of time by `cudrv embed`. Do not edit: generate it again."""
@@ -125,7 +125,8 @@ def _code(request: Request, archs: list[Arch]) -> dict[str, str]:
     for arch, build in started.items():
         try:
             binary = build.wait()
-        except CompileError:
+        except CompileError as error:
+            reraise_if_signalled(error)
             # Code that needs one device's own instructions has no form for newer devices.
             if arch not in archs and archs[-1].suffix:
                 continue
@@ -173,7 +174,7 @@ def is_current(text: str, request: Request, kernels: dict[str, str], archs: list
     """Whether `text` was generated from these inputs and is intact. It is parsed, never run."""
     if not builds.repeatable(request, cuda.CudaTarget(str(archs[0]))):  # only a build can tell what it includes
         return text == module_text(request, kernels, archs, with_source)
-    with suppress(SyntaxError, ValueError, LookupError, TypeError, AttributeError, CompileError):
+    with tolerating(SyntaxError, ValueError, LookupError, TypeError, AttributeError, CompileError):
         calls = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Call)]
         data = ast.literal_eval(calls[0].args[1])
         for packed in filter(None, [*data["code"].values(), data["source"]]):

@@ -11,11 +11,11 @@ import fcntl
 import os
 import sys
 import time
-from contextlib import suppress
 from typing import Any
 
 from cudrv._compile import nvrtc_server, process
 from cudrv._errors import CompileError
+from cudrv._signals import reraise_if_signalled, tolerating
 
 IDLE_SECONDS = 20.0
 
@@ -86,8 +86,9 @@ def ask(libraries: list[str], job: tuple[Any, ...] | None, directory: str = "") 
         try:
             nvrtc_server.send(server.jobs, (libraries, job, directory))
             reply = nvrtc_server.receive(server.replies)
-        except (EOFError, BrokenPipeError):
+        except (EOFError, BrokenPipeError) as error:
             server.retire()
+            reraise_if_signalled(error)
             if reused:  # it may have been killed while it was idle
                 continue
             raise CompileError(
@@ -103,7 +104,7 @@ def ask(libraries: list[str], job: tuple[Any, ...] | None, directory: str = "") 
 
 def _keep(server: _Server) -> None:
     global _retiring
-    with process.undisturbed(), suppress(RuntimeError):
+    with process.undisturbed(), tolerating(RuntimeError):
         _idle[server] = time.monotonic() + IDLE_SECONDS
         if not _retiring:
             _thread.start_new_thread(_retire_idle, ())
@@ -112,7 +113,7 @@ def _keep(server: _Server) -> None:
 
 def _retire_idle() -> None:
     global _retiring
-    with suppress(CompileError):  # at exit, when `process` kills them all
+    with tolerating(CompileError):  # at exit, when `process` kills them all
         while True:
             with process.undisturbed():
                 if not _idle:

@@ -8,6 +8,7 @@ from cudrv._compile.arch import Arch
 from cudrv._compile.compilers import Compiler
 from cudrv._compile.model import Binary, CType, Entry, Request, Variable
 from cudrv._errors import CompileError
+from cudrv._signals import reraise_if_signalled
 
 _OLDEST_IN_CUDA_12 = 50
 
@@ -102,6 +103,7 @@ def split_arch(options: tuple[str, ...]) -> tuple[tuple[str, ...], Arch | None]:
             try:
                 asked = None if value == "native" else arches.parse(value)
             except ValueError as error:
+                reraise_if_signalled(error)
                 raise CompileError(f"In the option {word}: {error}") from None
         else:
             rest.append(word)

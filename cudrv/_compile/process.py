@@ -8,9 +8,10 @@ Builds run on daemon threads, whose `finally` blocks never run at exit, so an ex
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from cudrv._errors import CompileError
+from cudrv._signals import tolerating
 
 _SIGKILL = 9  # importing `signal` would cost every start-up
 
@@ -98,9 +99,9 @@ def kill(pid: int) -> None:
         if pid not in _children:
             return
         _children.discard(pid)
-        with suppress(OSError):
+        with tolerating(OSError):
             os.killpg(pid, _SIGKILL)
-    with suppress(OSError):
+    with tolerating(OSError):
         os.waitpid(pid, 0)
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from cudrv import _config
 from cudrv._compile import snapshot, sources
 from cudrv._compile.request import Request
+from cudrv._signals import reraise_if_signalled
 
 if TYPE_CHECKING:
     from cudrv._compile.builds import Build
@@ -82,6 +83,7 @@ def _text(source: str | os.PathLike[str]) -> tuple[str, str | None]:
         try:
             return sources.read(path), path
         except OSError as error:
+            reraise_if_signalled(error)
             raise type(error)(error.errno, f"Cannot read the kernel source: {error.strerror}", path) from None
     if not isinstance(source, str):
         raise TypeError(f"The source must be a str of CUDA C++ or a pathlib.Path, not {type(source).__name__}.")

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from cudrv._compile import sources
 from cudrv._compile.request import Request
 from cudrv._compile.sources import COMMENT_OR_LITERAL as COMMENT_OR_LITERAL
+from cudrv._signals import reraise_if_signalled
 
 _BLANK = r"(?:[ \t\f\v]|\\\n|/\*(?:[^*]|\*(?!/))*+\*/)"
 _GAP = f"{_BLANK}*+"
@@ -99,7 +100,8 @@ def _resolve(operand: str, beside: str, include_dirs: tuple[str, ...]) -> str | 
 def _working_directory() -> str:
     try:
         return os.getcwd()
-    except FileNotFoundError:
+    except FileNotFoundError as error:
+        reraise_if_signalled(error)
         return ""
 
 

@@ -5,7 +5,8 @@ time in proportion to the text, even where a comment or a literal is never close
 """
 
 import re
-from contextlib import suppress
+
+from cudrv._signals import reraise_if_signalled, tolerating
 
 LIMIT = 64 << 20  # bytes in a file, or characters in a source that is given as text
 
@@ -29,7 +30,7 @@ def _decode(data: bytes) -> str:
     wide = b"\0" in data  # in a wide encoding, every ASCII character has such a byte
     if not wide:
         # Importing charset-normalizer would cost a warm start 16 ms, and valid UTF-8 leaves nothing to guess.
-        with suppress(UnicodeDecodeError):
+        with tolerating(UnicodeDecodeError):
             return data.decode()
     from charset_normalizer import from_bytes
 
@@ -82,7 +83,8 @@ def reads_as(path: str, text: str) -> bool:
     """Whether a compiler that opens the file itself, and decodes nothing, finds the same code as in `text`."""
     try:
         data = _contents(path)
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        reraise_if_signalled(error)
         return False
     undecoded = _plain_lines(data.decode("latin-1"))
     return b"\0" not in data and not re.search(_FALSE_SPLICE, undecoded) and tidy(_decode(data), path) == text

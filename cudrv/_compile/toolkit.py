@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cudrv._compile import process
+from cudrv._signals import reraise_if_signalled
 
 # What the extras cu12 and cu13 install. Advice names these, since the name `cudrv` on a package index is not ours.
 PACKAGES = {
@@ -75,7 +76,8 @@ def _holds(directories: Iterable[str], name: str) -> bool:
 def _list(directory: str) -> list[str]:
     try:
         return sorted(os.listdir(directory), reverse=True)
-    except OSError:
+    except OSError as error:
+        reraise_if_signalled(error)
         return []
 
 
@@ -83,7 +85,8 @@ def stamp(path: str) -> str:
     """Changes when the file is replaced."""
     try:
         status = os.stat(path)
-    except OSError:
+    except OSError as error:
+        reraise_if_signalled(error)
         return f"{path}:missing"
     return f"{os.path.realpath(path)}:{status.st_size}:{status.st_mtime_ns}"
 
@@ -169,7 +172,8 @@ def _header_set(directories: Iterable[str], major: int | None = None) -> HeaderS
         try:
             with open(os.path.join(directory, "cuda_runtime_api.h"), "rb") as file:
                 match = re.search(rb"define\s+CUDART_VERSION\s+(\d+)", file.read(32768))
-        except OSError:
+        except OSError as error:
+            reraise_if_signalled(error)
             continue
         if match:
             return HeaderSet(tuple(present), int(match[1]) // 1000, int(match[1]) % 1000 // 10)

@@ -14,6 +14,7 @@ from cudrv._driver.abi import Status
 from cudrv._driver.api import FORKED, Api
 from cudrv._driver.launch import Launch
 from cudrv._errors import CudaError, Error
+from cudrv._signals import reraise_if_signalled
 
 _WRONG_CONTEXT = (Status.INVALID_CONTEXT, Status.INVALID_HANDLE, Status.CONTEXT_IS_DESTROYED)
 _NOT_READY = int(Status.NOT_READY)
@@ -201,7 +202,8 @@ class Driver:
         """After the stream's work, which it may wait for. False if refused, as memory that is partly locked is."""
         try:
             self._queue("cuMemcpyAsync", stream, destination, source, nbytes, stream)
-        except Error:
+        except Error as error:
+            reraise_if_signalled(error)
             self.check_alive()
             return False
         return True

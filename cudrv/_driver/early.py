@@ -8,6 +8,8 @@ import contextlib
 import ctypes
 from collections.abc import Iterator
 
+from cudrv._signals import tolerating
+
 SONAME = "libcuda.so.1"  # the unversioned name may be a link stub
 
 # Imports beside the driver's first steps slow it by 10 to 20 ms. Later ones cost it next to nothing.
@@ -35,7 +37,7 @@ def head_start(ordinal: int | None) -> Iterator[None]:
             running.release()
 
     try:
-        with contextlib.suppress(OSError, RuntimeError):  # no driver; or no thread, as in an exit hook
+        with tolerating(OSError, RuntimeError):  # no driver; or no thread, as in an exit hook
             library = ctypes.CDLL(SONAME)
             _thread.start_new_thread(start, ())
             started = True

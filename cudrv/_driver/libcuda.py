@@ -9,6 +9,7 @@ from cudrv._compile.model import Target
 from cudrv._driver.abi import PROTOTYPES
 from cudrv._driver.api import no_device
 from cudrv._driver.early import SONAME
+from cudrv._signals import reraise_if_signalled
 
 
 class LibCuda:
@@ -16,12 +17,14 @@ class LibCuda:
         try:
             self._library = ctypes.CDLL(SONAME)
         except OSError as error:
+            reraise_if_signalled(error)
             raise no_device(f"the NVIDIA driver could not be loaded ({error})", "Install the driver") from None
 
     def function(self, symbol: str) -> Callable[..., int] | None:
         try:
             function = self._library[symbol]
-        except AttributeError:
+        except AttributeError as error:
+            reraise_if_signalled(error)
             return None
         if (argtypes := PROTOTYPES[symbol]) is not None:
             function.argtypes = argtypes

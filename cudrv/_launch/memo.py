@@ -1,4 +1,4 @@
-"""Remembering launches, within a bound."""
+"""Caches of launchers and shapes. A full one is emptied, since a program may use a new shape in every call."""
 
 from collections.abc import Callable, Hashable
 from typing import Any

@@ -1,4 +1,4 @@
-"""What one argument comes to."""
+"""One argument, once it has been checked: the values to pack for the kernel, and the memory that they point to."""
 
 from typing import NamedTuple
 

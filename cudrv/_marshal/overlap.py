@@ -4,6 +4,7 @@ import numpy as np
 
 from cudrv._host import Array, alias_of, bytes_at
 from cudrv._residency.span import READ, WRITE, Span
+from cudrv._signals import reraise_if_signalled
 
 _EFFORT = 100_000
 
@@ -23,7 +24,8 @@ def _share_memory(packed: Span, other: Span) -> bool:
     elements = bytes_at(other.low, other.nbytes) if other.dense else alias_of(other.array)
     try:
         return np.shares_memory(alias_of(packed.array), elements, max_work=_EFFORT)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
+    except np.exceptions.TooHardError as error:
+        reraise_if_signalled(error)
         return True
 
 

@@ -1,4 +1,4 @@
-"""What a caller can say about an argument."""
+"""`readonly`, `writeonly` and `packed`: wrappers with which a caller says how the kernel uses an array."""
 
 from typing import Any
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cudrv._errors import Error
+from cudrv._signals import reraise_if_signalled
 from cudrv._streams.timeline import Task
 
 # A call waits for earlier ones only if both are passed, since two large kernels in the queue keep the GPU busy.
@@ -37,6 +38,7 @@ class Postponed:
             while self._actions:
                 self._actions.pop()()
         except Error as error:
+            reraise_if_signalled(error)
             if type(error) is not Error:
                 raise
             warnings.warn(f"A finalizer's call was put off, and then refused: {error}", RuntimeWarning, stacklevel=1)

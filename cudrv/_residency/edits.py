@@ -1,7 +1,8 @@
-"""Edits: host memory that `modify` has opened for writing, and which therefore has the truth.
+"""Edits: host memory that `modify` has opened for writing, and which is therefore newer than the device's copy.
 
-An open edit keeps its memory alive, so that no other array can come to lie at its addresses. It refers weakly to its
-block, and so it ends even if the block never does. Until then it makes calls on that memory slow, but not wrong.
+An open edit keeps its memory alive, so that no other array can come to lie at its addresses. It refers weakly to the
+context manager that opened it, and so ends when that dies, even if its `with` statement never finished. Until then it
+makes calls on that memory slow, but not wrong.
 
 Callers hold the state's lock.
 """

@@ -23,7 +23,7 @@ from cudrv._residency.copies import Copies
 from cudrv._residency.journal import Journal
 from cudrv._residency.lru import LRU
 from cudrv._residency.span import Interval, Span, union
-from cudrv._signals import tolerating
+from cudrv._signals import reraise_if_signalled, tolerating
 from cudrv._table import next_key
 
 
@@ -172,6 +172,7 @@ class Holds:
             try:
                 self._release(buffer, ending)
             except StrayWriteError as error:
+                reraise_if_signalled(error)
                 stray = str(error)
                 self._release(buffer, ending)
         if stray is not None:

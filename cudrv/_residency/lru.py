@@ -18,6 +18,7 @@ from cudrv import _trace
 from cudrv._config import show_bytes
 from cudrv._errors import Error, OutOfMemoryError
 from cudrv._residency.buffer import Buffer
+from cudrv._signals import reraise_if_signalled
 from cudrv._streams.order import History, history_of
 from cudrv._streams.timeline import Timeline
 from cudrv._table import Table
@@ -222,7 +223,8 @@ class LRU:
         while True:
             try:
                 return create()
-            except OutOfMemoryError:
+            except OutOfMemoryError as error:
+                reraise_if_signalled(error)
                 if reclaimed and not self._evict_oldest("driver"):
                     raise
             if not reclaimed:

@@ -9,6 +9,7 @@ from cudrv._residency import freeze
 from cudrv._residency.buffer import PinKind
 from cudrv._residency.residency import Residency
 from cudrv._residency.span import READ, WRITE, Span
+from cudrv._signals import reraise_if_signalled
 from cudrv.table import MemoryTable, StableArray, make_stable_array
 
 T = TypeVar("T")
@@ -42,7 +43,8 @@ class StateTable(MemoryTable):
             raise ValueError(f"malloc: this array is resident, in a block for {array.size} elements. Free it first.")
         try:
             return self._lookup(array)
-        except OutOfMemoryError:
+        except OutOfMemoryError as error:
+            reraise_if_signalled(error)
             return None
 
     def _insert_unmanaged(self, array: Array, ptr: int) -> None:

@@ -12,6 +12,7 @@ from cudrv._driver.driver import Driver
 from cudrv._driver.graphs import Chain, Executable
 from cudrv._driver.launch import Launch
 from cudrv._errors import CudaError, OutOfMemoryError
+from cudrv._signals import reraise_if_signalled
 
 Pending = list[tuple[Launch, bytes]]
 
@@ -55,7 +56,8 @@ class Batches:
                 for name in graph.names:
                     self._driver.note_kernel(name)
                 self._driver.send_graph(graph.executable.handle, pending, stream)
-        except (CudaError, OutOfMemoryError):  # a graph is only a saving, and takes memory of its own
+        except (CudaError, OutOfMemoryError) as error:  # a graph is only a saving, and takes memory of its own
+            reraise_if_signalled(error)
             self._driver.check_alive()
             self.clear()
         while pending:

@@ -1,11 +1,11 @@
 """Sinks that pass events on to other tools: Python's `logging`, and NVTX for Nsight."""
 
-import contextlib
 import threading
 from collections.abc import Hashable
 
 from cudrv._config import show_bytes
 from cudrv._errors import Error
+from cudrv._signals import reraise_if_signalled, tolerating
 from cudrv._trace import Fields, Site, locate, printable, show_site
 from cudrv._trace.dump import lines_of, topic_of
 
@@ -30,7 +30,7 @@ class Log:
             return
         try:
             self._thread.busy = True
-            with contextlib.suppress(Exception):  # a faulty filter must not cut an operation short
+            with tolerating(Exception):  # a faulty filter must not cut an operation short
                 for line in lines_of(kind, fields):
                     extra = {"event": kind, "fields": fields}
                     logger.handle(logger.makeRecord(logger.name, level, *locate(site), line, (), None, extra=extra))
@@ -39,12 +39,13 @@ class Log:
 
 
 class Nvtx:
-    """In the domain `cudrv`: a range for each block's tenancy, hold, clean and purge; a mark for other decisions."""
+    """In the domain `cudrv`: a range for each use of a block, hold, clean and purge; a mark for other decisions."""
 
     def __init__(self) -> None:
         try:
             import nvtx
-        except ImportError:
+        except ImportError as error:
+            reraise_if_signalled(error)
             raise Error("The nvtx flag needs the nvtx package: pip install nvtx") from None
         self._nvtx = nvtx
         self._open: dict[Hashable, object] = {}

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from cudrv import _process
+from cudrv._signals import reraise_if_signalled
 
 _IMPORTED_BY = os.getpid()
 _claimed: set[str] = set()
@@ -32,8 +33,8 @@ def _job_start() -> float:
             process = status[1].decode()
             if setting not in Path(f"/proc/{process}/environ").read_bytes().split(b"\0"):
                 break
-    except OSError:  # the top of the tree, or another user's process
-        pass
+    except OSError as error:  # the top of the tree, or another user's process
+        reraise_if_signalled(error)
     return time.time() - age
 
 
@@ -51,9 +52,11 @@ def _take(path: str) -> int | None:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             taken = _written_by_this_job(path, os.fstat(descriptor))
-        except BlockingIOError:
+        except BlockingIOError as error:
+            reraise_if_signalled(error)
             taken = True
-        except OSError:  # a file system with no locks
+        except OSError as error:  # a file system with no locks
+            reraise_if_signalled(error)
             taken = _written_by_this_job(path, os.fstat(descriptor))
         if not taken:
             os.ftruncate(descriptor, 0)

@@ -1,10 +1,10 @@
 """Events as lines of text, for the dump flags and for `logging`. The `gc:` words are Accelerate's."""
 
-import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
 from cudrv._config import show_bytes
+from cudrv._signals import tolerating
 from cudrv._trace import Fields, Site, printable, show_site
 
 _TOPICS = {"build": "cc", "cache": "cc", "module": "cc", "stream": "sched"}  # by a kind's first word; else gc
@@ -91,7 +91,7 @@ def lines_of(kind: str, fields: Fields) -> list[str]:
 
 def say(text: str) -> None:
     """Write to stderr, which may be closed, missing, or in the middle of the write that a finalizer interrupted."""
-    with contextlib.suppress(OSError, ValueError, RuntimeError, AttributeError):
+    with tolerating(OSError, ValueError, RuntimeError, AttributeError):
         sys.stderr.write(text)
 
 

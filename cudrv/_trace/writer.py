@@ -6,7 +6,6 @@ never waits long for `_writing`, so it is safe under any lock and in any finaliz
 queued before any that names it.
 """
 
-import contextlib
 import itertools
 import json
 import linecache
@@ -19,6 +18,7 @@ from collections import deque
 
 from cudrv import _trace
 from cudrv._errors import Error
+from cudrv._signals import reraise_if_signalled, tolerating
 from cudrv._trace import Fields, Site
 from cudrv._trace.claim import claim, is_worker
 from cudrv._trace.dump import say
@@ -46,6 +46,7 @@ class Writer:
         try:
             descriptor, self.path = claim(path)
         except OSError as error:
+            reraise_if_signalled(error)
             raise Error(
                 f"The trace cannot be written to {path}: {error.strerror}. Name a file in a folder that exists and "
                 "can be written."
@@ -72,7 +73,8 @@ class Writer:
             return
         try:
             threading.Thread(target=self._sweep, name="cudrv trace", daemon=True).start()
-        except RuntimeError:  # as in an exit hook
+        except RuntimeError as error:  # as in an exit hook
+            reraise_if_signalled(error)
             self.stop_buffering()
 
     def __call__(self, kind: str, fields: Fields, time: float, site: Site, repeats: bool) -> None:
@@ -122,6 +124,7 @@ class Writer:
             if not self._inside:
                 self._write()
         except OSError as error:
+            reraise_if_signalled(error)
             self.abandon()
             self._warn(error.strerror)
         finally:
@@ -141,7 +144,8 @@ class Writer:
         message = f"The trace {self.path} stops here: {problem}. The program goes on; make room to trace all of it."
         try:
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-        except RuntimeWarning:  # warnings are errors, and this one must not cost the job
+        except RuntimeWarning as error:  # warnings are errors, and this one must not cost the job
+            reraise_if_signalled(error)
             say(f"cudrv: {_trace.printable(message)}\n")
 
     def stop_buffering(self) -> None:
@@ -154,7 +158,7 @@ class Writer:
         descriptor, self._descriptor = self._descriptor, None
         self._lines.clear()
         if descriptor is not None:
-            with contextlib.suppress(OSError):
+            with tolerating(OSError):
                 os.close(descriptor)
 
     def close(self) -> None:

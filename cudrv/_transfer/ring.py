@@ -26,7 +26,7 @@ from cudrv._driver.driver import Driver
 from cudrv._errors import OutOfMemoryError
 from cudrv._host import address_of
 from cudrv._locks import helpers, under
-from cudrv._signals import reraise_if_signalled
+from cudrv._signals import reraise_if_signalled, signalled
 from cudrv._transfer.staging import Chunk, Piece, chunks, gather, scatter
 
 SLOT_BYTES = 4 << 20
@@ -182,15 +182,19 @@ class Ring:
             if job.errors:
                 raise job.errors[0]
         except BaseException:
-            resting = False
-            while not resting:  # a second Ctrl-C must not leave helpers at the caller's memory
+            resting, interrupts = False, list[BaseException]()
+            while not resting:  # a second signal must not leave helpers at the caller's memory
                 try:
                     job.work.clear()
                     self._come_to_rest(lanes)
                     resting = True
-                except KeyboardInterrupt:
-                    pass
+                except BaseException as error:
+                    if not (isinstance(error, KeyboardInterrupt) or signalled(error)):
+                        raise
+                    interrupts[:] = [error]
             job.errors.clear()  # their frames lead back to the job
+            if interrupts:
+                raise interrupts.pop()  # noqa: B904 (it has the first exception as its context already)
             raise
         return True
 

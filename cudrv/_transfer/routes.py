@@ -13,6 +13,7 @@ import numpy as np
 
 from cudrv._errors import OutOfMemoryError
 from cudrv._host import Array, address_of, alias_of
+from cudrv._signals import reraise_if_signalled
 from cudrv._streams.order import Order, Used
 from cudrv._streams.pool import Streams
 from cudrv._streams.timeline import Timeline
@@ -132,7 +133,8 @@ class Transfer:
         try:
             while len(self._copy_streams) < 2:
                 self._copy_streams.append(self._streams.create())
-        except OutOfMemoryError:
+        except OutOfMemoryError as error:
+            reraise_if_signalled(error)
             return
         self._locked[holder] = (address, nbytes)  # first, so that an interrupt cannot leave it locked unnoticed
         self._lockable -= nbytes

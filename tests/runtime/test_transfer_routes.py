@@ -1,5 +1,6 @@
 """The three ways between host and device: one packed copy, the ring, and page-locked memory."""
 
+import sys
 import threading
 import tracemalloc
 
@@ -114,9 +115,10 @@ def test_large_copies_do_not_wait_for_a_kernel_that_does_not_use_their_arrays():
     assert saw.item() == 1
 
 
-def test_a_second_interrupt_leaves_no_helper_at_the_array(monkeypatch):
+@pytest.mark.parametrize("second", [KeyboardInterrupt, TimeoutError])
+def test_a_second_interrupt_leaves_no_helper_at_the_array(monkeypatch, second):
     monkeypatch.setattr(ring.os, "sched_getaffinity", lambda _: {0, 1})
-    d, main, interrupts = cudrv.zeros(4 * MIB, np.uint8), threading.get_ident(), [KeyboardInterrupt] * 2
+    d, main, interrupts = cudrv.zeros(4 * MIB, np.uint8), threading.get_ident(), [second, KeyboardInterrupt]
     at_work, released, finished = threading.Event(), threading.Event(), []
 
     def unload(*_):
@@ -126,15 +128,18 @@ def test_a_second_interrupt_leaves_no_helper_at_the_array(monkeypatch):
         at_work.set()
         finished.append(released.wait(5))
 
+    def handler(_frame):
+        raise interrupts.pop()
+
     def under(*arguments, real=ring.under):
         if interrupts:
-            raise interrupts.pop()
+            handler(sys._getframe())
         released.set()
         real(*arguments)
 
     monkeypatch.setattr(ring._Job, "_unload", unload)
     monkeypatch.setattr(ring, "under", under)
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(second):
         np.asarray(d)
     assert finished and all(finished)
 

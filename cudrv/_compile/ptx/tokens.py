@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from cudrv._compile.ptx.syntax import Float, Integer, Span
 from cudrv._errors import CompileError
+from cudrv._signals import reraise_if_signalled
 
 MAX_NESTING = 64
 
@@ -178,7 +179,8 @@ class Tokens:
                 raise self.error("arithmetic on floating-point constants is not supported")
             try:
                 left = Integer((apply(left.value, right.value) + 2**63) % 2**64 - 2**63)
-            except ZeroDivisionError:
+            except ZeroDivisionError as error:
+                reraise_if_signalled(error)
                 raise self.error("a constant is divided by zero") from None
         return left
 

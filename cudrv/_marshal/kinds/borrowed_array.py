@@ -1,4 +1,7 @@
-"""Another library's device array. PyTorch's and CuPy's are repeated, on their library's current stream."""
+"""Another library's device array.
+
+The generated launcher takes only PyTorch's and CuPy's, whose current stream it can ask for cheaply.
+"""
 
 import sys
 from typing import Any
