@@ -1,7 +1,7 @@
 """Call CUDA C++ kernels with plain NumPy arrays.
 
-The names in `__all__` are public, here and in `cudrv.state`, `table`, `nursery`, `remote`, `embed` and `dask`.
-Whatever starts with an underscore is private. Importing touches no driver.
+The names in `__all__` are public, here and in `cudrv.state`, `table`, `nursery`, `remote`, `embed`, `dask` and
+`testing`. Whatever starts with an underscore is private. Importing touches no driver.
 
 Only what defines a kernel is imported at once. The rest follows on first need, or while the driver starts.
 """
@@ -9,7 +9,7 @@ Only what defines a kernel is imported at once. The rest follows on first need, 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from cudrv._errors import BoundsError, CompileError, CudaError, Error, NoDeviceError, OutOfMemoryError
+from cudrv._errors import BoundsError, CompileError, CudaError, Error, NoDeviceError, OutOfMemoryError, RaceError
 from cudrv._launch.kernel import Kernel
 from cudrv._launch.module import Module, kernel, module
 from cudrv._version import __version__
@@ -36,6 +36,7 @@ __all__ = [
     "Module",
     "NoDeviceError",
     "OutOfMemoryError",
+    "RaceError",
     "Stream",
     "__version__",
     "asarray",

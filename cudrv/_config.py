@@ -8,7 +8,19 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-FLAGS = ("check-host", "dump-cc", "dump-exec", "dump-gc", "dump-gc-stats", "dump-sched", "eager", "log", "nvtx")
+KERNEL_CHECKS = frozenset({"check", "check-bounds", "check-races"})
+FLAGS = (
+    *sorted(KERNEL_CHECKS),
+    "check-host",
+    "dump-cc",
+    "dump-exec",
+    "dump-gc",
+    "dump-gc-stats",
+    "dump-sched",
+    "eager",
+    "log",
+    "nvtx",
+)
 
 _UNITS = {"": 1, "b": 1} | {
     prefix + suffix: base**power

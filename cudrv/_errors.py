@@ -36,6 +36,12 @@ class BoundsError(Error):
     __module__ = "cudrv"
 
 
+class RaceError(Error):
+    """Two of a kernel's threads made conflicting accesses, and nothing ordered them. The device is still usable."""
+
+    __module__ = "cudrv"
+
+
 class CompileError(Error):
     """A kernel could not be built. `log` is the compiler's output, where it ran."""
 

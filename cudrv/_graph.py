@@ -6,7 +6,7 @@ from typing import Self
 from cudrv._api.streams import timeline_of
 from cudrv._call.capture import Recording, refuse_if_capturing
 from cudrv._call.execute import execute
-from cudrv._call.work import Queue, Work
+from cudrv._call.work import Queue, Submit, Work
 from cudrv._driver.graphs import Chain, Executable
 from cudrv._errors import Error
 from cudrv._residency.span import whole_span
@@ -23,9 +23,22 @@ def _replay(recording: Recording, executable: Executable) -> Work:
         timeline.driver.note_kernel(name)
         timeline.driver.launch_graph(executable.handle, timeline.handle)
 
+    def checked(findings: list[Exception]) -> Submit:
+        """A check reads its result after each launch, so the steps are made one by one."""
+        steps = [(work.checked(findings) if work.checked else work.submit, at) for work, at in recording.steps]
+
+        def submit_steps(_pointers: list[int], timeline: Queue) -> None:
+            assert isinstance(timeline, Timeline)
+            for step, pointers in steps:
+                step(pointers, timeline)
+                timeline.advance()
+            timeline.wait(timeline.tick)
+
+        return submit_steps
+
     spans = [whole_span(buffer, access) for buffer, access in recording.accesses.items()]
     launches = sum(work.launches for work, _ in recording.steps)
-    return Work(name, spans, submit, None, launches, list(recording.variables.values()))
+    return Work(name, spans, submit, None, launches, list(recording.variables.values()), checked=checked)
 
 
 class Graph:

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 
 from cudrv import _config, _device, _kernels, _process, _trace
+from cudrv._call.work import CHECKED
 from cudrv._compile import builds
 from cudrv._driver import libcuda
 from cudrv._driver.abi import Library
@@ -62,7 +63,9 @@ class Runtime:
     def apply(self, settings: _config.Settings) -> None:
         memory, limit = self.memory, settings.memory_limit
         memory.lock.run(memory.set_limit, sys.maxsize if limit is None else limit.bytes_of(self.device.total_memory))
-        memory.lock.run(memory.set_checking, "check-host" in settings.flags)
+        memory.lock.run(memory.set_checking, not settings.flags.isdisjoint(("check", "check-host")))
+        self.checks = settings.flags & _config.KERNEL_CHECKS
+        (memory.obstacles.add if self.checks else memory.obstacles.discard)(CHECKED)
         memory.lock.run(memory.streams.set_gathering, "eager" not in settings.flags and not _process.is_watched())
 
     def __repr__(self) -> str:

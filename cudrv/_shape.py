@@ -19,6 +19,7 @@ class Shape(NamedTuple):
     shared: int = 0
     cooperative: bool = False
     cluster: Dims | None = None
+    covers: tuple[int, ...] = ()  # the tuple that `over` was given, if it was
 
 
 def dims(value: Any, what: str) -> Dims:

@@ -125,15 +125,24 @@ def run_cuda_with(state: State, computation: Callable[[State], T]) -> tuple[T, S
 
 
 def _run(state: State, computation: Callable[[State], T]) -> T:
-    """Counted references last one computation: none that it took may be left at its end."""
+    check = leak_check(state)
+    result = computation(state)
+    check()
+    return result
+
+
+def leak_check(state: State) -> Callable[[], None]:
+    """Counted references last one computation: none that is taken from now on may be left when the result is called."""
     memory = runtime_of(state).memory
     leases, first_key = memory.lock.run(memory.lru.leases.copy), next_key()
-    result = computation(state)
-    memory.lock.run(memory.lru.check_leases, leases)
-    if leaked := memory.runs_since(first_key):
-        memory.end_run(leaked)
-        raise Error(f"Leak check failed: the run at {_trace.show_site(leaked[0].site)} was entered and never left.")
-    return result
+
+    def check() -> None:
+        memory.lock.run(memory.lru.check_leases, leases)
+        if leaked := memory.runs_since(first_key):
+            memory.end_run(leaked)
+            raise Error(f"Leak check failed: the run at {_trace.show_site(leaked[0].site)} was entered and never left.")
+
+    return check
 
 
 def _after_fork() -> None:

@@ -3,8 +3,12 @@
 It leases every argument or none. It holds the state's lock throughout, except while it waits for its results.
 """
 
+import itertools
 import operator
+import sys
 import time
+import traceback
+import warnings
 from typing import Any
 
 import numpy as np
@@ -14,7 +18,7 @@ from cudrv._call import borrowed, capture
 from cudrv._call.gaps import Gap, pattern
 from cudrv._call.placement import Placement, ScratchCopy
 from cudrv._call.promises import PromiseCheck
-from cudrv._call.work import Work
+from cudrv._call.work import CHECKED, Work
 from cudrv._errors import BoundsError, OutOfMemoryError
 from cudrv._host import address_of
 from cudrv._residency.buffer import DIRTY, ON_HOST, Buffer
@@ -40,7 +44,24 @@ def execute(memory: Residency, work: Work) -> None:
         timeline = work.timeline or memory.streams.foreign(work.borrowed[0][0].stream)
         if borrowed.record_in_their_capture(memory, work, timeline):
             return
-    memory.lock.run(_Call(memory, work, timeline).run)
+    if work.checked is None or CHECKED not in memory.obstacles:
+        memory.lock.run(_Call(memory, work, timeline).run)
+        return
+    findings: list[Exception] = []
+    memory.lock.run(_Call(memory, work._replace(submit=work.checked(findings)), timeline).run)
+    for warning in [each for each in findings if isinstance(each, Warning)]:
+        warnings.warn(warning, stacklevel=_users_level())
+    findings[:] = [each for each in findings if not isinstance(each, Warning)]
+    if findings:
+        raise findings.pop(0)  # a name for it here would be a cycle, which keeps the call's arrays alive
+
+
+def _users_level() -> int:
+    """The `stacklevel` at which its caller's warning names the user's own line."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))  # noqa: SLF001 (it is documented)
+    return 1 + sum(
+        1 for _ in itertools.takewhile(lambda each: each.f_code.co_filename.startswith(_trace.PACKAGE), frames)
+    )
 
 
 def call_fields(memory: Residency, name: str, spans: list[Span], timeline: Timeline, launches: int) -> dict[str, Any]:

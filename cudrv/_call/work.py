@@ -20,6 +20,10 @@ class Queue(Protocol):
     def copy(self, destination: int, source: int, nbytes: int) -> None: ...
 
 
+Submit = Callable[[list[int], Queue], None]  # it takes each span's pointer
+CHECKED = "kernels are checked"  # among a state's obstacles while a flag asks for that
+
+
 class ModuleVariables(Protocol):
     @property
     def loaded(self) -> Used: ...
@@ -31,7 +35,7 @@ class ModuleVariables(Protocol):
 class Work(NamedTuple):
     name: str
     spans: list[Span]
-    submit: Callable[[list[int], Queue], None]  # takes each span's pointer
+    submit: Submit
     timeline: Timeline | None = None  # by default the stream of the first borrowed array, or else home
     launches: int = 0
     variables: Sequence[ModuleVariables] = ()
@@ -39,3 +43,5 @@ class Work(NamedTuple):
     check_addresses: Callable[[list[int]], None] | None = None  # may refuse the pointers, before any data has moved
     code: object = None  # keeps its kernel loaded
     promises: Mapping[Span, int] | None = None  # those to verify; see `PromiseCheck`
+    # While kernels are checked, this gives what to use for `submit`, which then adds errors and warnings to the list.
+    checked: Callable[[list[Exception]], Submit] | None = None

@@ -36,6 +36,12 @@ def show_driver(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
+def newest_ptx(driver_version: int) -> tuple[int, int]:
+    """CUDA 12.4 brought PTX 8.4, and so on. But 12.6 brought none, and the later ones of 12 are one behind."""
+    major, minor = driver_version // 1000, driver_version % 1000 // 10
+    return major - 4, minor - (major == 12 and minor >= 6)
+
+
 def parse(text: str) -> Arch:
     match = isinstance(text, str) and re.fullmatch(r"(sm|compute)_([1-9][0-9]{1,2})([af]?)", text)
     if not match:

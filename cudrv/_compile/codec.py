@@ -5,7 +5,19 @@ Embedded modules of format 1 hold this form, so it may gain keys but never chang
 
 from typing import Any
 
-from cudrv._compile.model import Binary, CType, Entry, Field, Indexing, Parameter, PointerUse, Usage, Variable
+from cudrv._compile.model import (
+    Binary,
+    Checks,
+    CType,
+    Entry,
+    Field,
+    Indexing,
+    Parameter,
+    PointerUse,
+    Site,
+    Usage,
+    Variable,
+)
 
 
 def describe(binary: Binary) -> dict[str, Any]:
@@ -23,6 +35,7 @@ def describe(binary: Binary) -> dict[str, Any]:
         "stateful": binary.stateful,
         "prints": binary.prints,
         "has_statics": binary.has_statics,
+        **({"checks": binary.checks} if binary.checks else {}),
     }
 
 
@@ -42,6 +55,11 @@ def _usage(pointers: list[list[Any]], dynamic_shared: bool, axes: str) -> Usage:
     return Usage(tuple(PointerUse(*use) for use in pointers), dynamic_shared, axes)
 
 
+def _checks(sites: list[list[Any]], words: list[list[int]], follows: bool, holding: list[str]) -> Checks:
+    restored = tuple(site._replace(words=tuple(site.words)) for site in map(Site._make, sites))
+    return Checks(restored, tuple((position, offset) for position, offset in words), follows, tuple(holding))
+
+
 def restore(image: bytes, description: dict[str, Any]) -> Binary:
     types = description.get("types")  # in full, where "kernels" has only their first five values
     kernels = {
@@ -58,4 +76,6 @@ def restore(image: bytes, description: dict[str, Any]) -> Binary:
         for name, (symbol, element, shape, constant) in description["variables"].items()
     }
     facts = description["stateful"], description["prints"], description.get("has_statics", True)
-    return Binary(image, kernels, variables, *facts)
+    return Binary(
+        image, kernels, variables, *facts, _checks(*description["checks"]) if "checks" in description else None
+    )

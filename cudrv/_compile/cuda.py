@@ -3,6 +3,8 @@
 The pipeline is imported by the first build that misses the cache, on that build's own thread.
 """
 
+import re
+
 from cudrv._compile import arch as arches
 from cudrv._compile import compilers
 from cudrv._compile.model import Binary, Request
@@ -33,3 +35,16 @@ class CudaTarget:
         from cudrv._compile import pipeline
 
         return pipeline.build(request, self._device, self.driver_version)[0]
+
+    def to_ptx(self, request: Request) -> Binary:
+        from cudrv._compile import lines, pipeline
+
+        return pipeline.build(lines.with_lines(request), self._device._replace(virtual=True), None)[0]
+
+    def from_ptx(self, binary: Binary) -> Binary:
+        """The driver finishes it. One that is older than the compiler refuses the PTX for its heading alone."""
+        heading = re.search(rb"^\.version (\d+)\.(\d+)", binary.image, re.MULTILINE)
+        if heading is None or self.driver_version is None:
+            return binary
+        version = min((int(heading[1]), int(heading[2])), arches.newest_ptx(self.driver_version))
+        return binary._replace(image=binary.image.replace(heading[0], b".version %d.%d" % version, 1))

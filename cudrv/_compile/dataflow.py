@@ -84,6 +84,7 @@ class _Step(NamedTuple):
     sources: tuple[ptx.Operand, ...]
     sums: bool  # its sources are added, where otherwise one of them is chosen
     consumed: tuple[ptx.Operand, ...] = ()  # its other operands
+    resizes: bool = False  # between 32 and 64 bits, which only an address in shared memory survives
 
 
 def _step(instruction: ptx.Instruction) -> _Step | None:
@@ -96,6 +97,8 @@ def _step(instruction: ptx.Instruction) -> _Step | None:
     plain = modifiers <= _ADDRESS_TYPES
     if opcode == "cvta" or (opcode in ("mov", "selp") and plain):
         return _Step(result, tuple(rest[:2]), False)
+    if opcode == "cvt" and modifiers == {"u32", "u64"}:
+        return _Step(result, (rest[0],), False, resizes=True)
     if opcode == "add" and plain:
         return _Step(result, tuple(rest), True)
     if opcode == "sub" and plain:
@@ -205,7 +208,15 @@ class Flow:
             operand, origin = pending.pop()
             if origin not in (known := self._origins.setdefault(operand, set())):
                 known.add(origin)
-                pending += [(step.result, origin) for step in users.get(operand, ())]
+                steps = users.get(operand, ())
+                if any(step.resizes for step in steps) and not self._is_shared(origin):
+                    self.computed_with.add(origin)
+                    steps = [step for step in steps if not step.resizes]
+                pending += [(step.result, origin) for step in steps]
+
+    def _is_shared(self, origin: Origin) -> bool:
+        variable = self.variable(origin) if isinstance(origin, ptx.Symbol) else None
+        return variable is not None and variable.space == "shared"
 
     def _consume(self, operands: Iterable[ptx.Operand]) -> None:
         self.computed_with.update(*map(self.origins, operands))

@@ -200,6 +200,27 @@ class Variable(NamedTuple):
     fixed: bool = False  # const and not volatile, so the compiler may have put its value in the code
 
 
+class Site(NamedTuple):
+    """An instruction's access to memory, in a checked module."""
+
+    line: str  # as file:line
+    text: str  # of that line
+    verb: str  # "read", "wrote" or "updated"
+    space: str
+    size: int
+    words: tuple[int, ...]  # indexes in `Checks.words` of the pointers that its address may come from
+    variable: str  # what to call the variable that it may come from
+
+
+class Checks(NamedTuple):
+    """What the host must know of a checked module. See `checks`."""
+
+    sites: tuple[Site, ...]
+    words: tuple[tuple[int, int], ...]  # each a parameter's position, and an offset in it
+    follows_unknown_pointers: bool  # some address comes from neither a parameter nor a variable
+    holds_addresses: tuple[str, ...]  # the variables whose first values point into the module itself
+
+
 class Binary(NamedTuple):
     image: bytes  # for cuModuleLoadData; PTX includes its NUL
     kernels: Mapping[str, Entry]  # by the name that the user gave
@@ -207,6 +228,7 @@ class Binary(NamedTuple):
     stateful: bool  # kernels can write memory of the module's own, so their order matters
     prints: bool  # a kernel calls printf or assert
     has_statics: bool = True  # some function has a static variable, or that is not known
+    checks: Checks | None = None
 
 
 class Target(Protocol):
@@ -225,6 +247,16 @@ class Target(Protocol):
 
     def build(self, request: Request) -> Binary:
         """Compile now, in this thread. Raises CompileError."""
+
+
+class PtxTarget(Target, Protocol):
+    """A device's own target, whose build can be stopped half way."""
+
+    def to_ptx(self, request: Request) -> Binary:
+        """The first half of `build`, with source lines. Its image is PTX."""
+
+    def from_ptx(self, binary: Binary) -> Binary:
+        """The second half."""
 
 
 class Output(NamedTuple):

@@ -185,6 +185,11 @@ class Driver:
         """The ordinal of the device that `ptr` is on, or None if the driver does not know the address."""
         return self._pointer_attribute(ptr, abi.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
 
+    def allocation_at(self, ptr: int) -> tuple[int, int] | None:
+        """The start and size of the allocation that `ptr` is in, whoever made it."""
+        start = self._pointer_attribute(ptr, abi.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR)
+        return (start, self._pointer_attribute(ptr, abi.CU_POINTER_ATTRIBUTE_RANGE_SIZE) or 0) if start else None
+
     def in_other_context(self, ptr: int) -> bool:
         """Memory from a pool, or from the virtual memory calls, is in no context at all."""
         return self._pointer_attribute(ptr, abi.CU_POINTER_ATTRIBUTE_CONTEXT) not in (None, 0, self.context)

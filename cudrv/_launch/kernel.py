@@ -160,7 +160,8 @@ class Kernel:
             if shared is None:
                 self._plan().check_needs_no_shared()
                 shared = 0
-            launcher = self._launcher(key, self._cover(dims(n, "n"), block, shared, grid_stride))
+            shape = self._cover(extent := dims(n, "n"), block, shared, grid_stride)
+            launcher = self._launcher(key, shape._replace(covers=extent[: len(n)]) if isinstance(n, tuple) else shape)
         return launcher if stream is None and uses is _NOTHING else _with_options(launcher, stream, uses)
 
     def _cover(self, extent: Dims, block: Extent | None, shared: SharedBytes, grid_stride: bool) -> Shape:

@@ -12,7 +12,7 @@ from cudrv._api.streams import NO_RESERVATION, Reservation, reservation_of, time
 from cudrv._array.device_array import DeviceArray, view_of
 from cudrv._call import capture
 from cudrv._call.execute import call_fields, execute
-from cudrv._call.work import Queue, Work
+from cudrv._call.work import Queue, Submit, Work
 from cudrv._driver.launch import Launch, ParameterBuffer
 from cudrv._launch import codegen
 from cudrv._launch.code import Code
@@ -174,12 +174,27 @@ class Target:
         def submit(pointers: list[int], queue: Queue) -> None:
             queue.submit(launch, arguments.pack(pointers))
 
+        def checked(findings: list[Exception]) -> Submit:
+            from cudrv._launch.checks.launch import CheckedLaunch
+
+            return CheckedLaunch(plan.runtime, plan.code, plan.name, launch.shape, arguments).submitter(findings)
+
         check = arguments.check_overaligned if plan.overaligned else None
         promises = arguments.promises(all_of_them=plan.memory.copies.checking)
-        execute(
-            plan.memory,
-            Work(plan.name, spans, submit, timeline, 1, plan.variables, arguments.borrowed, check, plan.code, promises),
+        launched = Work(
+            plan.name,
+            spans,
+            submit,
+            timeline,
+            1,
+            plan.variables,
+            arguments.borrowed,
+            check,
+            plan.code,
+            promises,
+            checked,
         )
+        execute(plan.memory, launched)
         repeatable = not (check or promises or plan.memory.obstacles or capture.recordings)
         if LEARNING and self.reservation.timeline and repeatable:
             under(plan.memory.lock.raw, plan.learn, args, arguments)

@@ -43,6 +43,8 @@ class Arguments:
     def __init__(self, parameters: Sequence[KernelParameter], gaps: tuple[int, ...], args: Sequence[object]) -> None:
         self.spans: list[Span] = []
         self.borrowed: list[tuple[Borrowed, int]] = []
+        self.parameters = parameters
+        self.borrowers: list[KernelParameter] = []  # of each of `borrowed`
         self._values: list[Any] = []
         self._indexes: list[int] = []  # in `_values`, of each span's address
         layouts, dense = [], True
@@ -56,7 +58,9 @@ class Arguments:
                 error.add_note(f"{parameter} could not be read.")  # it is another library's own
                 raise
             layouts.append(layout)
-            self.borrowed += borrowed
+            if borrowed:
+                self.borrowed += borrowed
+                self.borrowers += [parameter] * len(borrowed)
             for value in values:
                 if type(value) is Span:
                     self._indexes.append(len(self._values))

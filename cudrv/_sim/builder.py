@@ -3,11 +3,9 @@
 Signatures, variables, resource use and diagnostics are therefore those of a GPU of compute capability 9.0.
 """
 
-import os
-import re
 from contextlib import suppress
 
-from cudrv._compile import embedded, pipeline, ptx, staging
+from cudrv._compile import embedded, lines, pipeline, ptx
 from cudrv._compile.arch import Arch
 from cudrv._compile.model import Binary, Entry, Request
 from cudrv._errors import CompileError
@@ -15,7 +13,6 @@ from cudrv._sim import elf, footprint, missing_returns, toolchain, translate
 from cudrv._sim.image import Image, KernelInfo
 
 _DEVICE = Arch(90)
-_HAS_LINES = r"--?(G|lineinfo|device-debug|generate-line-info)"
 
 
 def build(request: Request) -> Binary:
@@ -42,12 +39,15 @@ def build(request: Request) -> Binary:
     return binary._replace(image=Image(kernels, variables, constant_bytes, code, executor).encode())
 
 
+def for_simulator(request: Request) -> Request:
+    return lines.with_lines(request._replace(options=("-D__CUDRV_SIM__=1", *request.options)))
+
+
 def _compile(request: Request) -> tuple[Binary, ptx.Module]:
     if request.compiler == embedded.PREBUILT:
         binary = embedded.unpack_binary(request.source)
         return binary, ptx.read(binary.image.decode(errors="replace"))
-    lines = () if any(re.fullmatch(_HAS_LINES, option) for option in request.options) else ("-lineinfo",)
-    request = request._replace(options=("-D__CUDRV_SIM__=1", *request.options, *lines))
+    request = for_simulator(request)
     try:
         return pipeline.build(request._replace(options=(missing_returns.REPORT, *request.options)), _DEVICE, None)
     except CompileError as error:
@@ -83,13 +83,7 @@ def _explain(request: Request, kernel: str, refusal: translate.Refusal) -> str:
 
 
 def _show_line(request: Request, source: ptx.SourceLine | None) -> str:
-    """The innermost line that is the user's, since the instruction may have been inlined from CUDA's headers."""
-    if source is None:
+    line, text = lines.Lines(request).find(source)
+    if not line:
         return ". Its PTX has no source lines: embed it with -lineinfo to see where that is."
-    files = {staging.spelling(path): (path, text) for path, text in (*request.headers, (request.label, request.source))}
-    for each in source.chain():
-        # The compiler puts its working directory before a name that is no path.
-        if found := files.get(each.file) or files.get(os.path.basename(each.file)):
-            quoted = "".join(found[1].split("\n")[each.line - 1 : each.line]).strip()
-            return f" at {found[0]}:{each.line}:\n    {quoted}"
-    return f" at {list(source.chain())[-1]}."
+    return f" at {line}:\n    {text}" if text else f" at {line}."

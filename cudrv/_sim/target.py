@@ -41,3 +41,13 @@ class HostTarget:
             from cudrv._sim import builder
 
         return builder.build(request)
+
+    def to_ptx(self, request: Request) -> Binary:
+        with process.undisturbed():
+            from cudrv._sim import builder
+
+        return _REFERENCE.to_ptx(builder.for_simulator(request))
+
+    def from_ptx(self, binary: Binary) -> Binary:
+        packed = embedded.pack_binary(binary)
+        return self.build(Request(packed, None, tuple(binary.kernels), (), (), embedded.PREBUILT, (), True))

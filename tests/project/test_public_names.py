@@ -9,7 +9,16 @@ import pytest
 import cudrv
 
 PINNED = Path(__file__).with_name("public_names.txt")
-MODULES = ("cudrv", "cudrv.state", "cudrv.table", "cudrv.nursery", "cudrv.remote", "cudrv.embed", "cudrv.dask")
+MODULES = (
+    "cudrv",
+    "cudrv.state",
+    "cudrv.table",
+    "cudrv.nursery",
+    "cudrv.remote",
+    "cudrv.embed",
+    "cudrv.dask",
+    "cudrv.testing",
+)
 # Users are handed these, though they never name them.
 RESULTS = {
     "cudrv._api.runtime": ["Stats"],

@@ -8,6 +8,8 @@ from cudrv._driver.abi import (
     CU_MEMHOSTREGISTER_READ_ONLY,
     CU_POINTER_ATTRIBUTE_CONTEXT,
     CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+    CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+    CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
     Status,
 )
 from cudrv._sim import libc
@@ -74,13 +76,16 @@ def cuMemHostUnregister(machine: Machine, pointer: int) -> None:
 
 def cuPointerGetAttribute(machine: Machine, value: c_uint64, attribute: int, pointer: int) -> None:
     region = machine.memory.find(pointer)
-    if (
-        region is None
-        or not region.alive
-        or attribute not in (CU_POINTER_ATTRIBUTE_CONTEXT, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
-    ):
+    if region is None or not region.alive:
         raise Refusal(Status.INVALID_VALUE)
-    value.value = region.context.handle if attribute == CU_POINTER_ATTRIBUTE_CONTEXT else region.context.ordinal
+    attributes = {
+        CU_POINTER_ATTRIBUTE_CONTEXT: region.context.handle,
+        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: region.context.ordinal,
+        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR: region.start,
+        CU_POINTER_ATTRIBUTE_RANGE_SIZE: region.size,
+    }
+    require(attribute in attributes)
+    value.value = attributes[attribute]
 
 
 def cuMemcpyHtoDAsync_v2(machine: Machine, destination: int, source: int, size: int, handle: int) -> Outcome:

@@ -18,6 +18,19 @@ SYSTEM_CALLS = {
     "__assertfail": ("fail_assertion", "", ("u64", "u64", "u32", "u64")),
 }
 
+# How many operands each event of `observe` has, after the address of the report.
+_RACE_EVENTS = {
+    "access": 5,
+    "contents": 3,
+    "allocation": 2,
+    "arrive": 2,
+    "acquire": 1,
+    "release": 1,
+    "warp": 1,
+    "depart": 0,
+    "fence": 0,
+}
+
 
 def _goto(op: Operation, target: ptx.Operand) -> str:
     if not isinstance(target, ptx.Symbol) or target not in op.frame.labels:
@@ -86,3 +99,15 @@ def _count_event(op: Operation) -> str:
     if op.flag("mask") and op.operands(1) == (ptx.Integer(MISSING_RETURN),):
         return 'fail(t, misaligned_address, "left a function without returning a value");'
     return ""
+
+
+@handles("observe")
+def _observe(op: Operation) -> str:
+    """It is no instruction of NVIDIA's: check-races adds it, to call the detector in races.h."""
+    op.frame.headers.add("races.h")
+    event = op.choice(*_RACE_EVENTS)
+    report, *operands = op.operands(1 + _RACE_EVENTS[event])
+    result = operands.pop(0) if event == "contents" else None
+    arguments = "".join(f", {op.read(operand, 'u64')}" for operand in operands)
+    call = f"races::{event}(t, (races::Report*){op.read(report, 'u64')}{arguments})"
+    return f"{call};" if result is None else op.write(result, "u64", call)

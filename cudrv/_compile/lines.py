@@ -1,0 +1,35 @@
+"""From an instruction back to the line of the user's that it comes from."""
+
+import os
+import re
+
+from cudrv._compile import embedded, ptx, staging
+from cudrv._compile.model import Request
+
+_HAS_LINES = r"--?(G|lineinfo|device-debug|generate-line-info)"
+
+
+def with_lines(request: Request) -> Request:
+    """The same build, with its lines recorded in the PTX."""
+    if any(re.fullmatch(_HAS_LINES, option) for option in request.options):
+        return request
+    return request._replace(options=(*request.options, "-lineinfo"))
+
+
+class Lines:
+    def __init__(self, request: Request) -> None:
+        files = () if request.compiler == embedded.PREBUILT else (*request.headers, (request.label, request.source))
+        self._files = {staging.spelling(path): (path, text.split("\n")) for path, text in files}
+
+    def find(self, source: ptx.SourceLine | None) -> tuple[str, str]:
+        """As file:line, and its text; each is empty if it is not known.
+
+        It is the innermost line that is the user's, since the instruction may have been inlined from CUDA's headers.
+        """
+        if source is None:
+            return "", ""
+        for each in source.chain():
+            # The compiler puts its working directory before a name that is no path.
+            if found := self._files.get(each.file) or self._files.get(os.path.basename(each.file)):
+                return f"{found[0]}:{each.line}", "".join(found[1][each.line - 1 : each.line]).strip()
+        return str(list(source.chain())[-1]), ""
