@@ -1,9 +1,11 @@
 """The frame around every operation on a state: its lock, what comes first, and recovery from failures.
 
 One lock guards a whole state, and the freezer's lock comes after it. An operation cannot be re-entered. It holds the
-lock from start to end, except where it calls `wait`.
+lock from start to end, except where it calls `wait`. A signal handler or a finalizer that runs there may make whole
+operations of its own, in the waiting thread.
 """
 
+import threading
 from collections.abc import Callable, Iterable
 
 from cudrv import _locks
@@ -29,6 +31,7 @@ class StateLock:
         self.owned = _locks.ownership_test(self.raw)
         self.acquire: Callable[[bool], bool] = self.raw.acquire
         self.release: Callable[[], None] = self.raw.release
+        self.waiting: set[int] = set()  # the threads that have let go of it in the middle of an operation
 
     def contend(self) -> None:
         """Take the lock, which another thread has."""
@@ -64,11 +67,16 @@ class StateLock:
             if timeline.spin(tick):
                 continue
             if (event := timeline.event_for(tick)) is not None:
+                thread = threading.get_ident()
+                nested = thread in self.waiting
                 try:
+                    self.waiting.add(thread)
                     self.release()
                     # The event is used again only once `completed` has passed it, so either answer is safe.
                     poll(lambda: tick <= timeline.completed or timeline.driver.event_done(event))  # noqa: B023
                 finally:
+                    if not nested:
+                        self.waiting.discard(thread)
                     if not self.owned():
                         self.acquire(True)
                 timeline.driver.check_alive()

@@ -136,8 +136,9 @@ class Residency:
     def _recover(self, error: BaseException) -> None:
         if self.driver.fault is None:
             self.table.recover()
-            self.lru.release_leases()
-            self.copies.transfer.slots.recover()
+            if threading.get_ident() not in self.lock.waiting:  # or these belong to the call that was interrupted
+                self.lru.release_leases()
+                self.copies.transfer.slots.recover()
         elif isinstance(error, CudaError) and error.sticky:
             if self.lost is None:
                 self._give_up(*self.driver.fault)

@@ -13,6 +13,7 @@ from cudrv._streams.timeline import Task
 from cudrv._transfer.ring import Pinned
 
 SLOT_BYTES = 1 << 20
+_MOST_SLOTS = 32  # beyond this, more are made only if every one has an owner
 
 
 class Slot:
@@ -30,18 +31,25 @@ class Slots:
         self._slots: list[Slot] = []  # the least recently taken first
 
     def take(self) -> Slot:
-        """Two take turns, so that a copy seldom waits for the one before. The caller sets `task`."""
+        """Two take turns, and more are made rather than hold the lock for a long kernel. The caller sets `task`."""
         slots = self._slots
-        if not slots or slots[0].owner is not None:
-            slots.sort(key=lambda slot: slot.owner is not None)
-            if not slots or slots[0].owner is not None:
-                self._memory.append(memory := Pinned(self._driver, 2 * SLOT_BYTES))
-                slots[:0] = Slot(memory.address), Slot(memory.address + SLOT_BYTES)
+        if not slots or slots[0].owner is not None or (slots[0].task and slots[0].task[1] > slots[0].task[0].completed):
+            self._put_an_idle_one_first()
         slot = slots[0]
         slots[:] = *slots[1:], slot
-        if slot.task is not None and slot.task[1] > slot.task[0].completed:
-            slot.task[0].wait(slot.task[1])
         return slot
+
+    def _put_an_idle_one_first(self) -> None:
+        slots = self._slots
+        slots.sort(key=lambda slot: slot.owner is not None)
+        if slots and slots[0].owner is None:
+            if (task := slots[0].task) is None or task[0].spin(task[1]):
+                return
+            if len(slots) >= _MOST_SLOTS:
+                task[0].wait(task[1])
+                return
+        self._memory.append(memory := Pinned(self._driver, 2 * SLOT_BYTES))
+        slots[:0] = Slot(memory.address), Slot(memory.address + SLOT_BYTES)
 
     def wait(self, slot: Slot, wait: Callable[[list[Task]], None]) -> None:
         """Own a slot while `wait`, which lets go of the lock, waits for its copy."""
