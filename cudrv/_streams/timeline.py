@@ -23,6 +23,7 @@ from cudrv._driver.abi import CU_STREAM_LEGACY
 from cudrv._driver.driver import Driver
 from cudrv._driver.launch import Launch
 from cudrv._errors import Error, OutOfMemoryError
+from cudrv._signals import tolerating
 from cudrv._streams import alarm
 from cudrv._streams.batches import LENGTHS, Batches, Pending
 
@@ -51,15 +52,17 @@ class Events:
 
     def take(self) -> int | None:
         """None if memory is too short for one. The caller then waits on the host."""
-        if self._spare:
-            return self._spare.pop()
-        for _ in range(2):
-            try:
+        if not (self._spare or self.has_spare()):
+            self._relieve()
+        return self._spare.pop() if self._spare or self.has_spare() else None
+
+    def has_spare(self) -> bool:
+        """It makes one if need be, but frees no memory for it."""
+        if not self._spare:
+            with tolerating(OutOfMemoryError):
                 self._all.append(self._driver.create_event())
-                return self._all[-1]
-            except OutOfMemoryError:
-                self._relieve()
-        return None
+                self._spare.append(self._all[-1])
+        return bool(self._spare)
 
     def close(self) -> None:
         while self._all:
@@ -132,9 +135,13 @@ class Timeline:
             self._mark_launches(self._gathered_to)
 
     def _mark_launches(self, tick: int) -> None:
-        """They have been made, so this must not seem to be their failure. A later mark will cover them."""
+        """They have been made, so this must not seem to be their failure. A later mark will cover them.
+
+        No memory is freed for the event, since the call may be using a block that is still in the nursery.
+        """
         try:
-            self._mark(tick, by_stream=True)
+            if self._events.has_spare():
+                self._mark(tick, by_stream=True)
         except OutOfMemoryError:
             return
 

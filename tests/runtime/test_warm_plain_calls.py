@@ -20,6 +20,7 @@ from shared_kernels import (
 )
 
 import cudrv
+from cudrv._driver.abi import Status
 
 
 @pytest.fixture(autouse=True)
@@ -202,3 +203,15 @@ def test_an_empty_view_is_still_a_null_pointer(place):
     for _ in range(4):
         assert addresses(array[:4])[0] != 0
         assert addresses(array[:0])[0] == 0
+
+
+@pytest.mark.sim
+def test_a_warm_call_keeps_its_block_when_there_is_no_memory_for_an_event(simulator):
+    a = ramp()
+    for _ in range(3):
+        inc(a)
+    with cudrv.Stream():  # which makes every launch want an event
+        simulator.fail("cuEventCreate", Status.OUT_OF_MEMORY, times=100)
+        inc(a)
+        simulator.clear_failures()
+    assert (a == ramp() + 4).all()
