@@ -93,12 +93,9 @@ class Buffers:
             return False
         self._lru.touch(buffer)
         self._order.prepare(timeline, buffer, writes)
-        if buffer in self._order.addressable:
-            timeline.send()  # its address may have gone to another library, so this launch must not be held back
-        else:
-            buffer.readable_on = timeline
-            if writes:
-                buffer.writable_on = timeline
+        buffer.readable_on = timeline
+        if writes:
+            buffer.writable_on = timeline
         return True
 
     def fetch(self, span: Span) -> None:

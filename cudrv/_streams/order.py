@@ -5,7 +5,8 @@ for both. The ticks of the timeline that used it last have fields of their own, 
 `readable_on` or `writable_on` its timeline has only to store its tick there. Clearing those two is always safe.
 
 Any kernel may follow an address that was taken with `ptr`. So while there are such arrays, all launches and all other
-work on those arrays form one sequence, whose latest timeline is `serial`. That costs nothing for each array.
+work on those arrays form one sequence, whose latest timeline is `serial`. That costs nothing for each array. No
+launch is gathered meanwhile, since the address may have gone to a library that waits for the device in its own way.
 
 Callers hold the state's lock.
 """
@@ -94,13 +95,16 @@ class Order:
     def set_addressable(self, used: Used, addressable: bool) -> None:
         """The memory's history joins the sequence, or it takes the sequence's with it."""
         change: Callable[[Used], None] = self.addressable.add if addressable else self.addressable.discard
-        self.serial = self.serial or self._streams.home
+        if self.serial is None:
+            self._streams.set_gathering(False, "ptr")
+            self.serial = self._streams.home
         self.addressable.add(used)
         self.begin(self._streams.home, [(used, True)])
         used.readable_on = used.writable_on = None
         change(used)
         if not self.addressable:
             self.serial = None
+            self._streams.set_gathering(True, "ptr")
 
     # Memory that another library shares may be used on any of its streams, so these take in the whole context.
 

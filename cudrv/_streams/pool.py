@@ -22,6 +22,7 @@ class Streams:
         self.events, self.batches = Events(driver, relieve), Batches(driver)
         self._resources = Resources(driver, self.events, self.batches, lock)
         self._gathering = False
+        self._consents = {"settings": False}  # launches are gathered only while all of these are true
         self._own: list[Timeline] = []
         self._foreign: dict[object, Timeline] = {}
         self._per_thread = threading.local()
@@ -68,8 +69,9 @@ class Streams:
             self._reservoir.append(timeline)
         self.home.precise = bool(self._lent)
 
-    def set_gathering(self, gathering: bool) -> None:
-        self._gathering = gathering
+    def set_gathering(self, gathering: bool, reason: str = "settings") -> None:
+        self._consents[reason] = gathering
+        self._gathering = gathering = all(self._consents.values())
         for timeline, exposed in {self.home: False, **self._lent}.items():
             timeline.may_gather = gathering and not exposed
         for timeline in self._own if self.driver.fault is None else ():

@@ -48,7 +48,7 @@ def repeat(parameter: KernelParameter, value: DeviceArray, arg: str, case: Case)
         case.type_tests.append(f"type({place} := {arg}._view) is {case.constant(HeldView)}")
         case.guards.append(f"({place}.hold.buffer is {place}.buffer is not None or {place}.find_buffer())")
         case.guards.append(f"{place}.signature in {case.constant(accepted)}")
-    elif view.signature:
+    elif view.signature and view.buffer.managed:  # in another library's memory, its offset says nothing of alignment
         case.type_tests.append(f"({place} := {arg}._view).signature in {case.constant(accepted)}")
     else:
         return False
