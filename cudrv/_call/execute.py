@@ -94,11 +94,15 @@ class _Call:
         memory, work = self._memory, self._work
         if memory.edits.open:
             _claim_edit_views(self._spans)
-        if memory.copies.watched and work.launches:
-            self._spans = [*self._spans, *(whole_span(buffer, READ | WRITE) for buffer in memory.copies.watched)]
+        if memory.copies.watched:
+            self._spans = self._with_watched()
         if _trace.on:
             _trace.emit("op/call", **call_fields(memory, work.name, self._spans, self._timeline, work.launches))
         memory.journal.attempt(self._run)
+
+    def _with_watched(self) -> list[Span]:
+        watched = self._memory.copies.watched if self._work.launches else ()
+        return [*self._work.spans, *(whole_span(buffer, READ | WRITE) for buffer in watched)]
 
     def _run(self) -> None:
         memory, work, timeline = self._memory, self._work, self._timeline
@@ -139,6 +143,7 @@ class _Call:
 
         def attempt() -> bool:
             self._lease.drop_scratch()
+            self._spans = self._with_watched()  # a collection may have freed some of them
             self._placement = Placement(self._spans, self._memory.buffers, exact_fit=True)
             if self._malloc(exact_fit=True):
                 return True
@@ -233,7 +238,7 @@ class _Call:
         copies, was_clean = self._memory.copies, buffer.current is not DIRTY
         if copies.before_write(buffer):
             self._write_through.setdefault(buffer, was_clean)
-        elif buffer in copies.watched and not copies.edited(buffer) and buffer not in copies.on_write:
+        elif buffer in copies.watched and not (copies.edited(buffer) or buffer.external):
             del copies.watched[buffer]
 
     def _submit(self) -> bool:

@@ -43,10 +43,12 @@ class Pins:
         if kind is PinKind.POINTER:
             if buffer not in self._order.addressable:
                 self._order.set_addressable(buffer, True)
-            if span.access & WRITE and buffer.pins is not None and not buffer.pins.written_by_address:
+            if (span.access & WRITE or not buffer.managed) and buffer.pins and not buffer.pins.written_by_address:
                 buffer.pins.written_by_address = True
-                if buffer.host is not None or buffer in self._copies.on_write:
+                if buffer.host is not None:
                     self._copies.watch(buffer)
+        if buffer.external:  # every launch that may follow its `ptr` must be ordered against the other library
+            self._copies.watch(buffer)
         return pin, buffer.ptr + offset
 
     def add(self, buffer: Buffer, holder: object, kind: PinKind, key: int, outlasts_holds: bool = True) -> Pin:

@@ -308,3 +308,16 @@ def test_a_low_figure_for_free_memory_causes_no_failure(monkeypatch):
         d = cudrv.zeros(48 << 20, np.int8)
         assert cudrv.empty(96 << 20, np.int8).size and d[0] == 0
     state.close()
+
+
+def test_garbage_whose_ptr_was_taken_is_left_out_of_a_call_that_collects_it():
+    limit(4)
+    gc.disable()
+    try:
+        cycle = [cudrv.use(chunks(2))]
+        cycle += [cycle, cycle[0].ptr]
+        del cycle
+        inc(a := chunks(3))
+    finally:
+        gc.enable()
+    assert (a == 1).all()
