@@ -30,6 +30,7 @@ from cudrv.state import State, get_state, runtime_of
 
 LEARNING = True  # the stress suite runs its programs without it too
 _MOST_CASES = 8
+_MOST_CONSTANTS = 100  # for each parameter; they are kept for good, and a program may make a new type for each call
 
 
 def _general(target: "Target", /, *args: object) -> None:
@@ -91,6 +92,8 @@ class LaunchPlan:
 
     def learn(self, args: tuple[object, ...], arguments: Arguments) -> None:
         """From a call that has just passed. A case joins the launcher when it is seen for the second time."""
+        if len(self._names) > _MOST_CONSTANTS * (len(args) + 1):
+            return
         case = Case(self._globals, self._names)
         for index, (parameter, arg) in enumerate(zip(self.parameters, args, strict=True)):
             if not kinds.repeat(parameter, arg, f"a{index}", case):

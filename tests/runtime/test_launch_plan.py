@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import types
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -319,3 +320,12 @@ def test_the_work_grows_no_faster_than_the_job(job):
     inc(ramp())
     small, large = (lines_run(JOBS[job](n)) for n in (20, 200))
     assert large < 13 * small
+
+
+def test_a_launcher_does_not_keep_every_type_that_it_has_seen():
+    y, alive = cudrv.zeros(1, np.float32), weakref.WeakSet()
+    for _ in range(1000):
+        alive.add(fresh := type("Fresh", (Affine,), {}))
+        m["affine"][1, 1](None, y, fresh(0, 1))
+    gc.collect()
+    assert (y[0], len(alive) < 500) == (1000, True)
