@@ -39,6 +39,9 @@ class Tensor:
     def is_contiguous(self):
         return self.contiguous
 
+    def stride(self):
+        return (1,) if self.contiguous else (2,)
+
     def is_neg(self):
         return self.negated
 
