@@ -26,12 +26,12 @@ def _promised(array: object, access: int | None, packed: bool) -> Promise:
 
 
 def readonly(array: object) -> Promise:
-    """Promise that the kernel writes no element of `array`, which then is not downloaded."""
+    """Promise that the kernel writes no element of `array`, where its code does not show that."""
     return _promised(array, READ, False)
 
 
 def writeonly(array: object) -> Promise:
-    """Promise that the kernel writes every element of `array` before reading it, which then is not uploaded."""
+    """Promise that the kernel writes every element of `array` and reads none, so a large one is not uploaded."""
     return _promised(array, WRITE, False)
 
 
