@@ -8,6 +8,8 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from cudrv._signals import reraise_if_signalled
+
 KERNEL_CHECKS = frozenset({"check", "check-bounds", "check-races"})
 FLAGS = (
     *sorted(KERNEL_CHECKS),
@@ -131,6 +133,7 @@ def _parse(name: str, value: object, given_as: str) -> Any:
     try:
         return _PARSERS[name](value)
     except (TypeError, ValueError) as error:
+        reraise_if_signalled(error)
         raise type(error)(f"{given_as}: {error}") from None
 
 

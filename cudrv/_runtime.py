@@ -20,6 +20,7 @@ from cudrv._driver.driver import DriverMemory
 from cudrv._errors import CudaError
 from cudrv._residency import journal, snapshot
 from cudrv._residency.residency import Residency, open_states
+from cudrv._signals import tolerating
 from cudrv._trace import sinks
 
 _EXIT_PATIENCE = 2.0  # seconds to wait at exit for a daemon thread to leave its call
@@ -107,7 +108,7 @@ def _finish(memory: Residency) -> None:
 
     if memory.driver.fault is None and memory.lock.raw.acquire(timeout=_EXIT_PATIENCE):
         memory.lock.release()
-        with contextlib.suppress(CudaError):  # nothing that anybody waits for is lost
+        with tolerating(CudaError):  # nothing that anybody waits for is lost
             memory.lock.run(finish)
 
 

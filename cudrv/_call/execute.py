@@ -220,7 +220,8 @@ class _Call:
         self._write_through: dict[Buffer, bool] = {}  # with whether each was clean before
         try:
             contested = self._submit()
-        except OutOfMemoryError:  # a kernel's local memory is allocated at its launch
+        except OutOfMemoryError as error:  # a kernel's local memory is allocated at its launch
+            reraise_if_signalled(error)
             contested = memory.lru.retry(self._submit)
         self._after_submitting(contested)
         if promises is not None:

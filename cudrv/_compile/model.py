@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from cudrv._compile.request import Request as Request
+from cudrv._signals import reraise_if_signalled
 
 Kind = Literal[
     "void", "bool", "char", "int", "uint", "float", "bfloat", "e4m3", "e5m2", "e8m0", "complex", "pointer", "struct"
@@ -119,7 +120,8 @@ def bfloat16() -> np.dtype[Any]:
     """ml_dtypes' bfloat16 where it is installed, else the raw bits."""
     try:
         import ml_dtypes
-    except ImportError:
+    except ImportError as error:
+        reraise_if_signalled(error)
         return np.dtype(np.uint16)
     dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
     return dtype
@@ -129,7 +131,8 @@ def float8(name: str) -> np.dtype[Any]:
     """ml_dtypes' type where it is installed, else the raw bits in a field that names the format."""
     try:
         import ml_dtypes
-    except ImportError:
+    except ImportError as error:
+        reraise_if_signalled(error)
         return np.dtype([(name, np.uint8)])
     dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, [(name, np.uint8)]))
     return dtype

@@ -12,6 +12,7 @@ from cudrv._residency.copies import Copies
 from cudrv._residency.journal import Journal
 from cudrv._residency.lru import LRU, Lease
 from cudrv._residency.span import Span, freed_error
+from cudrv._signals import reraise_if_signalled
 from cudrv._streams.order import Order
 from cudrv._streams.timeline import Timeline
 from cudrv._table import next_key
@@ -105,7 +106,8 @@ class Buffers:
         buffer, _ = self.locate(span)
         try:
             self._journal.attempt(functools.partial(self.bring_in, buffer))
-        except OutOfMemoryError:
+        except OutOfMemoryError as error:
+            reraise_if_signalled(error)
             if span.nbytes == buffer.nbytes:  # part of a range that cannot fit is usable: it travels with each call
                 raise
 

@@ -11,7 +11,6 @@ Callers hold the state's lock. They advance the tick before they submit the work
 seem pending that was never submitted.
 """
 
-import contextlib
 import time
 from collections import deque
 from collections.abc import Callable
@@ -23,7 +22,7 @@ from cudrv._driver.abi import CU_STREAM_LEGACY
 from cudrv._driver.driver import Driver
 from cudrv._driver.launch import Launch
 from cudrv._errors import Error, OutOfMemoryError
-from cudrv._signals import tolerating
+from cudrv._signals import reraise_if_signalled, tolerating
 from cudrv._streams import alarm
 from cudrv._streams.batches import LENGTHS, Batches, Pending
 
@@ -142,7 +141,8 @@ class Timeline:
         try:
             if self._events.has_spare():
                 self._mark(tick, by_stream=True)
-        except OutOfMemoryError:
+        except OutOfMemoryError as error:
+            reraise_if_signalled(error)
             return
 
     def send(self) -> None:
@@ -167,7 +167,7 @@ class Timeline:
             try:
                 alarm.unwatch(self._check)
                 if self.driver.fault is None:
-                    with contextlib.suppress(Error):  # the next operation meets it again, and has a caller to tell
+                    with tolerating(Error):  # the next operation meets it again, and has a caller to tell
                         self.send()
             finally:
                 self._lock.release()

@@ -1,5 +1,6 @@
 """A signal handler's exception reaches the caller as it is, whatever its type and wherever it strikes."""
 
+import ast
 import itertools
 import logging
 import sys
@@ -11,7 +12,30 @@ import pytest
 import cudrv
 
 PACKAGE = Path(cudrv.__file__).parent
+# The commands and the compiler's server run in processes of their own, where the user has no handler.
+EXEMPT = {"_cli", "_report", "nvrtc_server.py", "_sim"}
 SOURCE = '#include "step.h"\n__global__ void k(int* x) { *x += STEP; }'
+
+
+def lets_signals_through(node):
+    if isinstance(node, ast.Call):
+        return not ast.unparse(node.func).endswith("suppress")
+    if not isinstance(node, ast.ExceptHandler):
+        return True
+    exits = [each for each in ast.walk(node) if isinstance(each, ast.Raise | ast.Return | ast.Break | ast.Continue)]
+    only_raises_again = exits == [node.body[-1]] and ast.unparse(exits[0]) == "raise"
+    return only_raises_again or "signalled(" in ast.unparse(node)
+
+
+def test_every_clause_that_catches_an_exception_asks_where_it_came_from():
+    careless = [
+        f"{path.relative_to(PACKAGE)}:{node.lineno}"
+        for path in sorted(PACKAGE.rglob("*.py"))
+        if EXEMPT.isdisjoint(path.relative_to(PACKAGE).parts)
+        for node in ast.walk(ast.parse(path.read_text()))
+        if not lets_signals_through(node)
+    ]
+    assert not careless, f"These need _signals.reraise_if_signalled or _signals.tolerating: {careless}"
 
 
 class Timeout(TimeoutError, ValueError, RuntimeError):
@@ -56,6 +80,10 @@ def test_while_a_source_and_its_headers_are_read(state, tmp_path):
     sweep(lambda: cudrv.kernel(path, "k"))
     built[1, 1](x := np.zeros(1, np.int32))
     assert x[0] == 2
+
+
+def test_while_a_setting_is_parsed(state):
+    sweep(lambda: cudrv.configure(memory_limit="1GiB"))
 
 
 @pytest.mark.parametrize("sink", ["dump-gc", "log", "trace"])
