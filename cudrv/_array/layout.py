@@ -57,7 +57,7 @@ class Layout:
     @functools.cached_property
     def geometry(self) -> str:
         """The shape and strides as a key for launchers. A string keeps its hash."""
-        return repr((self.shape, self._strides))
+        return repr((self.shape, self._strides, self.dtype.itemsize))
 
     def signature(self, offset: int, kind: object = None) -> int:
         return signature_of(self.dtype, offset, self.writeable, kind if self.contiguous else (kind, "strided"))

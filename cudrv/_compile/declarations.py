@@ -3,8 +3,9 @@
 import functools
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from cudrv._compile.model import Request
+from cudrv._compile.request import Request
 from cudrv._compile.sources import COMMENT_OR_LITERAL
 
 _ATTRIBUTE = r"\b(?:__launch_bounds__|__cluster_dims__|__maxnreg__|__attribute__|__align__|alignas)\s*\("
@@ -41,14 +42,59 @@ def _arguments(text: str, start: int) -> tuple[list[str], int]:
     return parts, start
 
 
-def _kernels(text: str) -> Iterator[tuple[str, list[str]]]:
+def split(text: str) -> list[str]:
+    """The parts of a list of C++ arguments."""
+    return [part.strip() for part in _arguments(f"{text})", 0)[0] if part.strip()]
+
+
+def _declared_at(text: str, start: int) -> tuple[str, list[str]] | None:
+    """The name and the parameters of the kernel whose `__global__` ends at `start`."""
     opening = re.compile(rf"(?P<attribute>{_ATTRIBUTE})|(?P<name>\w+)\s*(?:<[^(){{}};]*>\s*)?\(|[;{{]")
-    for keyword in re.finditer(r"\b__global__\b", text):
-        match = opening.search(text, keyword.end())
-        while match and match["attribute"]:
-            match = opening.search(text, _arguments(text, match.end())[1])
-        if match and match["name"]:
-            yield match["name"], _arguments(text, match.end())[0]
+    match = opening.search(text, start)
+    while match and match["attribute"]:
+        match = opening.search(text, _arguments(text, match.end())[1])
+    return (match["name"], _arguments(text, match.end())[0]) if match and match["name"] else None
+
+
+def _kernels(text: str) -> Iterator[tuple[str, list[str]]]:
+    return filter(None, (_declared_at(text, keyword.end()) for keyword in re.finditer(r"\b__global__\b", text)))
+
+
+class Declaration(NamedTuple):
+    name: str  # with its namespaces
+    template: list[str]  # its template parameters
+    parameters: list[str]
+
+
+def kernels(request: Request) -> list[Declaration]:
+    """Those that are not in a macro, nor instances of a template."""
+    text = re.sub(r"^[ \t]*#(?:\\\n|[^\n])*", "", code(request), flags=re.MULTILINE)
+    found, statement = [], 0
+    scopes: list[str] = []
+    for match in re.finditer(r"\bnamespace\b([\w\s:]*)\{|[{};]|\b__global__\b", text):
+        if match[0] != "__global__":
+            statement = match.end()
+            if match[0].endswith("{"):
+                scopes.append("".join((match[1] or "").split()))
+            elif match[0] == "}":
+                scopes = scopes[:-1]
+        elif declared := _declared_at(text, match.end()):
+            head = re.search(r"\btemplate\b\s*(?:<(.*)>)?", text[statement : match.start()], re.DOTALL)
+            if head is None or (head[1] or "").strip():
+                name, parameters = "::".join([*filter(None, scopes), declared[0]]), declared[1]
+                parameters = [each for each in parameters if each.strip() not in ("", "void")]
+                found.append(Declaration(name, split(head[1]) if head else [], parameters))
+    return found
+
+
+def only_kernel(request: Request) -> str:
+    """The name of the source's one kernel or, if it has none itself, of its headers' one."""
+    found = kernels(request._replace(headers=())) or kernels(request)
+    names = list(dict.fromkeys(each.name for each in found))
+    if len(names) != 1:
+        has = f"has {len(names)} kernels: {', '.join(names)}" if names else "shows no __global__ function"
+        raise TypeError(f"{request.label} {has}. Give the name of one: cudrv.kernel(source, name).")
+    return names[0]
 
 
 @functools.lru_cache(maxsize=8)

@@ -119,7 +119,8 @@ class Reader:
             ctype = _opaque(name, size) if size else _VOID
         if count := math.prod(shape) * bool(shape):
             name = ctype.name + "".join(f"[{length}]" for length in shape)
-            ctype = ctype._replace(name=name, size=ctype.size * count, lanes=ctype.lanes * count, row=shape[-1])
+            row = ctype.lanes if ctype.lanes > 1 else shape[-1]
+            ctype = ctype._replace(name=name, size=ctype.size * count, lanes=ctype.lanes * count, row=row)
         return ctype
 
     def _target(self, pointer: Any, spelling: str, level: int) -> tuple[CType, bool]:

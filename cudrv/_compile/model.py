@@ -51,7 +51,7 @@ class CType(NamedTuple):
     target: "CType | None" = None  # the elements of a pointer, or of a struct that has `indexing`
     const: bool = False  # whether those are
     indexing: Indexing | None = None
-    row: int = 0  # for an array type, the length of its last dimension
+    row: int = 0  # for an array type, the length of its last dimension, or else the lanes of the vectors in it
 
     def __repr__(self) -> str:
         return f"<CType {self.name}>"

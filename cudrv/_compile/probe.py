@@ -175,7 +175,8 @@ def _ctype(flags: int, size: int, count: int, depth: int, struct: CType | None =
     row, count = divmod(count, _ROW)
     if count:
         outer = f"[{count // row}]" * (count > row)
-        ctype = ctype._replace(name=f"{ctype.name}{outer}[{row}]", size=size * count, lanes=lanes * count, row=row)
+        ctype = ctype._replace(name=f"{ctype.name}{outer}[{row}]", size=size * count, lanes=lanes * count)
+        ctype = ctype._replace(row=lanes if lanes > 1 else row)
     for level in range(depth):
         ctype = pointer_type(ctype, not level and bool(flags & _INNERMOST_CONST))
     return ctype

@@ -17,6 +17,7 @@ from cudrv import _current, _trace
 from cudrv._call import capture, gaps
 from cudrv._errors import OutOfMemoryError
 from cudrv._host import copy_bytes
+from cudrv._launch import keywords
 from cudrv._marshal.case import Case, Plain
 from cudrv._residency.buffer import BLOCK_ALIGNMENT
 from cudrv._residency.residency import Residency, open_states, others_hold_ranges
@@ -26,9 +27,8 @@ from cudrv._signals import reraise_if_signalled
 _PAIRS_WRITTEN_OUT = 4  # with more plain arrays than this, they are sorted to find any overlap
 
 _LAUNCHER = """
-def launch(target, /, *args):
-    if (current.ever_entered and local_state() or current.default) is state and len(args) == {count} and not owned():
-        {unpack}
+def launch(target, /, {arguments}*extra):
+    if (current.ever_entered and local_state() or current.default) is state and not extra and not owned():
         try:
             acquire(False) or contend()
             if queue and indexed:  # a dead hold or pin may owe results to a host array, or stand for its address
@@ -40,7 +40,7 @@ def launch(target, /, *args):
         except BaseException as error:
             abort(error)
             raise
-    target.call(args)
+    target.call(({arguments}*extra,))
 """
 
 # What goes wrong in packing is for the general path to explain, and it can make room for a launch.
@@ -197,7 +197,7 @@ def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], li
     ]
 
 
-def case_text(case: Case, packer: str, variables: bool | None) -> str:
+def case_text(case: Case, count: int, packer: str, variables: bool | None) -> str:
     """`variables` is whether the kernel may write its module's variables, or None if there are none."""
     conditions = [*case.type_tests, *_stream_conditions(case), "(order.serial is None or order.serial is timeline)"]
     if case.plain or case.streams:  # these calls may be all that a loop makes, so they do what any operation does first
@@ -222,7 +222,7 @@ def case_text(case: Case, packer: str, variables: bool | None) -> str:
         before += more
     elif not case.streams:
         places = "".join(f"{buffer}.key, {place}.offset, {nbytes}, " for buffer, place, nbytes, _ in case.resident)
-        after.append(f"trace.on and target.trace(args, ({places}timeline,))")
+        after.append(f"trace.on and target.trace(({keywords.arguments(count)}), ({places}timeline,))")
     elif stamps:  # our own memory needs an exact mark on their stream; theirs needs none
         after.append("timeline.finish()")
     pack = f"{packer}({', '.join(case.values)})"
@@ -233,7 +233,5 @@ def case_text(case: Case, packer: str, variables: bool | None) -> str:
 
 @functools.lru_cache(256)
 def launcher_code(count: int, cases: tuple[str, ...]) -> CodeType:
-    unpack = f"{''.join(f'a{index}, ' for index in range(count))}= args" if count else "pass"
-    source = _LAUNCHER.format(count=count, unpack=unpack, cases=textwrap.indent("".join(cases), " " * 12))
-    module = compile(source, f"{_trace.PACKAGE}<launcher>", "exec")
-    return next(constant for constant in module.co_consts if isinstance(constant, CodeType))
+    text = textwrap.indent("".join(cases), " " * 12)
+    return keywords.code_of(_LAUNCHER.format(arguments=keywords.arguments(count), cases=text))

@@ -21,7 +21,7 @@ if TYPE_CHECKING:  # these bring in the whole runtime, which defining a kernel d
     from cudrv._launch.plan import LaunchPlan, Target
 
 _Code = Code  # the name in pickles of format 1
-_NOTHING = ()  # the default of `uses`
+NOTHING = ()  # the default of `uses`
 
 
 class Kernel:
@@ -115,7 +115,7 @@ class Kernel:
         self._plan().check_needs_no_shared()
         return self._launcher(grid_and_block, shape)
 
-    def __call__(self, *args: object) -> None:
+    def __call__(self, *args: object, **keywords: object) -> None:
         raise TypeError(f"A launch needs a shape: {self._name}[grid, block](...) or {self._name}.over(n)(...).")
 
     def configure(
@@ -125,7 +125,7 @@ class Kernel:
         *,
         shared: int | None = None,
         stream: object = None,
-        uses: Iterable[object] = _NOTHING,
+        uses: Iterable[object] = NOTHING,
         cooperative: bool = False,
         cluster: Extent | None = None,
     ) -> Launcher:
@@ -138,23 +138,26 @@ class Kernel:
             clustered = None if cluster is None else dims(cluster, "cluster")
             shape = Shape(dims(grid, "grid"), dims(block, "block"), byte_count(shared), bool(cooperative), clustered)
             launcher = self._launcher(key, shape)
-        return launcher if stream is None and uses is _NOTHING else _with_options(launcher, stream, uses)
+        return launcher if stream is None and uses is NOTHING else _with_options(launcher, stream, uses)
 
     def over(
         self,
-        n: Extent,
+        n: object,
         *,
         block: Extent | None = None,
         shared: SharedBytes | None = None,
         grid_stride: bool = False,
         stream: object = None,
-        uses: Iterable[object] = _NOTHING,
+        uses: Iterable[object] = NOTHING,
     ) -> Launcher:
-        """Cover `n` (x first) with threads. The block size is chosen by occupancy, unless it is given.
+        """Cover `n` (x first) with threads, or an array with one for each element and its last axis on x.
 
+        The block size is chosen by occupancy, unless it is given.
         With `grid_stride` the grid is capped at what fills the device. `shared` may be a function of the number
         of threads in a block.
         """
+        if type(n) is not int and type(n) is not tuple:
+            n = extent_of(n)
         key = None if callable(shared) else ("over", n, block, shared, grid_stride)
         if (launcher := self._recall(key)) is None:
             if shared is None:
@@ -162,7 +165,7 @@ class Kernel:
                 shared = 0
             shape = self._cover(extent := dims(n, "n"), block, shared, grid_stride)
             launcher = self._launcher(key, shape._replace(covers=extent[: len(n)]) if isinstance(n, tuple) else shape)
-        return launcher if stream is None and uses is _NOTHING else _with_options(launcher, stream, uses)
+        return launcher if stream is None and uses is NOTHING else _with_options(launcher, stream, uses)
 
     def _cover(self, extent: Dims, block: Extent | None, shared: SharedBytes, grid_stride: bool) -> Shape:
         plan = self._plan()
@@ -178,6 +181,15 @@ class Kernel:
         else:
             lengths = dims(block, "block")
         return locked(occupancy.cover, extent, lengths, bytes_for(math.prod(lengths)), grid_stride)
+
+
+def extent_of(n: Any) -> Any:
+    """What `over` covers for an array: any axes before its last three share z. Anything else is returned as it is."""
+    if type(n) is tuple or (shape := getattr(n, "shape", None)) is None:
+        return n
+    if not shape:  # a number, if it can be taken for one
+        return n if hasattr(n, "is_integer") or "int" in str(getattr(n, "dtype", "int")) else 1
+    return shape[::-1] if len(shape) <= 3 else (shape[-1], shape[-2], math.prod(shape[:-2]))
 
 
 def _with_options(launcher: Any, stream: object, uses: Iterable[object]) -> Launcher:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from cudrv import _config
-from cudrv._compile.program import Program, from_source
+from cudrv._compile.program import Program, SourceProgram, from_source
 from cudrv._launch.boot import get_runtime
 from cudrv._launch.code import Code
 from cudrv._launch.kernel import Kernel
@@ -54,13 +54,28 @@ def module(
 
 def kernel(
     source: str | os.PathLike[str],
-    name: str,
+    name: str | None = None,
     *,
     options: Iterable[str] = (),
     include_dirs: Iterable[str | os.PathLike[str]] = (),
     compiler: str = "nvrtc",
 ) -> Kernel:
-    """The kernel with the C++ name `name`, from text or a Path. It builds in the background."""
-    if not isinstance(name, str):
+    """The kernel with the C++ name `name`, from text or a Path. It builds in the background.
+
+    A source with one kernel needs no name. Template arguments that the name leaves out are deduced at each call.
+    """
+    if not isinstance(name, str | None):
         raise TypeError(f"name must be one kernel's name, not a {type(name).__name__}. For several, use cudrv.module.")
-    return module(source, [name], options=options, include_dirs=include_dirs, compiler=compiler)[name]
+    request = from_source(source, ["unnamed" if name is None else name], options, include_dirs, compiler).request
+    if name is None:
+        from cudrv._compile.declarations import only_kernel
+
+        request = request._replace(names=(name := only_kernel(request),))
+    if any("template" in text for _, text in [("", request.source), *request.headers]):
+        from cudrv._compile.deduction import for_name
+
+        if (deduction := for_name(request, name)) is not None:
+            from cudrv._launch.template import Template
+
+            return Template(request, deduction)
+    return Module(SourceProgram(request))[name]

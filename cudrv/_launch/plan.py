@@ -4,7 +4,7 @@ Nothing here is part of a reference cycle, so a module is unloaded as soon as it
 """
 
 from collections.abc import Callable, Hashable, Iterable
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 from cudrv import _trace
@@ -14,7 +14,7 @@ from cudrv._call import capture
 from cudrv._call.execute import call_fields, execute
 from cudrv._call.work import Queue, Submit, Work
 from cudrv._driver.launch import Launch, ParameterBuffer
-from cudrv._launch import codegen
+from cudrv._launch import codegen, keywords
 from cudrv._launch.code import Code
 from cudrv._launch.memo import Launcher, remember
 from cudrv._launch.occupancy import Occupancy
@@ -32,10 +32,7 @@ LEARNING = True  # the stress suite runs its programs without it too
 _MOST_CASES = 8
 _MOST_CONSTANTS = 100  # for each parameter; they are kept for good, and a program may make a new type for each call
 
-
-def _general(target: "Target", /, *args: object) -> None:
-    """The launcher, until there is a case to generate one for."""
-    target.call(args)
+Choose = Callable[[tuple[object, ...]], "Target"]
 
 
 class LaunchPlan:
@@ -51,7 +48,8 @@ class LaunchPlan:
         self.occupancy = Occupancy(name, function, runtime.device, runtime.driver)
         self.usage = usage = variables.loaded.binary.kernels[name].usage
         self.parameters = [
-            KernelParameter(declared, name, runtime, use=usage.of(declared.position)) for declared in function.signature
+            KernelParameter(declared, name, runtime, use=usage.of(declared.position), usage=usage)
+            for declared in function.signature
         ]
         self.overaligned = any(parameter.overaligned for parameter in self.parameters)
         offsets, nbytes = offsets_of(self.parameters)
@@ -65,7 +63,8 @@ class LaunchPlan:
         self._globals: dict[str, object] = {"state": state, "variables": variables, "loaded": variables.loaded}
         self._names: dict[int, str] = {}
         self._cases: dict[str, bool] = {}  # by their text, with whether each has been seen twice
-        self.launcher = FunctionType(_general.__code__, self._globals, name)
+        self._keywords = [declared.name for declared in function.signature]
+        self.launcher = keywords.forwarder(name, self._keywords, self._globals)
 
     def target(self, shape: Shape) -> "Target":
         """On the default stream."""
@@ -85,9 +84,7 @@ class LaunchPlan:
             )
 
     def bind(self, args: tuple[object, ...]) -> Arguments:
-        if len(args) != len(self.parameters):
-            signature = ", ".join(str(parameter.declared) for parameter in self.parameters)
-            raise TypeError(f"{self.name}({signature}) takes {len(self.parameters)} argument(s), but got {len(args)}.")
+        keywords.check_count(self.name, self.function.signature, args)
         return Arguments(self.parameters, self._gaps, args)
 
     def learn(self, args: tuple[object, ...], arguments: Arguments) -> None:
@@ -101,7 +98,7 @@ class LaunchPlan:
         if case.plain and case.streams:
             return
         writes = self.variables[0].loaded.binary.stateful if self.variables else None
-        text = codegen.case_text(case, case.constant(arguments.packer), writes)
+        text = codegen.case_text(case, len(args), case.constant(arguments.packer), writes)
         if text not in self._cases:
             if len(self._cases) >= _MOST_CASES:
                 del self._cases[next(iter(self._cases))]
@@ -111,7 +108,7 @@ class LaunchPlan:
             self._cases[text] = True
             learnt = tuple(text for text, repeated in self._cases.items() if repeated)
             # Each kernel gets its own copy of the code, which Python then specialises for its globals.
-            self.launcher.__code__ = codegen.launcher_code(len(args), learnt).replace()
+            self.launcher.__code__ = keywords.renamed(codegen.launcher_code(len(args), learnt), self._keywords)
 
     def trace(self, args: tuple[object, ...], places: tuple[Any, ...]) -> None:
         """A launcher's event. It is the same whenever its arrays are in the same `places`, and on the same timeline."""
@@ -129,13 +126,20 @@ def _promise_in(arg: object) -> object:
 class Target:
     """A plan with a shape and a stream. What the user calls is the plan's launcher, bound to one of these."""
 
-    __slots__ = ("launch", "plan", "reservation", "stream", "uses")
+    __slots__ = ("choose", "launch", "plan", "reservation", "stream", "uses")
 
     def __init__(
-        self, plan: LaunchPlan, launch: Launch, reservation: Reservation, stream: object = None, uses: Any = ()
+        self,
+        plan: LaunchPlan,
+        launch: Launch,
+        reservation: Reservation,
+        stream: object = None,
+        uses: Any = (),
+        choose: "Choose | None" = None,
     ) -> None:
         self.plan, self.launch, self.stream, self.uses = plan, launch, stream, uses
         self.reservation = reservation  # the launcher leaves all to `call` while this has no timeline
+        self.choose = choose  # for an instance of a template, it finds the one that suits some arguments
 
     def launcher(self) -> Launcher:
         return MethodType(self.plan.launcher, self)
@@ -149,7 +153,10 @@ class Target:
         reservation = self.reservation
         if arrays or (stream is not None and reservation is not NO_RESERVATION):
             reservation = NO_RESERVATION if arrays else reservation_of(stream, self.plan.runtime)
-        return Target(self.plan, self.launch, reservation, stream, arrays)
+        return Target(self.plan, self.launch, reservation, stream, arrays, self.choose)
+
+    def choosing(self, choose: "Choose") -> "Target":
+        return Target(self.plan, self.launch, self.reservation, choose=choose)
 
     def trace(self, args: tuple[object, ...], places: tuple[Any, ...]) -> None:
         self.plan.trace(args, places)
@@ -157,6 +164,9 @@ class Target:
     def call(self, args: tuple[object, ...]) -> None:
         """The general path."""
         plan, launch = self.plan, self.launch
+        if self.choose is not None and (chosen := self.choose(args)).plan.code is not plan.code:
+            chosen.on(self.stream, self.uses).launcher()(*args)
+            return
         if get_state() is not plan.state:
             plan.counterpart(launch.shape).on(self.stream, self.uses).launcher()(*args)
             return
@@ -182,7 +192,7 @@ class Target:
 
             return CheckedLaunch(plan.runtime, plan.code, plan.name, launch.shape, arguments).submitter(findings)
 
-        check = arguments.check_overaligned if plan.overaligned else None
+        check = arguments.take_addresses if plan.overaligned or arguments.has_tables else None
         promises = arguments.promises(all_of_them=plan.memory.copies.checking)
         launched = Work(
             plan.name,
@@ -198,6 +208,6 @@ class Target:
             checked,
         )
         execute(plan.memory, launched)
-        repeatable = not (check or promises or plan.memory.obstacles or capture.recordings)
+        repeatable = not (plan.overaligned or promises or plan.memory.obstacles or capture.recordings)
         if LEARNING and self.reservation.timeline and repeatable:
             under(plan.memory.lock.raw, plan.learn, args, arguments)

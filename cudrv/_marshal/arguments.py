@@ -8,12 +8,12 @@ from typing import Any
 
 from cudrv._foreign.device import Borrowed
 from cudrv._marshal import kinds
+from cudrv._marshal.binding import Inside, Table, Value
 from cudrv._marshal.overlap import reconcile
 from cudrv._marshal.parameters import KernelParameter
 from cudrv._residency.span import READ, WRITE, Span
 from cudrv._signals import reraise_if_signalled, tolerating
 
-_REFUSALS = (TypeError, ValueError, OverflowError)
 # A writeonly array of up to this size is uploaded all the same, so that elements which the kernel skips are kept.
 _MOST_BYTES_KEPT = 1 << 20
 
@@ -46,14 +46,16 @@ class Arguments:
         self.parameters = parameters
         self.borrowers: list[KernelParameter] = []  # of each of `borrowed`
         self._values: list[Any] = []
-        self._indexes: list[int] = []  # in `_values`, of each span's address
-        layouts, dense = [], True
+        # For each span: its address goes into `_values` or a table, at some index, with some offset added.
+        self._slots: list[tuple[Any, int, int]] = []
+        self.has_tables = False
+        layouts = []
         for parameter, arg in zip(parameters, args, strict=True):
             try:
                 layout, values, borrowed = kinds.bind(parameter, arg)
             except Exception as error:
                 reraise_if_signalled(error)
-                if (kind := next((kind for kind in _REFUSALS if isinstance(error, kind)), None)) is not None:
+                if (kind := next((kind for kind in kinds.REFUSALS if isinstance(error, kind)), None)) is not None:
                     raise kind(f"{parameter}: {str(error).rstrip('.')}.") from None
                 error.add_note(f"{parameter} could not be read.")  # it is another library's own
                 raise
@@ -62,16 +64,25 @@ class Arguments:
                 self.borrowed += borrowed
                 self.borrowers += [parameter] * len(borrowed)
             for value in values:
-                if type(value) is Span:
-                    self._indexes.append(len(self._values))
-                    self.spans.append(value)
-                    dense = dense and value.dense
-                    if value.access == WRITE and value.nbytes <= _MOST_BYTES_KEPT:
-                        value.access |= READ
                 self._values.append(value)
-        if not dense:
+                self._add(value, self._values, len(self._values) - 1)
+        if not all(span.dense for span in self.spans):
             self._reconcile()
         self.packer = _packer(tuple(layouts), gaps)
+
+    def _add(self, value: Value, into: Any, index: int) -> None:
+        span, offset = value if type(value) is Inside else (value.span if type(value) is Table else value, 0)
+        if type(span) is not Span:
+            into[index] = value
+            return
+        self._slots.append((into, index, offset))
+        self.spans.append(span)
+        if span.access == WRITE and span.nbytes <= _MOST_BYTES_KEPT:
+            span.access |= READ
+        if type(value) is Table:
+            self.has_tables = True
+            for position, address in enumerate(value.addresses):
+                self._add(address, span.array, position)
 
     def _reconcile(self) -> None:
         """A packed array that overlaps another cannot take results either."""
@@ -99,11 +110,16 @@ class Arguments:
 
     def pack(self, pointers: list[int]) -> bytes:
         """The first pointers are those of `spans`."""
-        for index, pointer in zip(self._indexes, pointers, strict=False):
-            self._values[index] = pointer
+        self._fill(pointers)
         return self.packer(*self._values)
 
-    def check_overaligned(self, pointers: list[int]) -> None:
+    def _fill(self, pointers: list[int]) -> None:
+        for (into, index, offset), pointer in zip(self._slots, pointers, strict=False):
+            into[index] = pointer + offset
+
+    def take_addresses(self, pointers: list[int]) -> None:
+        """Before anything is uploaded, since the tables are."""
+        self._fill(pointers)
         for span, pointer in zip(self.spans, pointers, strict=False):
             if isinstance(span.name, KernelParameter) and span.name.overaligned:
                 span.name.check_overaligned(pointer)

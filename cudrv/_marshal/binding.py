@@ -6,11 +6,28 @@ from cudrv._foreign.device import Borrowed
 from cudrv._residency.span import Span
 
 
+class Inside(NamedTuple):
+    """An address that is `offset` bytes into a span."""
+
+    span: Span
+    offset: int
+
+
+class Table(NamedTuple):
+    """The address of an array of ours, in `span`, which is given `addresses` once they are known."""
+
+    span: Span
+    addresses: "tuple[Value, ...]"
+
+
+Value = Span | Inside | Table | int | float | bytes
+
+
 class Binding(NamedTuple):
     """`layout` has a `struct` code for each of `values`, and fills the parameter. A span stands for its address."""
 
     layout: str
-    values: tuple[Span | int | float | bytes, ...]
+    values: tuple[Value, ...]
     borrowed: tuple[tuple[Borrowed, int], ...] = ()  # each with its access
 
 

@@ -4,6 +4,7 @@ A guard is never a rule. It asks only whether an argument is like one that `bind
 call takes the general path. Only names that are made here, and numbers, may go into the text.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -53,6 +54,14 @@ class Case:
 
     def has_type(self, arg: str, kind: type) -> None:
         self.type_tests.append(f"type({arg}) is {self.constant(kind)}")
+
+    def items(self, arg: str, value: Sequence[object]) -> list[str]:
+        """Locals for the items of a list or tuple that is as long as `value`."""
+        self.has_type(arg, type(value))
+        self.type_tests.append(f"len({arg}) == {len(value)}")
+        names = [self.local() for _ in value]
+        self.type_tests += [f"({name} := {arg}[{index}]) is not {arg}" for index, name in enumerate(names)]
+        return names
 
     def resident_pointer(self, place: str, nbytes: str, writes: bool) -> str:
         """`place` is a local with a `buffer` and an `offset`. Returns an expression for the device address."""

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from cudrv._compile.model import CType, Parameter, PointerUse
+from cudrv._compile.model import FLOAT8, CType, Parameter, PointerUse, Usage
+from cudrv._marshal import records
 from cudrv._residency.buffer import BLOCK_ALIGNMENT
 from cudrv._residency.span import READ, WRITE
 from cudrv._runtime import Runtime
@@ -26,7 +27,10 @@ def suits(element: CType, dtype: np.dtype[Any]) -> bool:
     if element.kind == "void":
         return True
     if element.kind == "struct":
-        return dtype.itemsize == element.size
+        whole = element.lanes > 1 and dtype.itemsize == element.size  # a row of structs, as one element
+        return whole or records.difference(element, dtype) is None
+    if element.kind in FLOAT8 and dtype in (np.uint8, f"u{element.size}", f"V{element.size}"):  # the raw bits
+        return True
     if element.kind == "char":
         return dtype.kind == "S" or dtype in (np.int8, np.uint8)
     if element.kind == "pointer":
@@ -48,7 +52,10 @@ def _access(promise: int, use: PointerUse) -> int:
 
 
 class KernelParameter:
-    """A promise makes a variant of it, with another `access`. Without a `use`, nothing is known of the code."""
+    """A promise makes a variant of it, with another `access`. Without a `use`, nothing is known of the code.
+
+    A view or a span counts as a pointer to its elements, with an `indexing`. `usage` is for the fields of a struct.
+    """
 
     def __init__(
         self,
@@ -58,21 +65,28 @@ class KernelParameter:
         promise: int = 0,
         packed: bool = False,
         use: PointerUse | None = None,
+        usage: Usage | None = None,
     ) -> None:
         self.declared, self.kernel, self.runtime = declared, kernel, runtime
         self.position, self.element, self.pointer = declared.position, declared.element, declared.pointer
+        self.size, self.alignment = (8, 8) if self.pointer else (self.element.size, self.element.alignment)
+        self.const, self.indexing, self._usage = declared.const, None, usage or Usage()
+        if not self.pointer and self.element.indexing and self.element.target:
+            self.pointer, self.const, self.indexing = True, self.element.const, self.element.indexing
+            self.element, packed = self.element.target, packed or self.indexing.order != "flat"
         self.use = use = use or PointerUse(declared.position, 0, escapes=True)
-        self.promise = promise or READ * declared.const
+        self.promise = promise or READ * self.const
         self.access = _access(self.promise, use)
         # A store in the code may be on a path that this call does not take, so the promise may yet be true.
         self.doubted = self.promise == READ and use.writes
         self.verified = False  # see `unwritable`
         self.packed = packed
         self.writes = self.access >= WRITE
-        self.size, self.alignment = (8, 8) if self.pointer else (self.element.size, self.element.alignment)
         self.overaligned = self.pointer and self.element.alignment > BLOCK_ALIGNMENT  # then no offset is sure to suit
         # For each type of argument, whatever its kind's guards know the earlier ones by.
         self.accepted: defaultdict[type, set[object]] = defaultdict(set)
+        self.kept: dict[str, Any] = {}  # whatever else its kind's cases share
+        self._parts: dict[str, KernelParameter] = {}
         self._alignments: dict[np.dtype[Any], int] = {}
         self._variants: dict[tuple[int, bool], KernelParameter] = {}
 
@@ -80,11 +94,28 @@ class KernelParameter:
         return f"Parameter {self.position} ({self.declared}) of {self.kernel}"
 
     def promised(self, access: int | None, packed: bool) -> "KernelParameter":
-        if access == WRITE and self.declared.const:
+        if access == WRITE and self.const:
             raise TypeError("it is const, so it cannot be writeonly")
         if (key := (access or self.promise, packed)) not in self._variants:
             self._variants[key] = KernelParameter(self.declared, self.kernel, self.runtime, *key, self.use)
         return self._variants[key]
+
+    def part(self, suffix: str, ctype: CType, offset: int | None = None) -> "KernelParameter":
+        """For the field of a struct at `offset` or, with none, for what a pointer points to."""
+        if suffix not in self._parts:
+            name = f"{self.declared.name or ''}{suffix}"
+            declared = Parameter(self.position, name, ctype, False, False)
+            if ctype.kind == "pointer" and ctype.target:
+                declared = Parameter(self.position, name, ctype.target, True, ctype.const)
+            use = None if offset is None else self._usage.of(self.position, self.use.offset + offset)
+            self._parts[suffix] = KernelParameter(declared, self.kernel, self.runtime, use=use, usage=self._usage)
+        return self._parts[suffix]
+
+    @property
+    def dtype_text(self) -> str:
+        """Python for the dtype of its elements."""
+        whole = self.declared.name is None or self.declared.name.isidentifier()
+        return f"k.signature[{self.position}].dtype" if whole else f"np.{self.element.dtype!r}"
 
     @functools.cached_property
     def unwritable(self) -> "KernelParameter":
@@ -111,11 +142,11 @@ class KernelParameter:
         element, wanted = self.element, self.element.dtype
         if element.kind == "struct":
             return (
-                f"its elements are {element.size} bytes, but those of dtype {dtype} are {dtype.itemsize}. "
-                f"Match the fields and their padding, or allocate with k.signature[{self.position}].dtype"
+                f"{records.difference(element, dtype.newbyteorder('='))}, in the dtype {dtype}. Allocate the array as "
+                f"np.zeros(shape, {self.dtype_text}), and set its fields by name"
             )
         if element.kind == "pointer":
-            advice = "Its elements are device addresses, so pass np.array([d.ptr for d in arrays], np.uint64)"
+            advice = "Its elements are device addresses, so pass a list of arrays"
         elif dtype.kind in "mM":
             advice = "Dates are 64-bit integers, so declare it long long and pass a.view('int64')"
         elif self.writes:

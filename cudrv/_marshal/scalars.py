@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cudrv._compile.model import FLOAT8, CType
+from cudrv._marshal import records
 from cudrv._signals import reraise_if_signalled
 
 STRUCT_CODES = {
@@ -96,16 +97,17 @@ def _record(value: object, element: CType) -> bytes | None:
     if isinstance(value, ctypes.BigEndianStructure):  # NumPy knows how to swap its fields
         value = np.frombuffer(bytes(value), np.dtype(type(value)))[0]
     if isinstance(value, ctypes.Structure | ctypes.Union):
-        data = bytes(value)
+        data, dtype = bytes(value), records.dtype_of(type(value))
     elif isinstance(value, np.void) and not value.dtype.hasobject:
-        data = np.asarray(value).astype(value.dtype.newbyteorder("="), copy=False).tobytes()
+        dtype = value.dtype.newbyteorder("=")
+        data = np.asarray(value).astype(dtype, copy=False).tobytes()
+    elif isinstance(value, np.complexfloating) and element.fields:
+        data, dtype = value.tobytes(), value.dtype
     else:
         return None
-    if len(data) != element.size:
-        raise TypeError(
-            f"it takes {element.size} bytes, but got a struct of {len(data)}. Match the fields and their padding "
-            "(np.dtype(..., align=True))"
-        )
+    if problem := records.difference(element._replace(lanes=1), dtype):
+        otherwise = ", or pass a dict of them" * bool(element.fields)
+        raise TypeError(f"{problem}. Match the fields and their padding (np.dtype(..., align=True)){otherwise}")
     return data
 
 
@@ -115,10 +117,10 @@ def to_bytes(value: object, element: CType) -> bytes:
         return data
     if whole:
         if element.kind == "struct":
-            raise TypeError(f"got {_show(value)}. Pass a structured NumPy scalar or a ctypes.Structure")
+            raise TypeError(f"got {_show(value)}. Pass a dict, a dataclass, a NumPy record or a ctypes.Structure")
         if isinstance(value, complex | np.complexfloating) and element.kind == "float":
             value = (value.real, value.imag)
-        if not isinstance(value, tuple) or len(value) != element.lanes:
+        if not isinstance(value, tuple | list) or len(value) != element.lanes:
             raise TypeError(f"got {_show(value)}. Pass a tuple of {element.lanes} numbers")
         return b"".join(_lane(lane, element, element.size // element.lanes) for lane in value)
     return _lane(value, element, element.size)

@@ -1,10 +1,12 @@
 """Kernels and small tools that the runtime tests share, so that few builds are needed."""
 
 import contextlib
+from unittest import mock
 
 import numpy as np
 
 import cudrv
+from cudrv._launch.plan import Target
 
 CHUNK = 4096
 SHAPE = (2, 32)
@@ -99,3 +101,12 @@ def nothing_happens():
         yield
     assert (change.uploads, change.downloads, change.launches) == (0, 0, 0)
     assert change.live_bytes <= 0  # a collection may free earlier garbage
+
+
+def is_repeated(launch):
+    """Call `launch` four times. Did the last take the generated launcher?"""
+    for _ in range(3):
+        launch()
+    with mock.patch.object(Target, "call", autospec=True, side_effect=Target.call) as general:
+        launch()
+    return not general.called

@@ -150,7 +150,7 @@ def test_a_wrong_dtype_names_the_parameter_both_types_and_the_fix():
 
 def test_a_struct_of_the_wrong_size_gives_both_sizes():
     with pytest.raises(TypeError, match=r"8 bytes.*12.*signature\[0\]\.dtype"):
-        typed["swap"][1, 1](np.zeros(1, "i4,f8"))
+        typed["swap"][1, 1](np.zeros(1, "i4,f4,f4"))
 
 
 def test_an_array_of_structs_is_read_and_written():
@@ -341,8 +341,7 @@ def test_advice_on_dates_and_on_tables_of_pointers_loses_nothing():
     dates, row = np.zeros(1, "M8[s]"), cudrv.zeros(1, np.float32)
     with pytest.raises(TypeError, match=r"a\.view\('int64'\)"):
         k(dates, None)
-    for table in (np.zeros((1, 1), np.float32), [row]):
-        with pytest.raises(TypeError, match=r"np\.array\(\[d\.ptr for d in arrays\], np\.uint64\)"):
-            k(dates.view("int64"), table)
+    with pytest.raises(TypeError, match="pass a list of arrays"):
+        k(dates.view("int64"), np.zeros((1, 1), np.float32))
     k(dates.view("int64"), np.array([d.ptr for d in [row]], np.uint64))
     assert (dates[0], row[0]) == (np.datetime64(1, "s"), 5)

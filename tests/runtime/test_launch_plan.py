@@ -86,7 +86,7 @@ def test_a_new_kind_may_come_to_several_values_and_spans():
     def bind(parameter, value):
         return Binding("Qq", (host_span(value, 3, 4, parameter), value.size))
 
-    kind = types.SimpleNamespace(matches=lambda parameter, value: type(value) is np.ndarray, bind=bind)
+    kind = types.SimpleNamespace(RANK=1, matches=lambda parameter, value: type(value) is np.ndarray, bind=bind)
     with mock.patch.object(kinds, "load", return_value=[kind]):
         a = np.zeros(5, np.float32)
         for _ in range(4):

@@ -14,12 +14,16 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from cudrv._marshal.binding import Binding
 from cudrv._marshal.case import Case
 from cudrv._marshal.parameters import KernelParameter
-from cudrv._signals import tolerating
+from cudrv._signals import reraise_if_signalled, tolerating
+
+T = TypeVar("T")
+
+REFUSALS = (TypeError, ValueError, OverflowError)
 
 
 @functools.cache
@@ -28,15 +32,16 @@ def load() -> list[Any]:
     return sorted(modules, key=lambda module: module.RANK)
 
 
-def _kind_of(parameter: KernelParameter, value: object) -> Any:
+def after(rank: int, parameter: KernelParameter, value: object) -> Any:
+    """The kind of `value`, among those of higher rank. A kind that only adds a rule leaves the rest to this one."""
     for kind in load():
-        if kind.matches(parameter, value):
+        if kind.matches(parameter, value) and rank < kind.RANK:
             return kind
     raise TypeError(f"got {type(value).__name__}")
 
 
 def bind(parameter: KernelParameter, value: object) -> Binding:
-    bind_to: Callable[[KernelParameter, object], Binding] = _kind_of(parameter, value).bind
+    bind_to: Callable[[KernelParameter, object], Binding] = after(0, parameter, value).bind
     if parameter.doubted:
         with tolerating(ValueError):  # the array may be read-only, or its elements may overlap
             return bind_to(parameter, value)
@@ -44,6 +49,22 @@ def bind(parameter: KernelParameter, value: object) -> Binding:
     return bind_to(parameter, value)
 
 
+def within(label: str, step: Callable[..., T], *arguments: object) -> T:
+    """Take a step for part of an argument, whose `label` goes before any refusal."""
+    try:
+        return step(*arguments)
+    except REFUSALS as error:
+        reraise_if_signalled(error)
+        raise next(kind for kind in REFUSALS if isinstance(error, kind))(f"{label}: {error}") from None
+
+
+def bind_part(label: str, part: KernelParameter, value: object) -> Binding:
+    return within(label, bind, part, value)
+
+
 def repeat(parameter: KernelParameter, value: object, arg: str, case: Case) -> bool:
-    kind = _kind_of(parameter, value)
+    return repeat_as(after(0, parameter, value), parameter, value, arg, case)
+
+
+def repeat_as(kind: Any, parameter: KernelParameter, value: object, arg: str, case: Case) -> bool:
     return hasattr(kind, "repeat") and bool(kind.repeat(parameter, value, arg, case))

@@ -30,11 +30,14 @@ def bind(parameter: KernelParameter, value: object) -> Binding:
 
 def repeat(parameter: KernelParameter, value: Any, arg: str, case: Case) -> bool:
     ordinal, ptr = parameter.runtime.device.ordinal, case.local()
+    dense = parameter.indexing is None  # a view has a guard of its own on the strides
     if torch.is_stock_tensor(value):
         dtype = torch.dtype_of(value.dtype)
         case.guards += [
             f"{arg}.dtype is {case.constant(value.dtype)} and {arg}.is_cuda and {arg}.get_device() == {ordinal}",
-            f"{arg}.is_contiguous() and not {arg}.is_neg()" + f" and not {arg}.is_conj()" * (dtype.kind == "c"),
+            f"{arg}.is_contiguous() and " * dense
+            + f"not {arg}.is_neg()"
+            + f" and not {arg}.is_conj()" * (dtype.kind == "c"),
             f"({ptr} := {arg}.data_ptr()) > {arg}.storage_offset() * {dtype.itemsize}",  # so its storage has memory
         ]
         case.streams[f"{case.constant(torch.stream_getter())}({ordinal})"] = None
@@ -45,7 +48,7 @@ def repeat(parameter: KernelParameter, value: Any, arg: str, case: Case) -> bool
         memory = case.local()
         case.guards += [
             f"{arg}.dtype in {case.constant(parameter.accepted[type(value)])} and {arg}.itemsize == {dtype.itemsize}",
-            f"{arg}._c_contiguous and {arg}.size",
+            f"{arg}._c_contiguous and " * dense + f"{arg}.size",
             f"({memory} := {arg}.data).device_id == {ordinal} and ({ptr} := {memory}.ptr)",
         ]
         case.streams[f"{case.constant(sys.modules['cupy'].cuda.get_current_stream)}().ptr"] = None

@@ -12,7 +12,7 @@ from cudrv._marshal.overlap import overlaps_itself
 from cudrv._marshal.parameters import KernelParameter
 from cudrv._residency import freeze
 from cudrv._residency.buffer import Buffer
-from cudrv._residency.span import host_span
+from cudrv._residency.span import Span, host_span
 
 RANK = 100
 
@@ -22,6 +22,10 @@ def matches(parameter: KernelParameter, value: object) -> bool:
 
 
 def bind(parameter: KernelParameter, value: object) -> Binding:
+    return pointer_to(span_of(parameter, value))
+
+
+def span_of(parameter: KernelParameter, value: object) -> Span:
     array = value if type(value) is np.ndarray and not value.dtype.hasobject else host_array(value, parameter.writes)
     if array is None:
         raise TypeError(f"got {type(value).__name__}. {_advice(parameter, value)}")
@@ -39,13 +43,13 @@ def bind(parameter: KernelParameter, value: object) -> Binding:
         )
     if parameter.writes and array is not value and (tell := torch.write_listener(value)) is not None:
         tell()
-    return pointer_to(host_span(array, parameter.access, alignment, parameter))
+    return host_span(array, parameter.access, alignment, parameter)
 
 
 def _advice(parameter: KernelParameter, value: object) -> str:
     if isinstance(value, list | tuple):
         if parameter.element.kind == "pointer":
-            return "Pass np.array([d.ptr for d in arrays], np.uint64), where each is a DeviceArray"
+            return "Embed the kernel again for it to take a list, or pass np.array([d.ptr for d in arrays], np.uint64)"
         return parameter.advise(f"np.array(values, '{parameter.element.dtype}')")
     if isinstance(value, np.generic):
         return "It is a value, as d[i] is. Pass the array, or d[i, ...] for a view of one element, but never an address"

@@ -14,11 +14,11 @@ RANK = 90
 
 
 def matches(parameter: KernelParameter, value: object) -> bool:
-    return not parameter.pointer
+    return not parameter.declared.pointer
 
 
 def bind(parameter: KernelParameter, value: object) -> Binding:
-    return Binding(f"{parameter.size}s", (to_bytes(value, parameter.element),))
+    return Binding(f"{parameter.size}s", (to_bytes(value, parameter.declared.element),))
 
 
 def repeat(parameter: KernelParameter, value: object, arg: str, case: Case) -> bool:
@@ -30,5 +30,5 @@ def repeat(parameter: KernelParameter, value: object, arg: str, case: Case) -> b
     elif isinstance(value, ctypes.Structure) and not isinstance(value, ctypes.BigEndianStructure):
         case.values.append(f"bytes({arg})")
     else:
-        case.values.append(f"{case.constant(to_bytes)}({arg}, {case.constant(parameter.element)})")
+        case.values.append(f"{case.constant(to_bytes)}({arg}, {case.constant(parameter.declared.element)})")
     return True

@@ -1,0 +1,57 @@
+"""An array for a pointer to vectors or to rows, such as `uchar4*` or `float m[][4]`. Its last axes must fit them."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from cudrv._array.like import shape_and_dtype
+from cudrv._compile.model import CType
+from cudrv._marshal import kinds
+from cudrv._marshal.binding import Binding
+from cudrv._marshal.case import Case
+from cudrv._marshal.parameters import KernelParameter
+from cudrv._marshal.promises import Promise
+
+RANK = 18
+
+
+def matches(parameter: KernelParameter, value: object) -> bool:
+    return parameter.element.lanes > 1 and parameter.declared.pointer and not (value is None or type(value) is Promise)
+
+
+def _fits(element: CType, shape: Sequence[int], itemsize: int) -> bool:
+    """A flat array says nothing of its rows. A longer row may be read as vectors, but not as shorter rows."""
+    count = element.size // itemsize
+    if count == 1 or len(shape) < 2 or 0 in shape or not (element.row or shape[-1] % count):
+        return True
+    in_order = shape[-1] == count or not shape[-1] % (element.row or 1)
+    return in_order and count in itertools.accumulate(reversed(shape), operator.mul)
+
+
+def check(parameter: KernelParameter, shape: Sequence[int], itemsize: int) -> None:
+    if not _fits(element := parameter.element, shape, itemsize):
+        raise ValueError(
+            f"each {element.name} is {element.size // itemsize} of the array's elements, but its shape is "
+            f"{tuple(shape)}. Make its last axis {element.row or element.size // itemsize} long, or change the "
+            "parameter's type. If its rows do not matter, pass it flat: a.reshape(-1)"
+        )
+
+
+def bind(parameter: KernelParameter, value: object) -> Binding:
+    binding = kinds.after(RANK, parameter, value).bind(parameter, value)
+    assert isinstance(binding, Binding)
+    if binding.borrowed:
+        check(parameter, binding.borrowed[0][0].shape, binding.borrowed[0][0].dtype.itemsize)
+    elif (found := shape_and_dtype(value)) is not None:
+        check(parameter, found[0], found[1].itemsize)
+    return binding
+
+
+def repeat(parameter: KernelParameter, value: Any, arg: str, case: Case) -> bool:
+    if not kinds.repeat_as(kinds.after(RANK, parameter, value), parameter, value, arg, case):
+        return False
+    shape, element = case.local(), parameter.element
+    fits = f"{case.constant(_fits)}({case.constant(element)}, {shape}, {arg}.dtype.itemsize)"
+    case.guards.append(f"(len({shape} := {arg}.shape) < 2 or {shape}[-1] == {element.lanes} or {fits})")
+    return True
