@@ -51,8 +51,8 @@ def _ctype(values: list[Any]) -> CType:
     )
 
 
-def _usage(pointers: list[list[Any]], dynamic_shared: bool, axes: str) -> Usage:
-    return Usage(tuple(PointerUse(*use) for use in pointers), dynamic_shared, axes)
+def _usage(pointers: list[list[Any]], dynamic_shared: bool, axes: str, confined: bool = False) -> Usage:
+    return Usage(tuple(PointerUse(*use) for use in pointers), dynamic_shared, axes, confined)
 
 
 def _checks(sites: list[list[Any]], words: list[list[int]], follows: bool, holding: list[str]) -> Checks:

@@ -178,6 +178,7 @@ class Usage(NamedTuple):
     pointers: tuple[PointerUse, ...] = ()
     dynamic_shared: bool = False  # it uses an `extern __shared__` array
     axes: str = ""  # those of "xyz" along which it reads threadIdx or blockIdx
+    confined: bool = False  # it follows no address that it finds in memory or is given as a number
 
     def of(self, position: int, offset: int = 0) -> PointerUse:
         found = (use for use in self.pointers if (use.position, use.offset) == (position, offset))

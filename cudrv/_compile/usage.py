@@ -32,7 +32,12 @@ def _analyse(module: ptx.Module, kernel: ptx.Function, signature: Sequence[Param
         _pointer_uses(flow, signature),
         any(variable.space == "shared" and not variable.size for variable in variables),
         "".join(axis for axis in "xyz" if {f"%tid.{axis}", f"%ctaid.{axis}"} & names),
+        all(_is_confined(flow if each is kernel else Flow(module, each)) for each in reachable(module, kernel)),
     )
+
+
+def _is_confined(flow: Flow) -> bool:
+    return all(flow.origins(access.address.base) for _, access in flow.accesses if access.space in ("", "global"))
 
 
 def _pointer_uses(flow: Flow, signature: Sequence[Parameter]) -> tuple[PointerUse, ...]:

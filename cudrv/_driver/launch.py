@@ -22,13 +22,11 @@ class ParameterBuffer:
 
 
 class Launch:
-    def __init__(
-        self, name: str, function: int, buffer: ParameterBuffer, shape: Shape, clustered: bool = False
-    ) -> None:
+    def __init__(self, name: str, function: int, buffer: ParameterBuffer, shape: Shape, eager: bool = False) -> None:
         self.name = name
         self.shape = shape
         # A node that is overwritten keeps its attributes, so only launches with none may be gathered.
-        self.suits_graphs = not (clustered or shape.cooperative or shape.cluster)
+        self.suits_graphs = not (eager or shape.cooperative or shape.cluster)
         self.accepted = False  # it suits them, and the driver has taken it before
         self.stream = 0  # the one in `config`
         self.memory = buffer.memory

@@ -70,7 +70,9 @@ class LaunchPlan:
         """On the default stream."""
         if (launch := self._launches.get(shape)) is None:
             self.memory.lock.run(self.occupancy.check, shape)
-            launch = Launch(self.name, self.function.handle, self._buffer, shape, self.occupancy.has_clusters)
+            # A bare address may be another library's, whose waits know nothing of gathered launches.
+            eager = self.occupancy.has_clusters or not self.usage.confined
+            launch = Launch(self.name, self.function.handle, self._buffer, shape, eager)
             remember(self._launches, shape, launch)
         return Target(self, launch, NO_RESERVATION if 0 in shape.grid else self._home)
 
