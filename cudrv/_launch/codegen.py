@@ -199,9 +199,10 @@ def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], li
 
 def case_text(case: Case, count: int, packer: str, variables: bool | None) -> str:
     """`variables` is whether the kernel may write its module's variables, or None if there are none."""
-    conditions = [*case.type_tests, *_stream_conditions(case), "(order.serial is None or order.serial is timeline)"]
+    conditions = [*case.type_tests, *_stream_conditions(case)]
     if case.plain or case.streams:  # these calls may be all that a loop makes, so they do what any operation does first
         conditions.append("not ((queue or deferred) and catch_up())")
+    conditions.append("(order.serial is None or order.serial is timeline)")
     if case.streams and (case.resident or variables is not None):
         conditions.append("not (timeline.transient and timeline.resume())")
     conditions += case.guards

@@ -1,4 +1,4 @@
-"""Launches that reach an array only through its `ptr`, while another library uses the same memory."""
+"""Launches that reach an array only through its address, while another library uses the same memory."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ from interop_kernels import Other
 
 import cudrv
 from cudrv._streams import alarm, timeline
+from stress import tensors
 
 pytestmark = pytest.mark.usefixtures("state")
 
@@ -57,23 +58,28 @@ def gathered_for_good(monkeypatch):
 
 
 @pytest.mark.usefixtures("gathered_for_good")
-def test_a_wait_for_the_whole_device_covers_them():
-    d = cudrv.zeros(8, np.float32)
-    theirs = Other(d.ptr)
+@pytest.mark.parametrize("in_a_table", [False, True])
+def test_a_wait_for_the_whole_device_covers_launches_on_their_addresses(in_a_table):
+    follow = cudrv.kernel("__global__ void k(float* const* rows) { rows[0][threadIdx.x] += 1; }", "k")
+    theirs = Other().fill(0)
+    table = cudrv.asarray(np.array([theirs.ptr], np.uint64))
+    theirs.read()
     for _ in range(30):
-        bump[1, 8](theirs.ptr, 0)
+        follow[1, 8](table) if in_a_table else bump[1, 8](theirs.ptr, 0)
     theirs.driver.synchronize_context()
     assert theirs.read() == [30] * 8
 
 
 @pytest.mark.usefixtures("gathered_for_good")
-def test_it_covers_the_launches_before_the_address_was_taken():
+def test_it_covers_launches_on_our_array_from_before_and_after_its_address_was_taken():
     inc, d = cudrv.kernel("__global__ void inc(float* x) { x[threadIdx.x] += 1; }", "inc"), cudrv.zeros(8, np.float32)
-    for _ in range(30):
-        inc[1, 8](d)
-    theirs = Other(d.ptr)
-    theirs.driver.synchronize_context()
-    assert theirs.read() == [30] * 8
+    theirs = None
+    for total in (30, 60):
+        for _ in range(30):
+            inc[1, 8](d)
+        theirs = theirs or Other(d.ptr)
+        theirs.driver.synchronize_context()
+        assert theirs.read() == [total] * 8
 
 
 def test_a_view_that_was_aligned_in_their_memory_says_nothing_of_ours():
@@ -84,3 +90,16 @@ def test_a_view_that_was_aligned_in_their_memory_says_nothing_of_ours():
         k(shared[3:7])
     with pytest.raises(ValueError, match="multiple of 16"):
         k(ours[3:7])
+
+
+def test_a_warm_call_on_a_tensor_stays_in_sequence_when_it_finds_another_array_dead():
+    k = cudrv.kernel("__global__ void k(float* x, unsigned long long at) { *(float*)at += 1; *x = 0; }", "k")[1, 1]
+    theirs, d, doomed = Other(), cudrv.zeros(1, np.float32), cudrv.zeros(1)
+    ptr, _ = d.ptr, doomed.ptr
+    with tensors.as_torch(theirs.stream):
+        tensor = tensors.Tensor(theirs.ptr, 8)
+        for _ in range(3):
+            k(tensor, ptr)
+        del doomed
+        k(tensor, ptr)
+    assert d[0] == 4
