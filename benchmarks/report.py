@@ -15,6 +15,7 @@ CHARTED = {
     "download": "Download 1 GiB",
     "fresh": "Download into a fresh array",
     "sweep": "Sweep under a limit",
+    "tiles": "Stencil in tiles",
     "heat": "Job: heat diffusion",
     "stack": "Job: image stack",
     "start": "Start to first result",

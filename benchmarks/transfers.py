@@ -183,7 +183,7 @@ def _(hands):
 
 
 @contextmanager
-def _pinned():
+def pinned():
     """Copies of a gibibyte between pinned memory and the device, each half on a stream of its own if asked."""
     driver = cudrv.state.get_state()._runtime.memory.driver
     host, ptr, streams = driver.host_malloc(GIB), driver.malloc(GIB), [driver.create_stream() for _ in range(2)]
@@ -210,13 +210,13 @@ def _pinned():
 
 @upload.add("pinned", "limit")
 def _():
-    with _pinned() as move:
+    with pinned() as move:
         yield timed(lambda: move(GIB, 0))
 
 
 @download.add("pinned", "limit")
 def _():
-    with _pinned() as move:
+    with pinned() as move:
         yield timed(lambda: move(0, GIB))
 
 
@@ -318,7 +318,7 @@ def _(hands):
 
 @sweep.add(BOTH_WAYS, "limit")
 def _():
-    with _pinned() as move:
+    with pinned() as move:
         yield timed(lambda: [move(GIB // 2, GIB // 2) for _ in range(2 * sweep.nbytes // GIB)])
 
 

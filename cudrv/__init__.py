@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from cudrv._array.like import empty_like, zeros_like
     from cudrv._graph import capture
     from cudrv._marshal.promises import packed, readonly, writeonly
+    from cudrv._tiles.api import tiles
 
 __all__ = [
     "BoundsError",
@@ -61,6 +62,7 @@ __all__ = [
     "stats",
     "synchronize",
     "table",
+    "tiles",
     "timer",
     "tracing",
     "use",
@@ -79,6 +81,7 @@ _LATE = (
     "_array.like",
     "_graph",
     "_marshal.promises",
+    "_tiles.api",
 )
 
 

@@ -26,6 +26,8 @@ pytestmark = pytest.mark.sim
     ],
 )
 def test_a_fault_loses_nothing(name, fault, route, stride):
+    if "tiles" in name:  # a loop has the points of many operations
+        stride *= 7
     assert sweep(name, fault, route, stride=stride) > 0
 
 

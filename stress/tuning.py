@@ -7,10 +7,10 @@ from unittest import mock
 
 from cudrv._marshal import arguments
 from cudrv._residency import copies, lru
-from cudrv._transfer import ring, routes
+from cudrv._transfer import background, ring, routes
 
 _RING = [(routes, "SMALL_BYTES", 2048), (ring, "_LEAST_CHUNK", 1024), (ring, "SLOT_BYTES", 4096)]
-_RING += [(ring, "_MAX_LANES", 3)]
+_RING += [(ring, "_MAX_LANES", 3), (background, "_MAX_LANES", 3), (background, "CHUNK_BYTES", 1024)]
 _LOCKED = [(copies, "_LEAST_LOCKED", 1), (copies, "_MOVES_BEFORE_LOCKING", 0)]
 ROUTES = {"small": [], "locked": _LOCKED, "ring": _RING, "ring and locked": _RING + _LOCKED}
 

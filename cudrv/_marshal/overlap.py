@@ -20,13 +20,19 @@ def overlaps_itself(array: Array) -> bool:
     return False
 
 
-def _share_memory(packed: Span, other: Span) -> bool:
-    elements = bytes_at(other.low, other.nbytes) if other.dense else alias_of(other.array)
+def share_memory(first: Array, second: Array) -> bool:
+    """True also where that is too hard to tell."""
     try:
-        return np.shares_memory(alias_of(packed.array), elements, max_work=_EFFORT)  # type: ignore[arg-type]
+        return np.shares_memory(first, second, max_work=_EFFORT)  # type: ignore[arg-type]
     except np.exceptions.TooHardError as error:
         reraise_if_signalled(error)
         return True
+
+
+def _share_memory(packed: Span, other: Span) -> bool:
+    return share_memory(
+        alias_of(packed.array), bytes_at(other.low, other.nbytes) if other.dense else alias_of(other.array)
+    )
 
 
 def reconcile(spans: list[Span]) -> None:

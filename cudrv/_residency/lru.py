@@ -269,7 +269,7 @@ class LRU:
             f"{show_bytes(table.live_bytes)} live, {show_bytes(self.pinned_bytes)} pinned down (exported, "
             f"captured or by ptr), {show_bytes(table.held_bytes - table.live_bytes)} cached, "
             f"{show_bytes(table.remote.available_memory())} free on the device; {limit}.",
-            "Pass smaller slices, drop exports and graphs, or raise memory_limit.",
+            "Cut large arrays up with cudrv.tiles, drop exports and graphs, or raise memory_limit.",
         ]
         if largest:
             lines.append("The largest arrays on the device:")

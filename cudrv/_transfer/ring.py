@@ -32,7 +32,7 @@ from cudrv._transfer.staging import Chunk, Piece, chunks, gather, scatter
 SLOT_BYTES = 4 << 20
 _MAX_LANES = 12
 _LEAST_CHUNK = 512 << 10
-_SKEW = 2048  # large arrays start near a page boundary, and a copy between like page offsets is slower
+SKEW = 2048  # large arrays start near a page boundary, and a copy between like page offsets is slower
 
 
 class Pinned:
@@ -49,13 +49,13 @@ class Pinned:
             self._driver.host_free(self.address)
 
 
-class _Slot(NamedTuple):
+class Slot(NamedTuple):
     address: int
     stream: int
 
 
 class _Lane:
-    def __init__(self, slots: tuple[_Slot, _Slot]) -> None:
+    def __init__(self, slots: tuple[Slot, Slot]) -> None:
         self.slots = slots
         self.working = threading.RLock()  # held while a helper is at work here
 
@@ -87,13 +87,13 @@ class _Job:
             self.work.clear()
             self.errors.append(error)
 
-    def _upload(self, trips: Iterator[tuple[Chunk, _Slot]]) -> None:
+    def _upload(self, trips: Iterator[tuple[Chunk, Slot]]) -> None:
         for (piece, start, nbytes), slot in trips:
             if not self._copied(piece, slot.address, piece.address + start, nbytes, slot):
                 gather(piece, start, nbytes, slot.address)
             self._driver.upload(self._ptr + piece.offset + start, slot.address, nbytes, slot.stream)
 
-    def _download(self, trips: Iterator[tuple[Chunk, _Slot]]) -> None:
+    def _download(self, trips: Iterator[tuple[Chunk, Slot]]) -> None:
         earlier = None
         for trip in trips:
             (piece, start, nbytes), slot = trip
@@ -104,12 +104,12 @@ class _Job:
         if earlier is not None:
             self._unload(*earlier)
 
-    def _unload(self, chunk: Chunk, slot: _Slot) -> None:
+    def _unload(self, chunk: Chunk, slot: Slot) -> None:
         piece, start, nbytes = chunk
         if not self._copied(piece, piece.address + start, slot.address, nbytes, slot):
             scatter(piece, start, nbytes, slot.address)
 
-    def _copied(self, piece: Piece, destination: int, source: int, nbytes: int, slot: _Slot) -> bool:
+    def _copied(self, piece: Piece, destination: int, source: int, nbytes: int, slot: Slot) -> bool:
         """Wait for the slot's trip on the bus. True if the driver has then made the host's copy as well."""
         suits = self._by_driver and piece.array is None
         if suits and self._driver.copy_on_host(destination, source, nbytes, slot.stream):
@@ -155,9 +155,9 @@ class Ring:
                 while len(self._streams) < 2 * number + 2:
                     self._streams.append(self._driver.create_stream())
                 if len(self._memory) == number:
-                    self._memory.append(Pinned(self._driver, _SKEW + 2 * SLOT_BYTES))
-                address, (first, second) = self._memory[number].address + _SKEW, self._streams[-2:]
-                self._lanes.append(_Lane((_Slot(address, first), _Slot(address + SLOT_BYTES, second))))
+                    self._memory.append(Pinned(self._driver, SKEW + 2 * SLOT_BYTES))
+                address, (first, second) = self._memory[number].address + SKEW, self._streams[-2:]
+                self._lanes.append(_Lane((Slot(address, first), Slot(address + SLOT_BYTES, second))))
             while self._helpers < lanes - 1:
                 # Starting a bare thread waits for nothing, so neither a finalizer in it nor shutdown can hang us.
                 _thread.start_new_thread(self._serve, ())

@@ -17,6 +17,7 @@ from cudrv._signals import reraise_if_signalled
 from cudrv._streams.order import Order, Used
 from cudrv._streams.pool import Streams
 from cudrv._streams.timeline import Timeline
+from cudrv._transfer.background import Background
 from cudrv._transfer.ring import Ring
 from cudrv._transfer.slots import SLOT_BYTES, Slot, Slots
 from cudrv._transfer.staging import Piece, chunks, gather, scatter
@@ -40,6 +41,7 @@ class Transfer:
         self._streams, self._order = streams, order
         self._driver = streams.driver
         self._ring = Ring(self._driver)
+        self.background = Background(streams, order)
         self.slots = Slots(self._driver)
         self._copy_streams: list[Timeline] = []  # up, down
         self._locked: dict[object, tuple[int, int]] = {}  # by holder: a dead range's address may be in use again
@@ -47,6 +49,7 @@ class Transfer:
 
     def close(self) -> None:
         self._ring.close()
+        self.background.close()
         self.slots.close()
 
     @staticmethod

@@ -1,5 +1,7 @@
 """A full device with results in every place that can hold them, and the operations to be spoiled there."""
 
+import contextlib
+
 import numpy as np
 
 import cudrv
@@ -20,6 +22,7 @@ class Scene:
         self.meter, self.state = meter, meter.open_state()
         self.neighbour = Neighbour(meter.driver, 0)
         self.before, self.arrays = {}, {}
+        self.outcomes = []  # what the arrays may hold once the operation is over
 
     def fill(self):
         set_limit(self.state, LIMIT)
@@ -192,6 +195,36 @@ def capture_and_replay(scene):
         scene.launch("device", "used")
     graph.launch()
     graph.close()
+
+
+def _update_in_tiles(scene, name, rows, last=None):
+    """Each finished tile is an operation of its own, so `before` moves on with the loop."""
+    start = scene.before
+    try:
+        with contextlib.closing(iter(cudrv.tiles(scene.arrays[name], halo=1, rows=rows))) as tiles:
+            for tile in tiles:
+                scene.before = scene.outcomes[0]
+                kernels.launch("update", tile[0], tile[0], SALT)
+                if tile.start == last:
+                    break
+                results = start[name][max(tile.start - 1, 0) : tile.stop + 1].copy()
+                kernels.launch_on_host("update", results, results, SALT)
+                scene.outcomes[0] = scene.before | {name: scene.before[name].copy()}
+                scene.outcomes[0][name][tile.start : tile.stop] = results[tile.interior]
+    except cudrv.CudaError as error:
+        if error.sticky:  # finished tiles may have been lost with the device
+            scene.before = start
+        raise
+
+
+@_operation()
+def loop_over_tiles(scene):
+    _update_in_tiles(scene, "plain", rows=1020)
+
+
+@_operation()
+def break_out_of_tiles(scene):
+    _update_in_tiles(scene, "away", rows=1023, last=1023)
 
 
 @_operation()

@@ -42,7 +42,8 @@ def trial(name, fault, route, point):
 
 
 def _spoil(scene, operation, fault, route, point):
-    wire, outcomes = scene.meter, [scene.after(operation)]
+    wire = scene.meter
+    scene.outcomes = outcomes = [scene.after(operation)]
     expected = SIGNALS.get(fault, (cudrv.Error, ValueError))
     try:
         with wire.armed(fault, point):
@@ -74,7 +75,7 @@ def _check_contents(scene, operation, outcomes, in_pieces):
     for name, array in scene.arrays.items():
         found = np.array(cudrv.peek(array))
         matches = np.array([found == outcome[name] for outcome in outcomes])
-        torn = in_pieces and (name == "plain" or operation.__name__ == "assign")
+        torn = in_pieces and (name == "plain" or operation.__name__ == "assign") and "tiles" not in operation.__name__
         assert matches.any(axis=0).all() if torn else matches.all(axis=1).any(), f"results in {name!r} were lost"
         scene.before[name] = found
 

@@ -13,6 +13,7 @@ from cudrv._launch import plan
 from stress import kernels, tuning
 from stress.device import UNBOUNDED
 from stress.law.model import CHUNK, Part, View, call_may_be_refused, chunks, own_bytes, size_class
+from stress.law.tiles import loop_over_tiles
 from stress.law.world import World, same
 from stress.machine import MALLOC_LADDER, Machine, count_event, first_step, listening, reached, step
 from stress.neighbour import address_in
@@ -81,6 +82,7 @@ class LawMachine(Machine):
         "generated launch on tensors",
         "block handed straight over",
         "graph replay",
+        "finished tile",
         "consumer's write",
         "out of memory",
         "refused",
@@ -273,6 +275,26 @@ class LawMachine(Machine):
         # The driver's needs come after the call has its blocks, whole and in their size classes.
         self._call("update", x, y, stream, besides=CHUNK + sum(size_class(part.array.extent) for part in (x, y)))
         meter.capacity, meter.overhead = capacity, 0
+
+    @step(
+        view=views,
+        indirect=flags,
+        shape=st.tuples(st.integers(1, 5), st.sampled_from([0, 1, 3, 700])),
+        last=picks,
+        stream=streams,
+        inside=st.none() | st.tuples(effects, views, views, streams),
+    )
+    def tiles(self, view, indirect, shape, last, stream, inside):
+        """The body may also make a call on other arrays, which can spill the tiles."""
+        part = self.settled_part(view)
+
+        def meanwhile():
+            if inside is not None and view.slot not in (inside[1].slot, inside[2].slot):
+                self._call(inside[0], self.part(inside[1]), self.part(inside[2]), inside[3])
+
+        if part.nbytes and part.array.kind != "foreign":
+            value = self.world.real(part, indirect)
+            loop_over_tiles(self.world, part, value, *shape, last, self.stream(stream), meanwhile)
 
     # Holds
 

@@ -148,6 +148,16 @@ MUTANTS = [
         "message",
     ),
     Mutant(
+        "a tile comes down before its kernels end", "law", "_transfer/background.py", "not copy.may_begin()", "False"
+    ),
+    Mutant(
+        "a tile's block is reused under its copy",
+        "law",
+        "_transfer/background.py",
+        "unfinished | {copy: (int(copy.upload), 1)}",
+        "unfinished",
+    ),
+    Mutant(
         "a launch through a ptr is not ordered",
         "law",
         "_streams/order.py",

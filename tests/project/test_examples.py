@@ -19,6 +19,7 @@ def needs(*modules):
         ("heat.py", r"Matches NumPy after 40 launches, 3 uploads"),
         ("calibrate.py", r"Matches NumPy.* with [1-9]\d* evictions"),
         ("conjugate_gradient.py", r"Matches NumPy: 400 unknowns"),
+        pytest.param("smooth_volume.py", r"Matches SciPy.* in \d\d tiles", marks=needs("h5py", "scipy", "tqdm")),
         pytest.param("histogram/over_dask.py", r"16000 uint8.*\n.*16000 float32", marks=needs("distributed")),
         pytest.param("torch_swiglu.py", r"Matches PyTorch and passes gradcheck", marks=needs("torch")),
         pytest.param("memory_table.py", r"Matches NumPy: 20 arrays shared 1 device block", marks=pytest.mark.gpu),

@@ -1,0 +1,255 @@
+"""Staged copies that go on, in both directions at once, while their caller does something else.
+
+A `Copy` is a timeline of one tick, which stands in its block's history like a stream's work. So whatever would evict,
+reuse or free the block waits for it first, and the block needs no lease or pin.
+
+One thread watches the copies whose earlier work is unfinished, and then queues their chunks. The lanes take chunks of
+any copy, so the bus does not idle between two copies as it does with the ring. These threads never take the state's
+lock and never run the user's code, so a copy may be waited for under any lock. Signals reach only the caller, which
+shares no lock with them.
+"""
+
+import _thread
+import os
+import queue
+import threading
+from collections import deque
+from typing import NamedTuple
+
+from cudrv._locks import helpers
+from cudrv._signals import reraise_if_signalled, tolerating
+from cudrv._streams.order import Order, Used
+from cudrv._streams.pool import Streams
+from cudrv._streams.timeline import Resources, Timeline, poll
+from cudrv._transfer.ring import SKEW, Pinned, Slot
+from cudrv._transfer.staging import Chunk, Piece, chunks, gather, scatter
+
+CHUNK_BYTES = 4 << 20
+_MAX_LANES = 16
+_BY_DRIVER = (False, True)
+_ALTERNATE = True
+_LONGEST_WAIT = 0.05  # before looking again, in case another waiter was interrupted while it had the latch
+
+
+class Copy(Timeline):
+    """No element of a piece that must be packed is larger than CHUNK_BYTES. `keep` keeps the pieces' memory alive."""
+
+    def __init__(self, streams: Streams, ptr: int, pieces: list[Piece], upload: bool, keep: object) -> None:
+        super().__init__(Resources(streams.driver, streams.events, streams.batches, None), 0, streams.home.number)
+        self.tick = self.completed = 1  # until it is submitted, there is nothing to wait for
+        self.ptr, self.upload = ptr, upload
+        self.chunks = chunks(pieces, CHUNK_BYTES)
+        self.earlier: list[tuple[Timeline, int, int]] = []  # the work that comes first, each with its event
+        self.seen = False  # by the thread that watches
+        self.cancelled = True  # no chunk is begun while this is set
+        self.error: Exception | None = None
+        self._keep = keep
+        self._unfinished = len(self.chunks)
+        self._counting = threading.Lock()
+        self._latch = threading.Lock()
+        self._latch.acquire()
+
+    def event_for(self, tick: int) -> None:
+        """No event stands for it, so a stream that must follow it makes the host wait."""
+
+    def done(self, tick: int) -> bool:
+        return tick <= self.completed
+
+    spin = done
+
+    def wait(self, tick: int = 1) -> None:
+        while tick > self.completed:
+            if self._latch.acquire(timeout=_LONGEST_WAIT):
+                self._latch.release()
+
+    def may_begin(self) -> bool:
+        """An event is used again only once its timeline's `completed` has passed it, so either answer is safe."""
+        return all(tick <= other.completed or self.driver.event_done(event) for other, tick, event in self.earlier)
+
+    def fail(self, error: Exception) -> None:
+        self.error, self.cancelled = self.error or error.with_traceback(None), True
+
+    def raise_error(self) -> None:
+        try:
+            if self.error is not None:
+                raise self.error
+        finally:
+            self.error = None  # its frames lead back to here
+
+    def count_finished(self, count: int) -> None:
+        with self._counting:
+            self._unfinished -= count
+            if not self._unfinished:
+                self.chunks, self.earlier, self._keep = [], [], None
+                self.completed = 1
+                self._latch.release()
+
+
+class _Trip(NamedTuple):
+    copy: Copy
+    chunk: Chunk
+    slot: Slot
+
+
+class Background:
+    """Its callers hold the state's lock. Threads and pinned memory are made on first need."""
+
+    def __init__(self, streams: Streams, order: Order) -> None:
+        self._driver, self._order = streams.driver, order
+        self._submitted: queue.SimpleQueue[Copy | None] = queue.SimpleQueue()
+        self._watching = threading.Lock()  # held by the one thread that watches
+        self._chunks: tuple[deque[tuple[Copy, Chunk]], ...] = (deque(), deque())  # down, up
+        self._tickets: queue.SimpleQueue[bool] = queue.SimpleQueue()  # one for each queued chunk; False ends a lane
+        self._memory: list[Pinned] = []
+        self._streams: list[int] = []
+        self._lanes = 0
+
+    def close(self) -> None:
+        """Every block has been given back, so every copy has finished, unless the device has failed."""
+        self._submitted.put(None)
+        while self._streams:
+            self._driver.destroy_stream(self._streams.pop())
+        while self._memory:
+            self._memory.pop().close()
+
+    def submit(self, copy: Copy, block: Used) -> None:
+        """If this is interrupted, the copy may be cancelled. It can be waited for in any case."""
+        for timeline, tick in self._order.conflicts(block, writes=copy.upload):
+            if (event := timeline.event_for(tick)) is None:
+                timeline.wait(tick)
+            else:
+                copy.earlier.append((timeline, tick, event))
+        if not self._watching.locked():
+            _thread.start_new_thread(self._watch, ())
+        unfinished = {other: ticks for other, ticks in (block.others or {}).items() if ticks[1] > other.completed}
+        try:
+            copy.completed, copy.cancelled = 0, False
+            block.readable_on = block.writable_on = None
+            block.others = unfinished | {copy: (int(copy.upload), 1)}
+            self._submitted.put(copy)
+        except BaseException:
+            copy.cancelled = True
+            self._submitted.put(copy)
+            raise
+
+    # The thread that watches
+
+    def _watch(self) -> None:
+        helpers.add(threading.get_ident())
+        if self._watching.acquire(blocking=False):
+            self._release_copies()
+            self._tickets.put(False)
+        helpers.discard(threading.get_ident())
+
+    def _release_copies(self) -> None:
+        waiting: list[Copy] = []
+
+        def nothing_to_poll() -> bool:
+            waiting[:] = [copy for copy in waiting if not self._release(copy)]
+            return not (waiting and self._submitted.empty())
+
+        while (new := self._submitted.get()) is not None:
+            if not new.seen:  # an interrupted `submit` may have sent it twice
+                new.seen = True
+                waiting.append(new)
+            poll(nothing_to_poll)
+
+    def _release(self, copy: Copy) -> bool:
+        """Give its chunks to the lanes. False if it must wait longer."""
+        try:
+            if not copy.cancelled:
+                if not copy.may_begin():
+                    return False
+                self._grow(2 * len(copy.chunks) - 1)
+        except Exception as error:
+            reraise_if_signalled(error)
+            copy.fail(error)
+        if copy.cancelled:
+            copy.count_finished(len(copy.chunks))
+            return True
+        for chunk in copy.chunks:
+            self._chunks[copy.upload].append((copy, chunk))
+            self._tickets.put(True)
+        return True
+
+    def _grow(self, wanted: int) -> None:
+        """With too little memory or no more threads, one lane will do."""
+        for number in range(self._lanes, min(wanted, _MAX_LANES, len(os.sched_getaffinity(0)))):
+            with tolerating(*(MemoryError, RuntimeError) if number else ()):
+                while len(self._streams) < 2 * number + 2:
+                    self._streams.append(self._driver.create_stream())
+                if len(self._memory) == number:
+                    self._memory.append(Pinned(self._driver, SKEW + 2 * CHUNK_BYTES))
+                address, (first, second) = self._memory[number].address + SKEW, self._streams[-2:]
+                slots = [Slot(address, first), Slot(address + CHUNK_BYTES, second)]
+                _thread.start_new_thread(self._serve, (slots, bool(number % 2)))
+                self._lanes += 1
+            if self._lanes == number:
+                return
+
+    # The lanes
+
+    def _serve(self, slots: list[Slot], upload: bool) -> None:
+        """One slot is on the bus while the host copies to or from the other."""
+        helpers.add(threading.get_ident())
+        earlier: _Trip | None = None
+        while True:
+            trip = None
+            with tolerating(queue.Empty):
+                if not self._tickets.get(block=earlier is None):
+                    break
+                slots.reverse()
+                self._begin(trip := _Trip(*self._take(upload), slots[0]))
+                if _ALTERNATE:
+                    upload = not trip.copy.upload
+            if earlier is not None:
+                self._end(earlier)
+            earlier = trip
+        if earlier is not None:
+            self._end(earlier)
+        self._tickets.put(False)  # for the next one
+        helpers.discard(threading.get_ident())
+
+    def _take(self, upload: bool) -> tuple[Copy, Chunk]:
+        """A chunk in that direction, or else in the other. A ticket says that there is one."""
+        while True:
+            with tolerating(IndexError):
+                return self._chunks[upload if self._chunks[upload] else not upload].popleft()
+
+    def _begin(self, trip: _Trip) -> None:
+        copy, (piece, start, nbytes), slot = trip
+        if copy.cancelled:
+            return
+        try:
+            if copy.upload:
+                if not (
+                    _BY_DRIVER[0]
+                    and piece.array is None
+                    and self._driver.copy_on_host(slot.address, piece.address + start, nbytes, slot.stream)
+                ):
+                    gather(piece, start, nbytes, slot.address)
+                self._driver.upload(copy.ptr + piece.offset + start, slot.address, nbytes, slot.stream)
+            else:
+                self._driver.download(slot.address, copy.ptr + piece.offset + start, nbytes, slot.stream)
+        except Exception as error:
+            reraise_if_signalled(error)
+            copy.fail(error)
+
+    def _end(self, trip: _Trip) -> None:
+        copy, (piece, start, nbytes), slot = trip
+        try:
+            unload = not (copy.upload or copy.cancelled)
+            if unload and _BY_DRIVER[1] and piece.array is None:
+                unload = not self._driver.copy_on_host(piece.address + start, slot.address, nbytes, slot.stream)
+                if not unload:
+                    copy.count_finished(1)
+                    return
+            self._driver.synchronize_stream(slot.stream)
+            if unload:
+                scatter(piece, start, nbytes, slot.address)
+        except Exception as error:
+            reraise_if_signalled(error)
+            copy.fail(error)
+            with tolerating(Exception):  # the slot and the block must be idle before either is used again
+                self._driver.synchronize_stream(slot.stream)
+        copy.count_finished(1)
