@@ -51,13 +51,13 @@ def _ctype(values: list[Any]) -> CType:
     )
 
 
-def _usage(pointers: list[list[Any]], dynamic_shared: bool, axes: str, confined: bool = False) -> Usage:
-    return Usage(tuple(PointerUse(*use) for use in pointers), dynamic_shared, axes, confined)
+def _usage(pointers: list[list[Any]], dynamic_shared: bool, confined: bool = False) -> Usage:
+    return Usage(tuple(PointerUse(*use) for use in pointers), dynamic_shared, confined)
 
 
-def _checks(sites: list[list[Any]], words: list[list[int]], follows: bool, holding: list[str]) -> Checks:
+def _checks(sites: list[list[Any]], words: list[list[int]], follows: bool, *names: list[str]) -> Checks:
     restored = tuple(site._replace(words=tuple(site.words)) for site in map(Site._make, sites))
-    return Checks(restored, tuple((position, offset) for position, offset in words), follows, tuple(holding))
+    return Checks(restored, tuple((position, offset) for position, offset in words), follows, *map(tuple, names))
 
 
 def restore(image: bytes, description: dict[str, Any]) -> Binary:

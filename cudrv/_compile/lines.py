@@ -21,6 +21,14 @@ class Lines:
         files = () if request.compiler == embedded.PREBUILT else (*request.headers, (request.label, request.source))
         self._files = {staging.spelling(path): (path, text.split("\n")) for path, text in files}
 
+    def _file_of(self, source: ptx.SourceLine) -> tuple[str, list[str]] | None:
+        """The compiler puts its working directory before a name that is no path."""
+        return self._files.get(source.file) or self._files.get(os.path.basename(source.file))
+
+    def is_users(self, source: ptx.SourceLine | None) -> bool:
+        """The line itself, and not only one into which it was inlined."""
+        return source is not None and self._file_of(source) is not None
+
     def find(self, source: ptx.SourceLine | None) -> tuple[str, str]:
         """As file:line, and its text; each is empty if it is not known.
 
@@ -29,7 +37,6 @@ class Lines:
         if source is None:
             return "", ""
         for each in source.chain():
-            # The compiler puts its working directory before a name that is no path.
-            if found := self._files.get(each.file) or self._files.get(os.path.basename(each.file)):
+            if found := self._file_of(each):
                 return f"{found[0]}:{each.line}", "".join(found[1][each.line - 1 : each.line]).strip()
         return str(list(source.chain())[-1]), ""

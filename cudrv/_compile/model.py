@@ -177,7 +177,6 @@ class Usage(NamedTuple):
 
     pointers: tuple[PointerUse, ...] = ()
     dynamic_shared: bool = False  # it uses an `extern __shared__` array
-    axes: str = ""  # those of "xyz" along which it reads threadIdx or blockIdx
     confined: bool = False  # it follows no address that it finds in memory or is given as a number
 
     def of(self, position: int, offset: int = 0) -> PointerUse:
@@ -223,6 +222,7 @@ class Checks(NamedTuple):
     words: tuple[tuple[int, int], ...]  # each a parameter's position, and an offset in it
     follows_unknown_pointers: bool  # some address comes from neither a parameter nor a variable
     holds_addresses: tuple[str, ...]  # the variables whose first values point into the module itself
+    reading_y: tuple[str, ...]  # the kernels in which the user's own code reads threadIdx.y or blockIdx.y
 
 
 class Binary(NamedTuple):

@@ -1,4 +1,4 @@
-"""Finds what a kernel's code does with its pointers, its shared memory and its grid."""
+"""Finds what a kernel's code does with its pointers and its shared memory."""
 
 from collections.abc import Sequence
 
@@ -26,18 +26,17 @@ def _analyse(module: ptx.Module, kernel: ptx.Function, signature: Sequence[Param
     flow = flow_of(module, kernel, signature)
     instructions = (each for function in reachable(module, kernel) for each in instructions_of(function))
     operands = ptx.leaves(operand for instruction in instructions for operand in instruction.operands)
-    names = {each.name for each in operands if isinstance(each, ptx.Symbol | ptx.Special)}
+    names = {each.name for each in operands if isinstance(each, ptx.Symbol)}
     variables = [module.variables[name] for name in names & module.variables.keys()]
     return Usage(
         _pointer_uses(flow, signature),
         any(variable.space == "shared" and not variable.size for variable in variables),
-        "".join(axis for axis in "xyz" if {f"%tid.{axis}", f"%ctaid.{axis}"} & names),
         all(_is_confined(flow if each is kernel else Flow(module, each)) for each in reachable(module, kernel)),
     )
 
 
 def _is_confined(flow: Flow) -> bool:
-    return all(flow.origins(access.address.base) for _, access in flow.accesses if access.space in ("", "global"))
+    return all(flow.only_origins(access.address.base) for _, access in flow.accesses if access.space in ("", "global"))
 
 
 def _pointer_uses(flow: Flow, signature: Sequence[Parameter]) -> tuple[PointerUse, ...]:

@@ -9,6 +9,7 @@ import cudrv
 from cudrv.state import get_runtime
 
 SOURCE = r"""
+#include <cudrv.h>
 #define EACH(i) for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)
 struct Pair { float* values; long long at; };
 struct Shape { __device__ virtual float area() const = 0; };
@@ -57,6 +58,11 @@ __global__ void everything(float* y, const __grid_constant__ float4 given) {
     *y = load(weights, 1) + load(total, 0) + load(allocated, 3) + measure(&square) + chosen(1) + load(&given.x, 2);
     delete[] allocated;
 }
+__global__ void narrow(unsigned char* y, int i) {
+    unsigned *word = (unsigned*)((size_t)(y + i) & ~3ull), old = *word, seen;
+    while ((seen = atomicCAS(word, old, old + (1 << 8 * (i % 4)))) != old) old = seen;
+}
+__global__ void viewed(cudrv::view<float, 2> a, int i, int j) { a(i, j) = 1; }
 __global__ void endless(const float* x, int* y) { int i = 0; while (x[i] != 7) i++; *y = i; }
 """
 kernels = cudrv.module(
@@ -176,6 +182,20 @@ def test_pointers_that_cannot_be_followed():
         kernels["wild"][1, 1](0)
 
 
+def test_views_dicts_and_lists():
+    d = cudrv.zeros((4, 4), np.float32)
+    kernels["viewed"][1, 1](d[2:0:-1], 1, 3)
+    with raises(r"index -1 of parameter 0 \(cudrv::view<float, 2> a\), whose length is 8"):
+        kernels["viewed"][1, 1](d[2:0:-1], 2, 3)
+    kernels["boxed"][1, 1]({"values": d[0], "at": 3})
+    with raises(r"index 4 of parameter 0 \(float\* pair.values\), whose length is 4"):
+        kernels["boxed"][1, 1]({"values": d[0], "at": 4})
+    kernels["rows"][1, 1]([plain := floats(2), d[2]], 0, 1)
+    with raises("in no argument"):
+        kernels["rows"][1, 1]([plain, d[2]], 1, 4)
+    assert plain.tolist() == [0, 1] and np.flatnonzero(np.asarray(d)).tolist() == [3, 7]
+
+
 def test_memory_that_another_library_allocated_may_be_reached_by_address():
     driver = get_runtime().driver
     theirs = driver.malloc(4096)
@@ -191,6 +211,8 @@ def test_correct_code_draws_no_complaint():
     kernels["allocate"][1, 1]()
     kernels["everything"][1, 1](y := floats(), (0, 0, 1000, 0))
     assert y[0] == 2 + 5 + 100 + 9 + 2 + 1000
+    kernels["narrow"][1, 3](counts := np.zeros(5, np.uint8), 4)
+    assert counts[4] == 3
 
 
 def test_a_search_that_runs_off_the_end_still_ends():

@@ -13,9 +13,13 @@ __global__ void fill(float* y, int width, int height) {
     int column = blockIdx.x * blockDim.x + threadIdx.x, row = blockIdx.y * blockDim.y + threadIdx.y;
     if (column < width && row < height) y[row * width + column] = 1;
 }
+#line 1 "library.h"
+__device__ int rank() { return threadIdx.y * blockDim.x + threadIdx.x; }
+#line 8 "<kernel>"
+__global__ void ranked(float* y) { y[rank()] = 1; }
 __global__ void rows(float** table, int n) { for (int i = 0; i < n; i++) *table[i] = 1; }
 """
-kernels = cudrv.module(SOURCE, ["fill", "rows"])
+kernels = cudrv.module(SOURCE, ["fill", "ranked", "rows"])
 
 
 @pytest.fixture
@@ -39,6 +43,7 @@ def test_a_flat_launch_of_a_kernel_with_two_axes(check):
         kernels["fill"].over(image.size)(image, 5, 3)
     assert caught[0].filename == __file__
     kernels["fill"][1, (5, 3)](image, 5, 3)
+    kernels["ranked"][1, 15](image)  # a library reads every axis, whatever the launch
 
 
 def test_a_shape_where_x_first_was_meant(check):

@@ -23,6 +23,7 @@ class Guard(NamedTuple):
     access: Access
     words: Sequence[int]  # the indexes of extents in the table
     variables: Sequence[ptx.Variable]
+    may_straddle: bool  # only its first byte need be in bounds, if its address could come from anywhere
 
 
 def load_address(access: Access) -> str:
@@ -85,7 +86,7 @@ def _check(guard: Guard, skip: str) -> str:
         lines.append(runtime.within_shared("%cudrv_word", "%cudrv_spare", "%cudrv_wide", size, "%cudrv_p"))
         lines.append(f"@%cudrv_p bra {good};")
     elif guard.words or not guard.variables:
-        lines.append(f"mov.u64 %cudrv_wide, {size};")
+        lines.append(f"mov.u64 %cudrv_wide, {1 if guard.may_straddle else size};")
         lines.append(runtime.call("cudrv_allowed", "%cudrv_address", "%cudrv_wide", result="%cudrv_word"))
         lines.append(f"setp.ne.u32 %cudrv_p, %cudrv_word, 0; @%cudrv_p bra {good};")
     report = runtime.call("cudrv_report", "%cudrv_wide", "%cudrv_address", "%cudrv_offset", "%cudrv_extent")

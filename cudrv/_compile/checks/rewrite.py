@@ -4,7 +4,7 @@ import re
 
 from cudrv._compile import declarations, lines, ptx, symbols
 from cudrv._compile.checks import bounds, races, runtime, table
-from cudrv._compile.dataflow import Access, Flow, Word, accesses, instructions_of
+from cudrv._compile.dataflow import Access, Flow, Word, accesses, instructions_of, reachable
 from cudrv._compile.model import Binary, Checks, CType, Request, Site, Variable
 from cudrv._compile.usage import flow_of
 
@@ -28,23 +28,18 @@ def with_checks(binary: Binary, request: Request, with_races: bool) -> Binary:
     relocated = (
         name for name, each in binary.variables.items() if module.variables[each.symbol].initializer.relocations
     )
-    checks = Checks(tuple(rewriter.sites), tuple(rewriter.words), rewriter.follows_unknown_pointers, tuple(relocated))
+    reading_y = tuple(
+        name for name, entry in binary.kernels.items() if rewriter.reads_y(module.functions[entry.symbol])
+    )
+    checks = Checks(
+        tuple(rewriter.sites), tuple(rewriter.words), rewriter.follows_unknown_pointers, tuple(relocated), reading_y
+    )
     size = table.pair_offset(words + table.MOST_RANGES)
     variables = {
         **binary.variables,
         table.SYMBOL: Variable(table.SYMBOL, CType("checks", "struct", size, 16), (), False),
     }
-    kernels = {
-        name: entry._replace(usage=entry.usage._replace(axes=_axes_in_source(request, entry.usage.axes)))
-        for name, entry in binary.kernels.items()
-    }
-    return binary._replace(image=text.encode() + b"\0", kernels=kernels, variables=variables, checks=checks)
-
-
-def _axes_in_source(request: Request, axes: str) -> str:
-    """Libraries read all three axes to number a block's threads, whatever its shape."""
-    code = declarations.code(request)
-    return "".join(axis for axis in axes if re.search(rf"\b(thread|block)Idx\s*\.\s*{axis}\b", code))
+    return binary._replace(image=text.encode() + b"\0", variables=variables, checks=checks)
 
 
 def _title(variable: ptx.Variable) -> str:
@@ -60,10 +55,18 @@ class _Rewriter:
     def __init__(self, module: ptx.Module, request: Request, with_races: bool) -> None:
         self._module, self._with_races = module, with_races
         self._lines = lines.Lines(request)
+        # The compiler may move an instruction to another line, so the source must name the axis too.
+        self._names_y = bool(re.search(r"\b(thread|block)Idx\s*\.\s*y\b", declarations.code(request)))
         self.edits: list[tuple[ptx.Span, str]] = []
         self.sites: list[Site] = []
         self.words: dict[Word, int] = {}
         self.follows_unknown_pointers = False
+
+    def reads_y(self, kernel: ptx.Function) -> bool:
+        """Libraries read all three axes to number a block's threads, whatever its shape, so only the user's count."""
+        instructions = (each for function in reachable(self._module, kernel) for each in instructions_of(function))
+        operands = [each.operands[-1] for each in instructions if each.operands and self._lines.is_users(each.source)]
+        return self._names_y and (ptx.Special("%tid.y") in operands or ptx.Special("%ctaid.y") in operands)
 
     def rewrite(self, function: ptx.Function, flow: Flow) -> None:
         assert function.body_span is not None
@@ -87,11 +90,12 @@ class _Rewriter:
             return f"{text} st.global.u64 [{table.field('parameters')}], {result.name};"
         guards, checked = [], text
         for access in accesses(instruction):
-            if (guard := self._guard(instruction, access, flow)) is None:
+            is_guess = not guesses.isdisjoint((access.address.base, *flow.origins(access.address.base)))
+            # An atomic on one or two bytes is a loop over the word that holds them, which may outlast the array.
+            if (guard := self._guard(instruction, access, flow, is_guess and access.size == 4)) is None:
                 continue
             guards.append(guard)
             if self._with_races and access.size and access.space in ("", "global", "shared"):
-                is_guess = not guesses.isdisjoint((access.address.base, *flow.origins(access.address.base)))
                 checked = races.around_access(instruction, checked, guard.site, access, is_guess)
         if guards:
             return bounds.guarded(instruction, checked, guards)
@@ -99,7 +103,9 @@ class _Rewriter:
             return bounds.when_active(instruction, ordered, f"cudrv_ordered{instruction.span.start}")
         return text
 
-    def _guard(self, instruction: ptx.Instruction, access: Access, flow: Flow) -> bounds.Guard | None:
+    def _guard(
+        self, instruction: ptx.Instruction, access: Access, flow: Flow, may_straddle: bool
+    ) -> bounds.Guard | None:
         """None for an access that cannot be judged."""
         base, space = access.address.base, access.space
         if space in ("param", "cluster") or (isinstance(base, ptx.Symbol) and not flow.variable(base)):
@@ -124,7 +130,7 @@ class _Rewriter:
         line, text = self._lines.find(instruction.source)
         title = _title(variables[-1]) if variables else ""
         self.sites.append(Site(line, text, verb, space, max(access.size, 1), indexes, title))
-        return bounds.Guard(len(self.sites) - 1, access, indexes, variables)
+        return bounds.Guard(len(self.sites) - 1, access, indexes, variables, may_straddle)
 
 
 def _copies_all(copy: ptx.Instruction, size: int) -> bool:

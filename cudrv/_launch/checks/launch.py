@@ -93,8 +93,7 @@ class CheckedLaunch:
         extents = [regions.behind(word, given, packed, self._offsets) for word in checks.words]
         findings: list[Exception] = []
         if "check" in runtime.checks:
-            axes = self._loaded.binary.kernels[self._name].usage.axes
-            findings += suspicions.of_shape(self._name, shape, axes, given)
+            findings += suspicions.of_shape(self._name, shape, self._name in checks.reading_y, given)
             findings += suspicions.of_tables(given, reach, _heaps.get(runtime, table.NO_HEAP))
 
         table_at = driver.variable(self._loaded.handle, table.SYMBOL)[0]

@@ -35,7 +35,8 @@ def of_call(arguments: Arguments, pointers: list[int]) -> list[Region]:
         parameter = span.name if isinstance(span.name, KernelParameter) else None
         found.append(Region(pointer, span.nbytes, parameter, shape, itemsize))
     for (array, _), parameter in zip(arguments.borrowed, arguments.borrowers, strict=True):
-        found.append(Region(array.ptr, array.nbytes, parameter, array.shape, array.dtype.itemsize))
+        itemsize = parameter.element.size if parameter.indexing else array.dtype.itemsize  # a view may borrow bytes
+        found.append(Region(array.ptr, array.nbytes, parameter, array.shape, itemsize))
     return found
 
 

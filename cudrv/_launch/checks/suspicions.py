@@ -6,8 +6,8 @@ from cudrv._launch.checks.regions import Reach, Region
 from cudrv._shape import Shape
 
 
-def of_shape(kernel: str, shape: Shape, axes: str, given: Sequence[Region]) -> Iterator[Warning]:
-    if "y" in axes and shape.grid[1:] == shape.block[1:] == (1, 1) and shape.covers[1:] == ():
+def of_shape(kernel: str, shape: Shape, reads_y: bool, given: Sequence[Region]) -> Iterator[Warning]:
+    if reads_y and shape.grid[1:] == shape.block[1:] == (1, 1) and shape.covers[1:] == ():
         yield RuntimeWarning(
             f"check: {kernel} reads threadIdx.y or blockIdx.y, but this launch is flat, so both are always 0. "
             "Give it two dimensions, as in k.over((width, height))."
