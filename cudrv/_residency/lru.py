@@ -20,7 +20,7 @@ from cudrv._errors import Error, OutOfMemoryError
 from cudrv._residency.buffer import Buffer
 from cudrv._signals import reraise_if_signalled
 from cudrv._streams.order import History, history_of
-from cudrv._streams.timeline import Timeline
+from cudrv._streams.timeline import Task, Timeline
 from cudrv._table import Table
 from cudrv.remote import RemoteMemory
 
@@ -76,7 +76,8 @@ class LRU:
         self.pinned_bytes = self.evictions = 0
         self.total = remote.total_memory()
         self._home, self._spill, self._release_others, self._collect = home, spill, release_others, collect
-        self._freed_at = 0  # the home timeline's last use of any freed block
+        self._freed_at: dict[int, int] = {}  # by pointer: the home timeline's last use of a block when it was freed
+        self._borrowed = 0
         self._histories: dict[int, History] = {}  # by pointer: those of the freed blocks that other timelines used
         self._next_collection = 0.0
 
@@ -87,7 +88,7 @@ class LRU:
                 if not (evict and self._worth_evicting(buffer.nbytes) and self._evict_oldest("pressure")):
                     return False
             if buffer.timeline is self._home and not (buffer.others or self._histories):
-                buffer.written_at = max(buffer.written_at, self._freed_at)
+                buffer.written_at = max(buffer.written_at, self._freed_at.get(buffer.ptr, 0))
             else:
                 self._inherit(buffer)
             self.order[buffer] = None
@@ -101,12 +102,16 @@ class LRU:
     def _inherit(self, buffer: Buffer) -> None:
         """Whatever still uses the block counts as writing its new buffer."""
         history = history_of(buffer)  # a copy to or from its host side may be unfinished
-        for timeline, (_, used) in [*self._histories.get(buffer.ptr, {}).items(), (self._home, (0, self._freed_at))]:
+        for timeline, used in self._last_uses(buffer.ptr):
             last = max(used, history.get(timeline, (0, 0))[1])
             history[timeline] = (last, last)
         written_at, read_at = history.pop(self._home)
         buffer.timeline, buffer.written_at, buffer.read_at, buffer.others = self._home, written_at, read_at, history
         self._histories.pop(buffer.ptr, None)
+
+    def _last_uses(self, ptr: int) -> list[Task]:
+        others = [(timeline, used) for timeline, (_, used) in self._histories.get(ptr, {}).items()]
+        return [(self._home, self._freed_at.get(ptr, 0)), *others]
 
     def recycle(self, old: Buffer, new: Buffer) -> None:
         """`free(old)` and `malloc(new)`, where `old` is at the head of the queue and is writable on the home stream."""
@@ -118,18 +123,18 @@ class LRU:
 
     def borrow(self, nbytes: int) -> int | None:
         """A block for work on the home stream that is submitted before the lock is released. Then `stamp_borrowed`."""
-        ptr = self.table.borrow(nbytes)
-        return None if ptr in self._histories else ptr
+        self._borrowed = ptr = self.table.borrow(nbytes) or 0
+        return ptr if ptr and ptr not in self._histories else None
 
     def stamp_borrowed(self, tick: int) -> None:
-        self._freed_at = tick
+        self._freed_at[self._borrowed] = tick
 
     def free(self, buffer: Buffer) -> None:
         """Take `buffer`'s block, if it has one, without saving it."""
         buffer.mark_unready()
         if buffer.key in self.table.entries:
-            if buffer.timeline is self._home and not buffer.others:
-                self._freed_at = max(self._freed_at, buffer.written_at, buffer.read_at)
+            if buffer.managed and buffer.timeline is self._home and not buffer.others:
+                self._freed_at[buffer.ptr] = max(buffer.written_at, buffer.read_at)
             elif buffer.managed:
                 self._histories[buffer.ptr] = history_of(buffer)
             self.table.free(buffer)
@@ -180,9 +185,9 @@ class LRU:
 
     def _wait_for(self, ptr: int) -> None:
         """Before a freed block goes anywhere that knows nothing of its history."""
-        self._home.wait(self._freed_at)
-        for timeline, (_, used) in self._histories.get(ptr, {}).items():
+        for timeline, used in self._last_uses(ptr):
             timeline.wait(used)
+        self._freed_at.pop(ptr, None)
         self._histories.pop(ptr, None)
 
     # Room

@@ -47,9 +47,7 @@ MUTANTS = [
     Mutant(
         "a block that another stream reads is reused", "law", "_residency/lru.py", "elif buffer.managed:", "elif False:"
     ),
-    Mutant(
-        "a block in use goes back to the driver", "law", "_residency/lru.py", "self._home.wait(self._freed_at)", "pass"
-    ),
+    Mutant("a block in use goes back to the driver", "law", "_residency/lru.py", "timeline.wait(used)", "pass"),
     Mutant("a lease survives an exception", "faults", "_residency/residency.py", "self.lru.release_leases()", "pass"),
     Mutant(
         "a damaged kernel file is loaded",
@@ -128,7 +126,9 @@ MUTANTS = [
         "old.written_at if old.written_at > old.read_at else old.read_at",
         "old.written_at",
     ),
-    Mutant("a borrowed block is not stamped", "law", "_residency/lru.py", "self._freed_at = tick", "pass"),
+    Mutant(
+        "a borrowed block is not stamped", "law", "_residency/lru.py", "self._freed_at[self._borrowed] = tick", "pass"
+    ),
     Mutant(
         "the launcher parts overlapping arrays", "law", "_launch/codegen.py", "itertools.combinations(plain, 2)", "()"
     ),

@@ -64,3 +64,18 @@ def test_small_copies_do_not_wait_under_the_lock_for_a_waiting_calls_kernel(
     during_the_next_wait(other_work)
     inc(a := ramp())
     assert [a[0], *(d[0] for d in copies)] == [1, 0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("earlier_calls", [0, 3])
+def test_a_large_upload_does_not_wait_for_a_waiting_calls_kernel(during_the_next_wait, monkeypatch, earlier_calls):
+    def other_work():
+        with monkeypatch.context() as patch:
+            patch.setattr(Timeline, "wait", lambda self, tick: unfinished.append(tick > self.completed))
+            copies.append(cudrv.asarray(ramp(1 << 19)))
+
+    copies, unfinished = [], []
+    for _ in range(earlier_calls):
+        inc(ramp())
+    during_the_next_wait(other_work)
+    inc(ramp())
+    assert copies[0][5] == 5 and not any(unfinished)
