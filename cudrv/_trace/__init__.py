@@ -62,10 +62,6 @@ def silence() -> tuple[Sink, ...]:
     return before
 
 
-def is_ours(frame: FrameType) -> bool:
-    return our_files[frame.f_code.co_filename]
-
-
 def user_site() -> Site:
     """The innermost caller that is not cudrv."""
     frame: FrameType | None = sys._getframe(1)  # noqa: SLF001 (`inspect` is too slow for this)
