@@ -11,10 +11,22 @@ from importlib import metadata, util
 from pathlib import Path
 
 import cudrv
-from benchmarks import allocation, harness, jobs, launches, plain_calls, report, startup, steadiness, tiles, transfers
+from benchmarks import (
+    allocation,
+    arguments,
+    harness,
+    jobs,
+    launches,
+    plain_calls,
+    report,
+    startup,
+    steadiness,
+    tiles,
+    transfers,
+)
 from cudrv._compile.arch import show_driver
 
-GROUPS = (launches, allocation, plain_calls, transfers, tiles, jobs, startup)
+GROUPS = (launches, arguments, allocation, plain_calls, transfers, tiles, jobs, startup)
 ROWS = {row.key: row for group in GROUPS for row in group.ROWS}
 PACKAGES = ("numpy", "cupy", "torch", "numba-cuda", "cuda-core", "pycuda", "rmm")
 

@@ -7,24 +7,20 @@ from numpy.typing import NDArray
 
 import cudrv
 
-diffuse = cudrv.kernel(
-    r"""
-__global__ void diffuse(const float* now, float* next, int height, int width) {
+diffuse = cudrv.kernel(r"""
+#include <cudrv.h>
+__global__ void diffuse(cudrv::view<const float, 2> u, cudrv::view<float, 2> next) {
     int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
-    if (x < 1 || y < 1 || x >= width - 1 || y >= height - 1) return;
-    int i = y * width + x;
-    next[i] = 0.2f * (now[i] + now[i - width] + now[i + width] + now[i - 1] + now[i + 1]);
-}""",
-    "diffuse",
-)
+    if (u.contains(y - 1, x - 1) && u.contains(y + 1, x + 1))
+        next(y, x) = 0.2f * (u(y, x) + u(y - 1, x) + u(y + 1, x) + u(y, x - 1) + u(y, x + 1));
+}""")
 
 
 def advance(plate: NDArray[np.float32], scratch: NDArray[np.float32], pairs: int) -> None:
-    height, width = plate.shape
-    step = diffuse.over((width, height))
+    step = diffuse.over(plate)
     for _ in range(pairs):
-        step(plate, scratch, height, width)
-        step(scratch, plate, height, width)
+        step(plate, scratch)
+        step(scratch, plate)
 
 
 def advance_with_numpy(plate: NDArray[np.float32], pairs: int) -> None:

@@ -12,6 +12,7 @@ import cudrv
 from cudrv._launch import plan
 from stress import kernels, tuning
 from stress.device import UNBOUNDED
+from stress.law import descriptors
 from stress.law.model import CHUNK, Part, View, call_may_be_refused, chunks, own_bytes, size_class
 from stress.law.tiles import loop_over_tiles
 from stress.law.world import World, same
@@ -32,6 +33,7 @@ _SIZES = [64, CHUNK, CHUNK + 8, 2 * CHUNK, 20000, 9 * CHUNK - 8, 9 * CHUNK, 11 *
 slots = st.integers(0, SLOTS - 1)
 views = st.builds(View, slots, *map(st.sampled_from, (_WINDOWS, _DTYPES, _LAYOUTS)))
 dense_views = st.builds(View, slots, *map(st.sampled_from, (_WINDOWS[:-1], _DTYPES, ["dense"])))
+_any_layout = st.sampled_from(["dense", "dense", "strided", "reversed", "transposed", "swapped"])
 kinds, sizes = st.sampled_from(_KINDS), st.sampled_from(_SIZES)
 effects = st.sampled_from(kernels.EFFECTS)
 streams = st.sampled_from(["home", "home", "first", "second", "home", "first", "neighbour's"])
@@ -80,6 +82,7 @@ class LawMachine(Machine):
         "generated launch on plain arrays",
         "generated launch on a stream",
         "generated launch on tensors",
+        "generated launch with descriptors",
         "block handed straight over",
         "graph replay",
         "finished tile",
@@ -104,6 +107,7 @@ class LawMachine(Machine):
     )
     def start(self, arrays, held, limit, route, mode, quirks):
         kernels.module()
+        descriptors.module()
         self.cleanup.enter_context(tuning.quiet_collector())
         self.cleanup.enter_context(tuning.tuned(route, "eager collector" in quirks))
         self.cleanup.enter_context(mock.patch.object(plan, "LEARNING", self.generated_launchers))
@@ -217,6 +221,31 @@ class LawMachine(Machine):
         others = [(a._replace(dtype=x.dtype), b._replace(dtype=y.dtype)) for a, b in then]
         for pair in [(x, y)] * _WARM + others:
             self._call(effect, *map(self.part, pair))
+
+    @step(
+        form=st.sampled_from(descriptors.FORMS),
+        x=picks | views,
+        y=picks | views,
+        layouts=st.lists(st.tuples(_any_layout, _any_layout), min_size=1, max_size=2),
+        stream=streams,
+        indirect=flags,
+    )
+    def call_with_descriptors(self, form, x, y, layouts, stream, indirect):
+        """The first layouts teach the launcher, which must then notice the others."""
+        both = [each if isinstance(each, View) else self.resident(each) for each in (x, y)]
+        if any(self.slots[view.slot].kind == "foreign" for view in both):
+            return
+        for pair in layouts[:1] * _WARM + layouts[1:]:
+            arranged = [view._replace(layout=layout) for view, layout in zip(both, pair, strict=True)]
+            x, y = (descriptors.part_for(form, self.slots[view.slot], view) for view in arranged)
+            general = reached["general path"]
+            if descriptors.call(self.world, form, x, y, self.stream(stream), indirect):
+                reached["generated launch with descriptors"] += reached["general path"] == general
+        if x.array.kind == y.array.kind == "device":
+            descriptors.assign(self.world, x, y)
+        if not y.array.on_host:
+            with self.world.attempt():
+                self.world.read(y)
 
     @step(effect=effects, other=st.none() | picks, written=flags, byte=st.integers(0, 255))
     def call_on_tensors(self, effect, other, written, byte):

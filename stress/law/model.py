@@ -37,7 +37,7 @@ class View(NamedTuple):
     slot: int
     window: str = "whole"
     dtype: str = "u4"
-    layout: str = "dense"  # only host arrays have others
+    layout: str = "dense"  # only host arrays have others, unless the Part is `strided`
 
 
 def arrange(array, layout):
@@ -121,9 +121,9 @@ class Array:
 class Part:
     """A View of an Array."""
 
-    def __init__(self, array, view):
+    def __init__(self, array, view, strided=False):
         self.array = array
-        self.view = view if array.on_host else view._replace(layout="dense")
+        self.view = view if array.on_host or strided else view._replace(layout="dense")
         self.window = Extent(*window_of(view.window, array.truth.nbytes))
         self.truth = self.select(array.truth)
         self.nbytes, self.itemsize = self.truth.nbytes, self.truth.itemsize

@@ -179,6 +179,20 @@ MUTANTS = [
         "return False",
     ),
     Mutant(
+        "a reversed view starts at its lowest address",
+        "law",
+        "_marshal/arguments.py",
+        "into[index] = pointer + offset",
+        "into[index] = pointer",
+    ),
+    Mutant(
+        "a launcher ignores a view's strides",
+        "law",
+        "_array/layout.py",
+        "repr((self.shape, self._strides,",
+        "repr((self.shape,",
+    ),
+    Mutant(
         "an abandoned edit stays open", "edits", "_residency/residency.py", "else self.edits.end(item)", "else None"
     ),
     Mutant(
