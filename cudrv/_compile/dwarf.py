@@ -20,6 +20,7 @@ _POINTERS = ("DW_TAG_pointer_type", "DW_TAG_reference_type", "DW_TAG_rvalue_refe
 _ENCODINGS: dict[int, Kind] = {2: "bool", 4: "float", 5: "int", 6: "int", 7: "uint", 8: "uint", 16: "uint"}
 _VOID = CType("void", "void", 1, 1)
 _STRICTEST = 16
+_COMPLEX_SIZES = {"complex<float>": 8, "complex<double>": 16}
 _LAYOUTS = {"C": "", "F": ", layout_left", "positive": ", layout_stride"}
 
 
@@ -131,7 +132,7 @@ class Reader:
     def _record(self, entry: Any, spelling: str, level: int) -> CType:
         name, size = name_of(entry), _value(entry, "byte_size")
         ctype = _opaque(re.sub(r"^__C\d+$", "", name) or f"struct of {size} bytes", size)
-        if name in probe.KNOWN:
+        if name in probe.KNOWN and _COMPLEX_SIZES.get(name, size) == size:
             return ctype._replace(kind=probe.KNOWN[name][0], lanes=probe.KNOWN[name][1])
         if entry.tag == "DW_TAG_union_type":
             return ctype

@@ -52,7 +52,7 @@ template <class $T, decltype(sizeof(0)) $N> struct $indexing<::cuda::std::span<$
 CUDRV_MDSPAN(1, layout_right) CUDRV_MDSPAN(2, layout_left) CUDRV_MDSPAN(3, layout_stride)
 #endif
 template <class $T, class = void> struct $holder { char $value; $facts<> $indexed; };
-template <class $T> struct $holder<$T, decltype(void(sizeof($T)))>
+template <class $T> struct $holder<$T, decltype(void(sizeof($T[1])))>
 { $T $value; typename $indexing<$T>::$type $indexed; };
 """
 _ORDERS: tuple[Any, ...] = ("flat", "C", "F", "positive")

@@ -88,6 +88,7 @@ def _instead(given: list[_Run], wanted: _Run) -> str:
     return found or "nothing there"
 
 
+@functools.lru_cache(256)
 def difference(struct: CType, dtype: np.dtype[Any]) -> str | None:
     """A phrase about the first thing that is wrong with a native `dtype` as one lane of `struct`."""
     size = struct.size // struct.lanes

@@ -117,6 +117,13 @@ def test_a_warm_launcher_notices_another_shape_or_strides(make):
         describe(a.view(np.float32), out)
 
 
+def test_a_window_is_repeated_while_tracing(tmp_path):
+    a, b = grid(), grid()
+    with cudrv.run(a, b), cudrv.tracing(tmp_path / "trace.jsonl"):
+        assert is_repeated(lambda: add(a[:1, ::2], b[:1, ::-2]))
+    assert b[0].tolist() == [0, 25, 2, 19, 4, 13, 6, 7]
+
+
 def test_a_broadcast_is_read_and_only_its_own_bytes_go_up():
     row, b, before = np.arange(8, dtype=np.int32), cudrv.zeros((6, 8), np.int32), moved()
     add(np.broadcast_to(row, (6, 8)), b)

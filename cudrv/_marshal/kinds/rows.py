@@ -22,6 +22,8 @@ def matches(parameter: KernelParameter, value: object) -> bool:
 
 def _fits(element: CType, shape: Sequence[int], itemsize: int) -> bool:
     """A flat array says nothing of its rows. A longer row may be read as vectors, but not as shorter rows."""
+    if element.kind == "char" and itemsize > 1:  # strings, each of which is a row
+        shape, itemsize = (*shape, itemsize), 1
     count = element.size // itemsize
     if count == 1 or len(shape) < 2 or 0 in shape or not (element.row or shape[-1] % count):
         return True
@@ -31,6 +33,9 @@ def _fits(element: CType, shape: Sequence[int], itemsize: int) -> bool:
 
 def check(parameter: KernelParameter, shape: Sequence[int], itemsize: int) -> None:
     if not _fits(element := parameter.element, shape, itemsize):
+        if element.kind == "char" and itemsize > 1:
+            copy = f"a.astype('S{element.row}')"
+            raise TypeError(f"its strings are {element.row} bytes, not {itemsize}. {parameter.advise(copy)}")
         raise ValueError(
             f"each {element.name} is {element.size // itemsize} of the array's elements, but its shape is "
             f"{tuple(shape)}. Make its last axis {element.row or element.size // itemsize} long, or change the "

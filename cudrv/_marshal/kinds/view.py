@@ -60,9 +60,12 @@ def _extents(parameter: KernelParameter, shape: Sequence[int], itemsize: int) ->
     (extents, order, _), lanes = _indexing(parameter), parameter.element.size // itemsize
     if order == "flat":
         rows.check(parameter, shape, itemsize)
-        if math.prod(shape) % lanes:
+        count, rest = divmod(math.prod(shape) * itemsize, parameter.element.size)
+        if rest:
             raise ValueError(f"each {parameter.element.name} is {lanes} elements, but the array has {math.prod(shape)}")
-        found: tuple[int, ...] = (math.prod(shape) // lanes,)
+        found: tuple[int, ...] = (count,)
+    elif not lanes:
+        raise TypeError("its elements are single characters. Pass a[..., None].view('S1'), which has an axis for them")
     elif lanes > 1:
         if len(shape) != len(extents) + 1 or shape[-1] != lanes:
             raise ValueError(
@@ -161,16 +164,24 @@ def _cover(parameter: KernelParameter, array: Array, first: int, extent: int) ->
     return Span(None, low, low + extent, extent, True, array, parameter.access, alignment, parameter)
 
 
+def _is_resident(parameter: KernelParameter, span: Span) -> bool:
+    """Should that change before the call is placed, the gaps merely travel with the elements."""
+    memory = parameter.runtime.memory
+    if memory.lock.owned():  # a launcher binds again to describe its call for a trace
+        return memory.buffers.find(span) is not None
+    return bool(memory.table.index.entries) and memory.lock.run(memory.buffers.find, span) is not None
+
+
 def _bind_host_array(parameter: KernelParameter, value: object) -> Binding:
     span = host_array.span_of(parameter, value)
-    array, order, memory = span.array, _indexing(parameter).order, parameter.runtime.memory
+    array, order = span.array, _indexing(parameter).order
     geometry = _Geometry(array.shape, array.strides, array.itemsize)
     if (numbers := _in_place(parameter, geometry)) is not None and is_native(array.dtype):
         if span.dense:
             return _binding(parameter, span, 0, numbers, False)
         first, extent = reach(*geometry)
         whole = _cover(parameter, array, first, extent)
-        if extent <= array.nbytes or (memory.table.index.entries and memory.lock.run(memory.buffers.find, whole)):
+        if extent <= array.nbytes or _is_resident(parameter, whole):
             return _binding(parameter, whole, first, numbers, extent > array.nbytes)
     extents = _extents(parameter, array.shape, array.itemsize)
     if order == "F":
