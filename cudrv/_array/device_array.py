@@ -181,6 +181,13 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
+        # PyTorch would abort the process, and DLPack gives a producer no other way to know who is asking.
+        if (
+            not copy
+            and min(self.strides, default=0) < 0
+            and _frame(1).f_globals.get("__name__", "").startswith("torch.")
+        ):
+            raise BufferError("PyTorch has no negative strides. Give it d.copy(), or an array that is not reversed.")
         return export.to_dlpack(self._view, stream, max_version, dl_device, copy)
 
 

@@ -69,6 +69,11 @@ def _members(record: Any, base: int = 0) -> Iterator[tuple[Any, int]]:
                 yield member, base + offset
 
 
+def _is_empty(entry: Any) -> bool:
+    """A member of such a type holds nothing, and may share its address with another."""
+    return entry is not None and entry.tag in _RECORDS and next(_members(entry), None) is None
+
+
 def _pointer_in(record: Any) -> Any:
     """The first, however deeply a library has wrapped it."""
     for member, offset in _members(record):
@@ -165,7 +170,7 @@ class Reader:
                 if fields and fields[-1].type.name == "bit-fields":
                     name, start = f"{fields[-1].name},{name}", fields.pop().offset
                 fields.append(Field(name, start, _opaque("bit-fields", end - start)))
-            elif 0 not in shape:
+            elif 0 not in shape and not _is_empty(inner):
                 ctype = self.read(inner, elements.format(name), level)
                 name = name or ",".join(map(name_of, inner.iter_children()))
                 while any(name == field.name for field in fields):  # a base class has one too

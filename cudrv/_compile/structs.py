@@ -111,7 +111,9 @@ def describe(
         held = list(_held(output.image))
         reader = dwarf.Reader({spelling: indexing for spelling, (_, indexing) in zip(types, held, strict=True)})
         for (kernel, position), spelling, (entry, _) in zip(places, types, held, strict=False):
-            found[kernel][position] = reader.read(entry, spelling, level=0 if positions[kernel][position] else 1)
+            ctype = reader.read(entry, spelling, level=0 if positions[kernel][position] else 1)
+            if ctype.kind == "struct":  # an abstract class cannot be held, and a name may only look like one of CUDA's
+                found[kernel][position] = ctype
         if not (more := [spelling for spelling in reader.undescribed if spelling not in types]):
             break
         types += more

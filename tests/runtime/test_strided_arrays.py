@@ -119,6 +119,24 @@ def test_exports_carry_the_strides(window):
     del capsule
 
 
+def test_pytorch_is_refused_a_reversed_array_that_would_abort_it():
+    consumer = {"__name__": "torch.utils.dlpack", "d": cudrv.zeros(4)[::-1]}
+    with pytest.raises(BufferError, match="negative strides"):
+        eval("d.__dlpack__()", consumer)
+    assert eval("d.__dlpack__(copy=True)", consumer) is not None
+
+
+@pytest.mark.gpu
+def test_pytorch_shares_a_window():
+    torch = pytest.importorskip("torch")
+    d = cudrv.asarray(model := numbers())
+    torch.from_dlpack(d.T[::2]).add_(1)
+    model.T[::2] += 1
+    assert np.array_equal(d, model)
+    with pytest.raises(BufferError, match="negative strides"):
+        torch.from_dlpack(d[::-1])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", WINDOWS.values(), ids=WINDOWS)
 def test_cupy_shares_a_window(window):

@@ -185,12 +185,44 @@ def test_an_array_of_pointers_in_a_struct_that_points_to_itself():
     assert b[0] == 4
 
 
+def test_unusual_structs_are_described():
+    k = cudrv.kernel(
+        r"""
+        struct Empty {};
+        struct Abstract { __device__ virtual int f() = 0; };
+        #pragma pack(push, 1)
+        struct Packed { char c; double d; };
+        #pragma pack(pop)
+        struct Base { int a; };
+        class Derived : Base { [[no_unique_address]] Empty e; int a; struct { short p; };
+            char text[2][3]; Base* hidden; };
+        __global__ void k(Abstract* a, Packed p, Derived d, const char names[][4]) {}""",
+        options=["-std=c++20"],
+    )
+    abstract, packed, derived, _ = k.signature
+    assert (abstract.dtype, packed.dtype) == (np.dtype("V8"), np.dtype([("c", "i1"), ("d", "f8")]))
+    assert derived.dtype.names == ("a", "a_", "p", "text", "hidden") and derived.dtype["text"] == ("S3", (2,))
+    fields = {"c": 1, "d": 2}, {"a": 1, "a_": 2, "p": 3, "text": ["ab", b"cde"], "hidden": None}
+    k[1, 1](None, *fields, np.array([b"four"]))
+    with pytest.raises(TypeError, match=r"strings are 4 bytes, not 3.*astype\('S4'\)"):
+        k[1, 1](None, *fields, np.array([b"one"]))
+
+
 def test_fields_are_embedded_and_pickled(tmp_path):
     source = "struct P { short a; float* out; }; __global__ void k(P p) { *p.out = p.a; }"
     cudrv.embed.write(source, ["k"], tmp_path / "made.py", arch=["sm_75"], include_source=False)
     k = pickle.loads(pickle.dumps(runpy.run_path(tmp_path / "made.py")["k"]))
     k[1, 1]({"a": 7, "out": (out := np.zeros(1, np.float32))})
     assert out[0] == 7 and k.signature[0].ctype == "P"
+
+
+@pytest.mark.parametrize("flags", ["check", "check-host"])
+def test_the_checks_accept_views_structs_and_lists(flags, recwarn):
+    cudrv.configure(flags=flags)
+    fields, total = job(y=cudrv.zeros(6, np.float32)[::-2]), np.zeros(1, np.float32)
+    m["work"][1, 1](fields)
+    m["gather"][1, 1]([fields["y"][2:], np.ones(1, np.float32)], [total, total], 2)
+    assert total[0] == 15.5 and not recwarn
 
 
 def test_only_a_kernel_with_a_struct_is_built_twice(monkeypatch, tmp_path):
