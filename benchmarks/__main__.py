@@ -11,23 +11,11 @@ from importlib import metadata, util
 from pathlib import Path
 
 import cudrv
-from benchmarks import (
-    allocation,
-    arguments,
-    harness,
-    jobs,
-    launches,
-    plain_calls,
-    report,
-    startup,
-    steadiness,
-    tiles,
-    transfers,
-)
+from benchmarks import harness, peers, report, steadiness
+from benchmarks.checkout import Checkout
+from benchmarks.rows import ROWS
 from cudrv._compile.arch import show_driver
 
-GROUPS = (launches, arguments, allocation, plain_calls, transfers, tiles, jobs, startup)
-ROWS = {row.key: row for group in GROUPS for row in group.ROWS}
 PACKAGES = ("numpy", "cupy", "torch", "numba-cuda", "cuda-core", "pycuda", "rmm")
 
 
@@ -35,7 +23,7 @@ def machine() -> dict[str, object]:
     installed = {(each.name or "").lower().replace("_", "-"): each.version for each in metadata.distributions()}
     return {
         "device": cudrv.device().name,
-        "driver": show_driver(cudrv.state.get_state()._runtime.memory.driver.api.version),
+        "driver": show_driver(peers.driver().api.version),
         "processor": next(
             iter(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())), platform.machine()
         ),
@@ -53,7 +41,10 @@ def main() -> None:
     parser.add_argument("rows", nargs="*", help=f"some of: {', '.join(keys)} (default: all)")
     parser.add_argument("--output", type=Path, default=Path("build/bench"), help="default: %(default)s")
     parser.add_argument("--peer", action="append", help="run this peer, such as CuPy (default: all that are installed)")
+    parser.add_argument("--against", type=Path, help="another checkout of cudrv, to take turns with this one")
     args = parser.parse_args()
+    if args.against and not (args.against / "cudrv" / "__init__.py").exists():
+        parser.error(f"{args.against} is not a checkout of cudrv")
     if unknown := set(args.rows).difference(keys):
         parser.error(f"no such row: {', '.join(sorted(unknown))}")
     try:
@@ -62,6 +53,7 @@ def main() -> None:
         sys.exit(f"The benchmarks need a GPU. {str(error).partition('. ')[0]}.")
     print(results["machine"])
     args.output.mkdir(parents=True, exist_ok=True)
+    checkout = args.against and Checkout(args.against)
     for key in args.rows or keys:
         began = time.perf_counter()
         if key in ROWS:
@@ -71,6 +63,8 @@ def main() -> None:
                     for each in ROWS[key].contenders
                     if each.role != "peer" or each.name.startswith(tuple(args.peer))
                 ]
+            if checkout:
+                checkout.join(ROWS[key])
             results["rows"][key] = harness.measure(ROWS[key])
             print(report.text(results["rows"][key]))
         else:

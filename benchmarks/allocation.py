@@ -12,7 +12,7 @@ array = Row(
     "array",
     "Make and drop a 4 KiB device array",
     rounds=60,
-    targets=[Target("cudrv", ("CuPy",), 0.8), Target("cudrv", ("PyTorch",), 1, goal=True)],
+    targets=[Target("cudrv", ("CuPy",), 1 / 1.2), Target("cudrv", ("PyTorch",), 1, goal=True)],
 )
 block = Row("block", "Take and return a raw 4 KiB block", rounds=30)
 

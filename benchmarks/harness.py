@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 Round = Callable[[], float]  # does one short round, and returns its seconds per unit of work
-Role = Literal["ours", "peer", "limit"]
+Role = Literal["ours", "peer", "limit", "checkout"]
 
 
 class Contender(NamedTuple):

@@ -1,20 +1,21 @@
 """Two whole jobs, from NumPy arrays to NumPy arrays."""
 
+import ctypes
 import functools
 import tempfile
 
 import numpy as np
 
 import cudrv
-from benchmarks import by_hand, peers
-from benchmarks.harness import Row, timed
+from benchmarks import bare, by_hand, peers
+from benchmarks.harness import Row, Target, timed
 from benchmarks.peers import BLOCK, blocks, ours, same
 from benchmarks.transfers import limited
 
 SIDE, STEPS = 128, 2000
 GRID = blocks(SIDE * SIDE)
 START = peers.random(SIDE * SIDE)
-heat = Row("heat", "Heat diffusion, 2,000 steps of 128 x 128", rounds=9)
+heat = Row("heat", "Heat diffusion, 2,000 steps of 128 x 128", 15, [Target("cudrv", ("cuda.core",), 1 / 1.8)])
 
 
 def _step(u):
@@ -112,6 +113,19 @@ def _():
     def job():
         u, v = hands.sent(START), hands.sent(START)
         return hands.fetched(_alternate(lambda old, new: launch(stream, config, diffuse, old, new, side), u, v), START)
+
+    yield from _checked(job, _diffused)
+
+
+@heat.add("C loop", "limit")
+def _():
+    u, v = bare.Block(START), bare.Block(START)
+    calls = [bare.Call("diffuse", GRID, old, new, ctypes.c_int(SIDE)) for old, new in ((u, v), (v, u))]
+    loop = bare.c_loop(calls * (STEPS // 2))
+
+    def job():
+        u.put(START), v.put(START), loop()
+        return u.get()
 
     yield from _checked(job, _diffused)
 

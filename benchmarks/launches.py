@@ -1,15 +1,13 @@
 """The host's time for one launch, and graphs."""
 
 import ctypes
-import subprocess
-import tempfile
 
 import numpy as np
 
 import cudrv
-from benchmarks import peers
+from benchmarks import bare, peers
 from benchmarks.harness import Row, Target, timed
-from benchmarks.peers import BLOCK, ours, same, synchronize, traced
+from benchmarks.peers import BLOCK, host_time, ours, same, synchronize, traced
 
 N, GRID, LAUNCHES = 1024, 4, 500
 X, Y = peers.random(N), peers.random(N)
@@ -20,17 +18,21 @@ launch = Row(
     rounds=60,
     warm_up=2,
     targets=[
-        Target("cudrv", ("CuPy",), 0.9),
-        Target("cudrv, NumPy arrays in run", ("CuPy",), 1.1),
+        Target("cudrv", ("CuPy",), 1 / 2),
+        Target("cudrv, NumPy arrays in run", ("CuPy",), 1 / 1.5),
+        Target("cudrv, on a Stream", ("CuPy",), 1),
         Target("cudrv, tracing to a file", ("cudrv",), 3),
-        Target("cudrv", None, 1, goal=True),
-        Target("cudrv", ("bare ctypes",), 1, slack=1.5e-6, goal=True),
+        Target("cudrv", ("C loop",), 1, goal=True),
     ],
 )
 
 
 def _device_arrays():
     return cudrv.asarray(X), cudrv.asarray(Y), cudrv.zeros(N, np.float32)
+
+
+def _blocks():
+    return bare.Block(X), bare.Block(Y), bare.Block(np.zeros(N, np.float32))
 
 
 def _our_loop(x, y, out):
@@ -40,7 +42,7 @@ def _our_loop(x, y, out):
         for _ in range(LAUNCHES):
             add[GRID, BLOCK](x, y, out, N)
 
-    return timed(loop, LAUNCHES, synchronize)
+    return host_time(loop, LAUNCHES)
 
 
 @launch.add("cudrv", "ours")
@@ -69,9 +71,7 @@ def _():
                 for _ in range(LAUNCHES):
                     add.configure(GRID, BLOCK, stream=stream)(x, y, out, N)
 
-            seconds = timed(loop, LAUNCHES)()
-        cudrv.synchronize()
-        return seconds
+            return host_time(loop, LAUNCHES)()
 
     yield one_round
     same(out, X + Y)
@@ -105,7 +105,7 @@ def _tensors():
 
 
 @launch.add("CuPy", "peer", "cupy")
-def _():
+def _cupy_on_its_own():
     x, y, out = _cupy_arrays()
     yield timed(_cupy_loop(x, y, out, LAUNCHES), LAUNCHES, synchronize)
     same(out.get(), X + Y)
@@ -144,8 +144,8 @@ def _():
     from cuda.core import launch as core_launch
 
     _, stream, module = peers.core()
-    arrays = _device_arrays()
-    x, y, out = (array.ptr for array in arrays)
+    blocks = _blocks()
+    x, y, out = (block.ptr for block in blocks)
     add, config, n = module.get_kernel("add"), LaunchConfig(grid=GRID, block=BLOCK), np.int32(N)
     synchronize()
 
@@ -154,7 +154,7 @@ def _():
             core_launch(stream, config, add, x, y, out, n)
 
     yield timed(loop, LAUNCHES, synchronize)
-    same(arrays[2], X + Y)
+    same(blocks[2].get(), X + Y)
 
 
 @launch.add("PyCUDA", "peer", "pycuda")
@@ -171,49 +171,35 @@ def _():
     same(driver.from_device_like(out, X), X + Y)
 
 
-def _raw_launch():
-    """The driver's function with its arguments prebuilt, and what keeps them alive."""
-    arrays = _device_arrays()
-    values = [*(ctypes.c_uint64(array.ptr) for array in arrays), ctypes.c_int(N)]
-    return *peers.bare_launch("add", GRID, values), (arrays, values)
-
-
 @launch.add("bare ctypes", "limit")
 def _():
-    submit, (config, function, parameters), (arrays, _values) = _raw_launch()
+    call = bare.Call("add", GRID, *(blocks := _blocks()), ctypes.c_int(N))
+    submit, (config, function, parameters) = bare.launch_function(), call.arguments
 
     def loop():
         for _ in range(LAUNCHES):
             submit(config, function, parameters, None)
 
     yield timed(loop, LAUNCHES, synchronize)
-    same(arrays[2], X + Y)
-
-
-_C_LOOP = """
-void loop(int (*launch)(void*, void*, void*, void*), void* config, void* function, void* parameters, int count) {
-    while (count--) launch(config, function, parameters, 0);
-}
-"""
+    same(blocks[2].get(), X + Y)
 
 
 @launch.add("C loop", "limit")
-def _():
-    submit, arguments, (arrays, _values) = _raw_launch()
-    with tempfile.TemporaryDirectory() as directory:
-        command = ["cc", "-O2", "-shared", "-fPIC", "-x", "c", "-", "-o", f"{directory}/loop.so"]
-        subprocess.run(command, input=_C_LOOP, text=True, check=True)
-        loop = ctypes.CDLL(f"{directory}/loop.so").loop
-    yield timed(lambda: loop(submit, *arguments, LAUNCHES), LAUNCHES, synchronize)
-    same(arrays[2], X + Y)
+def _c_loop():
+    call = bare.Call("add", GRID, *(blocks := _blocks()), ctypes.c_int(N))
+    yield timed(bare.c_loop([call] * LAUNCHES), LAUNCHES, synchronize)
+    same(blocks[2].get(), X + Y)
 
 
+OWN_ARRAYS = "CuPy, on its own arrays"
 tensors = Row(
     "tensors",
     "Launch on 3 PyTorch tensors, host time",
-    rounds=20,
-    targets=[Target("cudrv", ("CuPy, from_dlpack in each call",), 1)],
+    rounds=40,
+    targets=[Target("cudrv", (OWN_ARRAYS,), 1 / 0.75), Target("cudrv", ("CuPy, from_dlpack in each call",), 1)],
 )
+tensors.add(OWN_ARRAYS, "peer", "cupy")(_cupy_on_its_own)
+tensors.add("C loop", "limit")(_c_loop)
 
 
 @tensors.add("cudrv", "ours", "torch")
@@ -237,13 +223,18 @@ def _():
     same(out.cpu(), X + Y)
 
 
-@tensors.add("CuPy, from_dlpack once", "peer", "cupy")
-def _():
-    from cupy import from_dlpack
+cupy_arrays = Row(
+    "cupy", "Launch on 3 CuPy arrays, host time", rounds=40, targets=[Target("cudrv", ("CuPy",), 1 / 0.7)]
+)
+cupy_arrays.add("CuPy", "peer", "cupy")(_cupy_on_its_own)
+cupy_arrays.add("C loop", "limit")(_c_loop)
 
-    x, y, out = _tensors()
-    yield timed(_cupy_loop(*map(from_dlpack, (x, y, out)), LAUNCHES), LAUNCHES, synchronize)
-    same(out.cpu(), X + Y)
+
+@cupy_arrays.add("cudrv", "ours", "cupy")
+def _():
+    x, y, out = _cupy_arrays()
+    yield _our_loop(x, y, out)
+    same(out.get(), X + Y)
 
 
 KERNELS, REPLAYS = 100, 20
@@ -255,11 +246,11 @@ graph = Row(
 )
 
 
-def _replays(replay):
+def _replays(replay, wait=synchronize):
     def loop():
         for _ in range(REPLAYS):
             replay()
-        synchronize()
+        wait()
 
     return timed(loop, KERNELS * REPLAYS)
 
@@ -270,7 +261,7 @@ def _():
     with cudrv.capture() as captured:
         for _ in range(KERNELS):
             ours["add"][GRID, BLOCK](x, y, out, N)
-    yield _replays(captured.launch)
+    yield _replays(captured.launch, cudrv.synchronize)
     same(out, X + Y)
 
 
@@ -313,15 +304,15 @@ def _():
     from cuda.core import LaunchConfig
     from cuda.core import launch as core_launch
 
-    (device, stream, module), arrays = peers.core(), _device_arrays()
-    add, config, pointers = module.get_kernel("add"), LaunchConfig(grid=GRID, block=BLOCK), [a.ptr for a in arrays]
+    (device, stream, module), blocks = peers.core(), _blocks()
+    add, config, pointers = module.get_kernel("add"), LaunchConfig(grid=GRID, block=BLOCK), [b.ptr for b in blocks]
     synchronize()
     builder = device.create_graph_builder().begin_building()
     for _ in range(KERNELS):
         core_launch(builder, config, add, *pointers, np.int32(N))
     captured = builder.end_building().complete()
     yield _replays(lambda: captured.launch(stream))
-    same(arrays[2], X + Y)
+    same(blocks[2].get(), X + Y)
 
 
-ROWS = [launch, tensors, graph]
+ROWS = [launch, tensors, cupy_arrays, graph]

@@ -1,23 +1,32 @@
 """Starting each peer on the primary context, and giving it a kernel as its own manual does."""
 
 import atexit
-import ctypes
 import functools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import cudrv
-from benchmarks.harness import Round
-from cudrv._driver import abi
+from benchmarks.harness import Round, timed
 
 SOURCE = r"""
 #define INDEX (blockIdx.x * (long long)blockDim.x + threadIdx.x)
 extern "C" __global__ void add(const float* x, const float* y, float* out, int n) {
     if (INDEX < n) out[INDEX] = x[INDEX] + y[INDEX];
+}
+extern "C" __global__ void add_if_given(const float* x, const float* y, float* out, int n) {
+    if (INDEX < n) out[INDEX] = x[INDEX] + (y ? y[INDEX] : 0);
+}
+struct Size { int n, step; };
+extern "C" __global__ void add_sized(const float* x, const float* y, float* out, Size size) {
+    if (INDEX < size.n) out[INDEX * size.step] = x[INDEX] + y[INDEX];
+}
+extern "C" __global__ void shift(const unsigned* x, unsigned* values, unsigned k) { values[INDEX] += x[INDEX] + k; }
+extern "C" __global__ void scale(const unsigned* x, unsigned* values, unsigned k) {
+    values[INDEX] *= (x[INDEX] + k) | 1;
 }
 extern "C" __global__ void axpy(float a, const float* x, const float* y, float* out, int n) {
     if (INDEX < n) out[INDEX] = a * x[INDEX] + y[INDEX];
@@ -35,7 +44,7 @@ extern "C" __global__ void calibrate(const unsigned short* raw, const float* dar
     if (INDEX < n) out[INDEX] = (raw[INDEX] - dark[INDEX]) * gain[INDEX];
 }
 """
-NAMES = ["add", "axpy", "increment", "diffuse", "calibrate"]
+NAMES = ["add", "add_if_given", "add_sized", "shift", "scale", "axpy", "increment", "diffuse", "calibrate"]
 BLOCK = 256
 ours = cudrv.module(SOURCE, NAMES)
 
@@ -54,9 +63,27 @@ def same(found: Any, expected: Any) -> None:
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4)
 
 
+def driver() -> Any:
+    state = cudrv.state.get_state()
+    return (state._runtime.memory if hasattr(state, "_runtime") else state._memory).driver  # in an older checkout
+
+
 def synchronize() -> None:
     """Every library's work, since all share the primary context."""
-    cudrv.state.get_state()._runtime.memory.driver.synchronize_context()
+    cudrv.synchronize()
+    driver().synchronize_context()
+
+
+def host_time(loop: Callable[[], None], launches: int) -> Round:
+    """For one of our contenders. The clock runs until the driver has been given the last gathered launch."""
+    runtime = getattr(cudrv.state.get_state(), "_runtime", None)  # a checkout without one gathers nothing
+
+    def loop_and_send() -> None:
+        loop()
+        if runtime is not None:
+            runtime.memory.lock.run(runtime.memory.streams.send)
+
+    return timed(loop_and_send, launches, cudrv.synchronize)
 
 
 def traced(session: Iterator[Round]) -> Iterator[Round]:
@@ -69,15 +96,6 @@ def traced(session: Iterator[Round]) -> Iterator[Round]:
                     return untraced()
 
             yield one_round
-
-
-def bare_launch(name: str, grid: int, values: list[Any]) -> tuple[Any, tuple[Any, ...]]:
-    """The driver's function, and its first three arguments. The caller keeps the ctypes `values` alive."""
-    memory = cudrv.state.get_state()._runtime.memory
-    config = abi.LaunchConfig(grid, 1, 1, BLOCK, 1, 1, 0, memory.streams.home.handle)
-    parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-    function = ours[name]._plan().function.reference
-    return memory.driver.launch_unbound, (ctypes.byref(config), function, ctypes.byref(parameters))
 
 
 @functools.cache

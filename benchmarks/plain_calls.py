@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 import cudrv
-from benchmarks import peers
+from benchmarks import bare, peers
 from benchmarks.harness import Row, Target, timed
 from benchmarks.peers import BLOCK, blocks, ours, same, traced
 from cudrv._host import bytes_at
@@ -109,18 +109,17 @@ def _row(key, size, n, calls, rounds, targets):
 
 def _bare(x, y, out):
     """One copy each way through pinned memory, with no checks and nothing to look up."""
-    memory = cudrv.state.get_state()._runtime.memory
-    functions, stream = memory.driver.api.functions, memory.streams.home.handle
+    functions, stream = peers.driver().api.functions, bare.stream()
     upload, download = functions["cuMemcpyHtoDAsync_v2"], functions["cuMemcpyDtoHAsync_v2"]
-    block, staged, nbytes = cudrv.empty(3 * x.size, np.float32), memory.driver.host_malloc(3 * x.nbytes), x.nbytes
+    block, staged, nbytes = bare.Block(np.tile(x, 3)), peers.driver().host_malloc(3 * x.nbytes), x.nbytes
     ptr, (to_x, to_y, result) = block.ptr, bytes_at(staged, 3 * nbytes).view(np.float32).reshape(3, -1)
     values = [ctypes.c_float(2), *(ctypes.c_uint64(ptr + i * nbytes) for i in range(3)), ctypes.c_int(x.size)]
-    launch, arguments = peers.bare_launch("axpy", blocks(x.size), values)
+    launch, kernel = bare.launch_function(), bare.Call("axpy", blocks(x.size), *values)
 
-    def call(_alive=(block, values)):
+    def call():
         to_x[...], to_y[...] = x, y
         upload(ptr, staged, 2 * nbytes, stream)
-        launch(*arguments, None)
+        launch(*kernel.arguments, None)
         download(staged + 2 * nbytes, ptr + 2 * nbytes, nbytes, stream)
         functions["cuStreamSynchronize"](stream)
         out[...] = result
@@ -129,6 +128,6 @@ def _bare(x, y, out):
 
 
 ROWS = [
-    _row("small", "4 KiB", 1024, 100, 40, [Target("cudrv", ("CuPy",), 1 / 2), Target("cudrv", None, 1 / 2, goal=True)]),
+    _row("small", "4 KiB", 1024, 100, 40, [Target("cudrv", None, 1 / 1.5), Target("cudrv", None, 1 / 2, goal=True)]),
     _row("large", "256 MiB", 1 << 26, 1, 7, [Target("cudrv", ("CuPy",), 0.4), Target("cudrv", None, 0.2, goal=True)]),
 ]

@@ -5,6 +5,9 @@ from typing import Any
 
 CHARTED = {
     "launch": "Launch",
+    "same": "A loop of the same calls",
+    "scalar": "A loop with a changing scalar",
+    "random": "A loop in random order",
     "array": "Make and drop an array",
     "block": "Take and return a raw block",
     "graph": "Graph replay",
@@ -36,8 +39,8 @@ def text(row: dict[str, Any]) -> str:
     for name, result in row["results"].items():
         low, high = result["quartiles"]
         spread, ratio = 100 * (high - low) / result["median"], f"{result['median'] / ours:7.2f} x" if ours else ""
-        lines.append(f"  {name:34} {figure(result['median'], row['nbytes']):>11}  spread {spread:3.0f}% {ratio}")
-    lines += [f"  {name:34} {reason}" for name, reason in row["absent"].items()]
+        lines.append(f"  {name:44} {figure(result['median'], row['nbytes']):>11}  spread {spread:3.0f}% {ratio}")
+    lines += [f"  {name:44} {reason}" for name, reason in row["absent"].items()]
     for target in row["targets"]:
         found, bound = f"{target['ratio']:.2f} x", f"{target['factor']:.2f} x"
         if target["slack"]:

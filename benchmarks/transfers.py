@@ -185,7 +185,7 @@ def _(hands):
 @contextmanager
 def pinned():
     """Copies of a gibibyte between pinned memory and the device, each half on a stream of its own if asked."""
-    driver = cudrv.state.get_state()._runtime.memory.driver
+    driver = peers.driver()
     host, ptr, streams = driver.host_malloc(GIB), driver.malloc(GIB), [driver.create_stream() for _ in range(2)]
     view = bytes_at(host, GIB).view(np.float32)
     view[:] = data()
@@ -250,13 +250,13 @@ def _sweeping(update, finish, holding):
 
 @contextmanager
 def limited(nbytes):
-    """A state of its own, so that the limit binds no other contender."""
-    state = State()
-    memory = state._runtime.memory
-    memory.lock.run(memory.set_limit, nbytes)
-    yield state
-    assert state._runtime.memory.counters()["peak_bytes"] <= nbytes
+    """A state of its own, so that its statistics are those of this contender."""
+    cudrv.configure(memory_limit=nbytes)
+    yield (state := State())
+    with state:
+        assert cudrv.stats().peak_bytes <= nbytes
     state.close()
+    cudrv.configure(memory_limit=None)
 
 
 @sweep.add("cudrv", "ours")

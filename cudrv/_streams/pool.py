@@ -74,6 +74,10 @@ class Streams:
         self._gathering = gathering = all(self._consents.values())
         for timeline, exposed in {self.home: False, **self._lent}.items():
             timeline.may_gather = gathering and not exposed
+        self.send()
+
+    def send(self) -> None:
+        """Give the driver every gathered launch."""
         for timeline in self._own if self.driver.fault is None else ():
             timeline.send()
 
