@@ -1,4 +1,4 @@
-"""SwiGLU, silu(gate) * x, as one fused torch.autograd.Function.
+"""SwiGLU, silu(gate) * x, as one fused PyTorch operator that autograd and torch.compile understand.
 
 CUDA tensors are used in place, on PyTorch's current stream. CPU tensors count as host arrays.
 """
@@ -38,23 +38,38 @@ def launch(name: str, *tensors: torch.Tensor) -> None:
     kernels[f"{name}<{C_TYPES[tensors[0].dtype]}>"].over(n)(*tensors, n)
 
 
-class SwiGLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        if gate.shape != x.shape:
-            raise ValueError(f"gate and x must have one shape, but have {gate.shape} and {x.shape}.")
-        gate, x = gate.contiguous(), x.contiguous()
-        ctx.save_for_backward(gate, x)
-        y = torch.empty_like(x)
-        launch("forward", gate, x, y)
-        return y
+@torch.library.custom_op("example::swiglu", mutates_args=())
+def swiglu(gate: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    y = result_for(gate, x)
+    launch("forward", gate.contiguous(), x.contiguous(), y)
+    return y
 
-    @staticmethod
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        gate, x = ctx.saved_tensors
-        dgate, dx = torch.empty_like(gate), torch.empty_like(x)
-        launch("backward", gate, x, dy.contiguous(), dgate, dx)
-        return dgate, dx
+
+@torch.library.custom_op("example::swiglu_backward", mutates_args=())
+def swiglu_backward(gate: torch.Tensor, x: torch.Tensor, dy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    dgate, dx = gradients_for(gate, x, dy)
+    launch("backward", gate.contiguous(), x.contiguous(), dy.contiguous(), dgate, dx)
+    return dgate, dx
+
+
+# The compiler calls these two on tensors with no memory, to learn the shapes of the results.
+@swiglu.register_fake
+def result_for(gate: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    if gate.shape != x.shape:
+        raise ValueError(f"gate and x must have one shape, but have {gate.shape} and {x.shape}.")
+    return x.new_empty(x.shape)
+
+
+@swiglu_backward.register_fake
+def gradients_for(gate: torch.Tensor, x: torch.Tensor, dy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return gate.new_empty(gate.shape), x.new_empty(x.shape)
+
+
+def save_inputs(ctx: Any, inputs: tuple[torch.Tensor, torch.Tensor], output: torch.Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+swiglu.register_autograd(lambda ctx, dy: swiglu_backward(*ctx.saved_tensors, dy), setup_context=save_inputs)
 
 
 def main(rows: int) -> None:
@@ -63,13 +78,16 @@ def main(rows: int) -> None:
     torch.manual_seed(0)
 
     few = [torch.randn(3, 5, dtype=torch.float64, device=device, requires_grad=True) for _ in range(2)]
-    torch.autograd.gradcheck(SwiGLU.apply, few)
+    torch.autograd.gradcheck(swiglu, few)
+    torch.library.opcheck(swiglu, tuple(few))
 
     gate, x = (torch.randn(rows, 1024, device=device, requires_grad=True) for _ in range(2))
-    y, expected = SwiGLU.apply(gate, x), torch.nn.functional.silu(gate) * x
+    backend = "aot_eager" if device == "cpu" else "inductor"  # which on a CPU needs a C++ compiler, and half a minute
+    compiled = torch.compile(lambda gate, x: swiglu(gate, x) + x, fullgraph=True, backend=backend)
+    y, expected = compiled(gate, x), torch.nn.functional.silu(gate) * x + x
     torch.testing.assert_close(y, expected)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), (gate, x)), torch.autograd.grad(expected.sum(), (gate, x)))
-    print(f"Matches PyTorch and passes gradcheck, with tensors on {device}")
+    print(f"Matches PyTorch and passes gradcheck and opcheck, with tensors on {device}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from cudrv import _config
+from cudrv import _config, _dynamo
 from cudrv._compile.program import Program, waiting
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ def define(holder: object, program: Program) -> None:
 
 
 def get_state() -> "State":
+    _dynamo.keep_out()
     return (_get_state or _start)()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from types import MethodType
 from typing import Any
 
-from cudrv import _trace
+from cudrv import _dynamo, _trace
 from cudrv._api.streams import NO_RESERVATION, Reservation, reservation_of, timeline_of
 from cudrv._array.device_array import DeviceArray, view_of
 from cudrv._call import capture
@@ -61,6 +61,7 @@ class LaunchPlan:
         self._traced: dict[Hashable, _trace.Fields] = {}
         # The launcher is one function for all shapes, so those that users hold gain each case that is learnt later.
         self._globals: dict[str, object] = {"state": state, "variables": variables, "loaded": variables.loaded}
+        self._globals["__builtins__"] = __builtins__  # tools that read bytecode expect it
         self._names: dict[int, str] = {}
         self._cases: dict[str, bool] = {}  # by their text, with whether each has been seen twice
         self._keywords = [declared.name for declared in function.signature]
@@ -165,6 +166,7 @@ class Target:
 
     def call(self, args: tuple[object, ...]) -> None:
         """The general path."""
+        _dynamo.keep_out()
         plan, launch = self.plan, self.launch
         if self.choose is not None and (chosen := self.choose(args)).plan.code is not plan.code:
             chosen.on(self.stream, self.uses).launcher()(*args)

@@ -1,11 +1,13 @@
 """The real PyTorch, CuPy and JAX."""
 
+import contextlib
 import gc
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from interop_kernels import SLOW, add, apply
+from interop_kernels import SLOW, add, apply, kernels
 
 import cudrv
 
@@ -156,14 +158,78 @@ def test_their_streams_as_ours(torch, cupy):
     assert np.asarray(y).tolist() == [len(streams)] * N
 
 
-def test_their_graph_capture_is_refused_by_name(torch):
-    x = torch.ones(N, device="cuda")
-    add(x, x)
-    cudrv.synchronize()
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        x += 1
-        with pytest.raises(cudrv.Error, match="another library's graph capture"):
-            add(x, x)
+@contextlib.contextmanager
+def torch_capture(torch):
+    """Gives a function that replays."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        yield graph.replay
+
+
+@contextlib.contextmanager
+def cupy_capture(cupy):
+    graphs = []
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeGlobal)  # the strictest, as PyTorch's is
+        yield lambda: graphs[0].launch()
+        graphs.append(stream.end_capture())
+
+
+@pytest.fixture(params=["torch", "cupy"])
+def capturing(request):
+    """A library's capture, and two of its arrays: of ones, and of zeros."""
+    library = request.getfixturevalue(request.param)
+    capture, on = (torch_capture, {"device": "cuda"}) if request.param == "torch" else (cupy_capture, {"dtype": "f4"})
+    x, y = library.ones(N, **on), library.zeros(N, **on)
+    assert y.sum() == 0
+    return capture(library), x, y
+
+
+@pytest.mark.parametrize("earlier_calls", [0, 4])
+def test_launches_are_recorded_in_their_graph(capturing, earlier_calls):
+    capture, x, y = capturing
+    for _ in range(earlier_calls):
+        add(x, y)
+    with capture as replay:
+        for _ in range(40):
+            kernels["add"].over(N)(x, y, N, 0)
+        y *= 2
+    assert y.tolist() == [earlier_calls] * N
+    replay()
+    assert y.tolist() == [(earlier_calls + 40) * 2] * N
+
+
+def test_what_cannot_be_recorded_leaves_their_capture_usable(capturing):
+    capture, x, y = capturing
+    ours, stream = cudrv.asarray(ONES), cudrv.Stream()
+    with capture as replay:
+        for refused in (lambda: add(ours, y), lambda: add(ONES, y), lambda: add(x, y, 0, stream)):
+            with pytest.raises(cudrv.Error, match="another library's graph capture"):
+                refused()
+        add(x, y)
+    replay(), replay()
+    assert y.tolist() == [2] * N
+
+
+def test_our_unfinished_business_does_not_spoil_their_capture(capturing):
+    capture, x, y = capturing
+    dropped = [cudrv.asarray(x), cudrv.use(ONES.copy()), cudrv.kernel("__global__ void unused() {}", "unused")]
+    dropped[2][1, 1]()
+    add(x, y, 0, cudrv.Stream())  # so its arrays are kept until an event has been seen to complete
+    with capture as replay:
+        dropped.clear()
+        kernels["add"].over(N)(x, y, N, 0)
+    replay()
+    assert y.tolist() == [2] * N
+
+
+def test_their_device_wide_wait_does_not_spoil_our_capture(cupy):
+    x, y = cudrv.asarray(ONES), cudrv.zeros(N, np.float32)
+    with cudrv.capture() as graph, ThreadPoolExecutor(1) as other:
+        add(x, y)
+        other.submit(cupy.cuda.runtime.deviceSynchronize).result()
+        add(x, y)
+    graph.launch()
+    assert np.asarray(y).tolist() == [2] * N
 
 
 @pytest.mark.usefixtures("cupy", "jnp", "torch")
