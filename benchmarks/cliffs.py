@@ -13,7 +13,7 @@ from benchmarks.peers import BLOCK, host_time, ours, same
 row = Row("cliffs", "Launch with other kinds of argument, host time", rounds=60, warm_up=2)
 
 
-def _contender(name, kernel="add", expected=X + Y, around=contextlib.nullcontext):
+def _contender(name, kernel="add", expected=X + Y, around=contextlib.nullcontext, promises=False):
     """Decorates a function from three device arrays to the launch's four arguments."""
 
     def register(arguments):
@@ -26,9 +26,13 @@ def _contender(name, kernel="add", expected=X + Y, around=contextlib.nullcontext
                 for _ in range(LAUNCHES):
                     add[GRID, BLOCK](first, second, third, fourth)
 
+            def loop_with_promises():
+                for _ in range(LAUNCHES):
+                    add[GRID, BLOCK](first, second, cudrv.writeonly(third), fourth)
+
             def one_round():
                 with around():
-                    return host_time(loop, LAUNCHES)()
+                    return host_time(loop_with_promises if promises else loop, LAUNCHES)()
 
             yield one_round
             same(out, expected)
@@ -48,7 +52,7 @@ def _editing_another():
 _SIZE = np.array((N, 1), [("n", np.int32), ("step", np.int32)])[()]
 _contender("cudrv")(lambda x, y, out: (x, y, out, N))
 _contender("cudrv, a None", "add_if_given", X)(lambda x, _, out: (x, None, out, N))
-_contender("cudrv, a promise")(lambda x, y, out: (x, y, cudrv.writeonly(out), N))
+_contender("cudrv, a promise", promises=True)(lambda x, y, out: (x, y, out, N))
 _contender("cudrv, a view")(lambda _, y, out: (cudrv.asarray(np.concatenate([Y, X]))[N:], y, out, N))
 _contender("cudrv, a struct", "add_sized")(lambda x, y, out: (x, y, out, _SIZE))
 _contender("cudrv, another array in modify", around=_editing_another)(lambda x, y, out: (x, y, out, N))

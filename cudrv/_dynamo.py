@@ -16,5 +16,5 @@ def keep_out() -> None:
         _told = True
 
 
-# What `torch.compiler.assume_constant_result` does: the compiler then calls the function, rather than tracing it.
-vars(keep_out)["_dynamo_marked_constant"] = True
+# What `torch.compiler.disable` marks a function with: the compiler stops tracing there, and lets it run.
+vars(keep_out)["_torchdynamo_disable"] = True

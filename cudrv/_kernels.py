@@ -115,7 +115,7 @@ class KernelTable:
         if entry.loaded is not None:
             return entry.loaded
         binary = entry.binary()
-        return self._memory.lock.run(lambda: entry.loaded or self._load(entry, binary))
+        return self._memory.lock.run_aside(lambda: entry.loaded or self._load(entry, binary))
 
     def _load(self, entry: KernelEntry, binary: Binary) -> Loaded:
         try:
@@ -140,7 +140,7 @@ class KernelTable:
             return Function(self._driver, self._driver.function(loaded.handle, entry.symbol), entry)
 
         if name not in loaded.functions:  # the driver loads code lazily, so this too takes memory
-            loaded.functions.setdefault(name, self._memory.lock.run(self._memory.lru.retry, find))
+            loaded.functions.setdefault(name, self._memory.lock.run_aside(self._memory.lru.retry, find))
         return loaded.functions[name]
 
     def _drop(self, key: weakref.ref[object]) -> None:

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 
-# NVIDIA's profilers, sanitizer and debugger set variables that begin like these in the programs that they start.
+# NVIDIA's profilers and sanitizer set variables that begin like these in the programs that they start.
 _TOOLS = ("CUDA_INJECTION", "NV_COMPUTE_PROFILER", "NV_NSIGHT", "NV_SANITIZER", "NSYS_PROFILING", "CUDBG_")
 
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from types import CodeType
 from typing import NamedTuple
 
-from cudrv import _current, _trace
+from cudrv import _current, _dynamo, _trace
 from cudrv._call import capture, gaps
 from cudrv._errors import OutOfMemoryError
 from cudrv._host import copy_bytes
@@ -28,11 +28,10 @@ _PAIRS_WRITTEN_OUT = 4  # with more plain arrays than this, they are sorted to f
 
 _LAUNCHER = """
 def launch(target, /, {arguments}*extra):
+    {preamble}
     if (current.ever_entered and local_state() or current.default) is state and not extra and not owned():
         try:
             acquire(False) or contend()
-            if queue and indexed:  # a dead hold or pin may owe results to a host array, or stand for its address
-                catch_up()
             if obstacles or recordings or watched:
                 pass
 {cases}
@@ -74,6 +73,7 @@ def names_for(memory: Residency) -> dict[str, object]:
         "current": _current,
         "local_state": _current.local.get,
         "recordings": capture.recordings,
+        "keep_dynamo_out": _dynamo.keep_out,
         "trace": _trace,
         "REFUSALS": (struct.error, OverflowError, TypeError, ValueError),
         "OutOfMemoryError": OutOfMemoryError,
@@ -120,6 +120,16 @@ def _stream_conditions(case: Case) -> list[str]:
     if case.plain:
         return ["(timeline := target.reservation.timeline) is home and not trace.on"]
     return ["(timeline := target.reservation.timeline) is not None"]
+
+
+def _caught_up(case: Case) -> str:
+    """Run pending finalizers, which may change what the arguments are. None runs in another library's capture.
+
+    A dead hold or pin may owe results to a host array, or stand for its address. Calls on plain or borrowed arrays may
+    be all that a loop makes, so they do all that any operation does first.
+    """
+    due = "(queue or deferred)" if case.plain or case.streams else "queue and indexed"
+    return f"not ({due} and (catch_up() or not ({' and '.join(case.type_tests) or True})))"
 
 
 def _plain_conditions(plain: Sequence[Plain]) -> list[str]:
@@ -199,9 +209,7 @@ def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], li
 
 def case_text(case: Case, count: int, packer: str, variables: bool | None) -> str:
     """`variables` is whether the kernel may write its module's variables, or None if there are none."""
-    conditions = [*case.type_tests, *_stream_conditions(case)]
-    if case.plain or case.streams:  # these calls may be all that a loop makes, so they do what any operation does first
-        conditions.append("not ((queue or deferred) and catch_up())")
+    conditions = [*case.type_tests, *_stream_conditions(case), _caught_up(case)]
     conditions.append("(order.serial is None or order.serial is timeline)")
     if case.streams and (case.resident or variables is not None):
         conditions.append("not (timeline.transient and timeline.resume())")
@@ -233,6 +241,7 @@ def case_text(case: Case, count: int, packer: str, variables: bool | None) -> st
 
 
 @functools.lru_cache(256)
-def launcher_code(count: int, cases: tuple[str, ...]) -> CodeType:
+def launcher_code(count: int, cases: tuple[str, ...], beside_torch: bool) -> CodeType:
+    preamble = "keep_dynamo_out()" if beside_torch else ""
     text = textwrap.indent("".join(cases), " " * 12)
-    return keywords.code_of(_LAUNCHER.format(arguments=keywords.arguments(count), cases=text))
+    return keywords.code_of(_LAUNCHER.format(preamble=preamble, arguments=keywords.arguments(count), cases=text))

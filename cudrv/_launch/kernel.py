@@ -169,7 +169,7 @@ class Kernel:
 
     def _cover(self, extent: Dims, block: Extent | None, shared: SharedBytes, grid_stride: bool) -> Shape:
         plan = self._plan()
-        occupancy, locked = plan.occupancy, plan.memory.lock.run
+        occupancy, locked = plan.occupancy, plan.memory.lock.run_aside
 
         def bytes_for(threads: int) -> int:
             """It is never called under the lock, since it may run the user's code."""

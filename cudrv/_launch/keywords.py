@@ -35,6 +35,7 @@ def _forwarding(count: int) -> CodeType:
 
 def forwarder(kernel: str, names: Sequence[str | None], namespace: dict[str, Any]) -> FunctionType:
     """A function that hands its arguments, in order, to its target's `call`."""
+    namespace["__builtins__"] = __builtins__  # tools that read bytecode expect it
     function = FunctionType(renamed(_forwarding(len(names)), names), namespace, kernel, (MISSING,) * len(names))
     function.__qualname__ = kernel
     return function

@@ -3,6 +3,7 @@
 Nothing here is part of a reference cycle, so a module is unloaded as soon as its last holder is dropped.
 """
 
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from types import MethodType
 from typing import Any
@@ -30,6 +31,7 @@ from cudrv.state import State, get_state, runtime_of
 
 LEARNING = True  # the stress suite runs its programs without it too
 _MOST_CASES = 8
+_PATIENCE = 17  # after this many calls in a row that taught nothing, only one in this many is studied
 _MOST_CONSTANTS = 100  # for each parameter; they are kept for good, and a program may make a new type for each call
 
 Choose = Callable[[tuple[object, ...]], "Target"]
@@ -61,16 +63,16 @@ class LaunchPlan:
         self._traced: dict[Hashable, _trace.Fields] = {}
         # The launcher is one function for all shapes, so those that users hold gain each case that is learnt later.
         self._globals: dict[str, object] = {"state": state, "variables": variables, "loaded": variables.loaded}
-        self._globals["__builtins__"] = __builtins__  # tools that read bytecode expect it
         self._names: dict[int, str] = {}
         self._cases: dict[str, bool] = {}  # by their text, with whether each has been seen twice
+        self._fruitless = 0
         self._keywords = [declared.name for declared in function.signature]
         self.launcher = keywords.forwarder(name, self._keywords, self._globals)
 
     def target(self, shape: Shape) -> "Target":
         """On the default stream."""
         if (launch := self._launches.get(shape)) is None:
-            self.memory.lock.run(self.occupancy.check, shape)
+            self.memory.lock.run_aside(self.occupancy.check, shape)
             # A bare address may be another library's, whose waits know nothing of gathered launches.
             eager = self.occupancy.has_clusters or not self.usage.confined
             launch = Launch(self.name, self.function.handle, self._buffer, shape, eager)
@@ -91,7 +93,16 @@ class LaunchPlan:
         return Arguments(self.parameters, self._gaps, args)
 
     def learn(self, args: tuple[object, ...], arguments: Arguments) -> None:
-        """From a call that has just passed. A case joins the launcher when it is seen for the second time."""
+        """From a call that has just passed. It costs a third of that, so it is seldom tried where it has not paid."""
+        self._fruitless += 1
+        if self._fruitless <= _PATIENCE or not self._fruitless % _PATIENCE:
+            before = self._cases.copy()
+            self._study(args, arguments)
+            if self._cases != before:
+                self._fruitless = 0
+
+    def _study(self, args: tuple[object, ...], arguments: Arguments) -> None:
+        """A case joins the launcher when it is seen for the second time."""
         if len(self._names) > _MOST_CONSTANTS * (len(args) + 1):
             return
         case = Case(self._globals, self._names)
@@ -111,7 +122,8 @@ class LaunchPlan:
             self._cases[text] = True
             learnt = tuple(text for text, repeated in self._cases.items() if repeated)
             # Each kernel gets its own copy of the code, which Python then specialises for its globals.
-            self.launcher.__code__ = keywords.renamed(codegen.launcher_code(len(args), learnt), self._keywords)
+            code = codegen.launcher_code(len(args), learnt, "torch" in sys.modules)
+            self.launcher.__code__ = keywords.renamed(code, self._keywords)
 
     def trace(self, args: tuple[object, ...], places: tuple[Any, ...]) -> None:
         """A launcher's event. It is the same whenever its arrays are in the same `places`, and on the same timeline."""

@@ -39,19 +39,24 @@ class StateLock:
             raise reentered()
         self.acquire(True)
 
-    def run(self, action: Callable[[*Arguments], T], *args: *Arguments) -> T:
+    def run(self, action: Callable[[*Arguments], T], *args: *Arguments, prepare: bool = True) -> T:
         if self.owned():
             raise reentered()
         try:
             if not self.acquire(False):
                 self.contend()
-            self.prepare()
+            if prepare:
+                self.prepare()
             result = action(*args)
             self.release()
         except BaseException as error:
             self.abort(error)
             raise
         return result
+
+    def run_aside(self, action: Callable[[*Arguments], T], *args: *Arguments) -> T:
+        """For setting a kernel up. It runs no finalizers, whose driver calls would spoil another library's capture."""
+        return self.run(action, *args, prepare=False)
 
     def abort(self, error: BaseException) -> None:
         """Recover and release the lock, if the exception came while it was held."""

@@ -1,5 +1,6 @@
 """Work on several streams is ordered by what it reads and writes."""
 
+import ctypes
 import itertools
 
 import numpy as np
@@ -188,7 +189,7 @@ def test_short_lived_streams_behind_a_busy_device_are_bounded(simulator, monkeyp
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("waiter_at_home", [False, True])
-def test_independent_kernels_really_run_at_once(waiter_at_home):
+def test_independent_kernels_really_run_at_once(state, waiter_at_home):
     """One waits for a flag that only the other sets. cudrv sees just that both read `x`."""
     pair = cudrv.module(
         r"""
@@ -200,15 +201,17 @@ def test_independent_kernels_really_run_at_once(waiter_at_home):
         """,
         ["watch", "raise_flag"],
     )
-    x, flag = cudrv.asarray(np.full(1, 3, np.float32)), cudrv.zeros(1, np.int32)
+    driver = state._runtime.memory.driver
+    x, flag = cudrv.asarray(np.full(1, 3, np.float32)), driver.host_malloc(4)  # a `ptr` would put all launches in order
     saw, out = cudrv.zeros(1, np.float32), cudrv.zeros(1, np.float32)
     first, second = None if waiter_at_home else cudrv.Stream(), cudrv.Stream()
     for patience in (0, 20_000_000_000):  # the first round loads the kernels, which synchronises
-        flag.fill(0)
+        ctypes.memset(flag, 0, 4)
         cudrv.synchronize()
-        pair["watch"].configure(1, 1, stream=first)(x, flag.ptr, saw, patience)
-        pair["raise_flag"].configure(1, 1, stream=second)(x, flag.ptr, out)
+        pair["watch"].configure(1, 1, stream=first)(x, flag, saw, patience)
+        pair["raise_flag"].configure(1, 1, stream=second)(x, flag, out)
         cudrv.synchronize()
+    driver.host_free(flag)
     assert saw.item() == 9
 
 

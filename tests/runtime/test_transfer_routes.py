@@ -1,5 +1,6 @@
 """The three ways between host and device: one packed copy, the ring, and page-locked memory."""
 
+import ctypes
 import sys
 import threading
 import tracemalloc
@@ -102,16 +103,17 @@ def test_memory_that_another_library_has_partly_locked_is_copied(state, part):
 
 
 @pytest.mark.gpu
-def test_large_copies_do_not_wait_for_a_kernel_that_does_not_use_their_arrays():
+def test_large_copies_do_not_wait_for_a_kernel_that_does_not_use_their_arrays(state):
     source = """__global__ void watch(unsigned long long flag, int* saw) {
         for (long long start = clock64(); !*saw && clock64() - start < 40000000000;) *saw = *(volatile char*)flag;
     }"""
     watch, ones = cudrv.kernel(source, "watch"), np.ones(100 * MIB, np.uint8)
-    other, flags, saw = cudrv.asarray(ones), cudrv.asarray(0 * ones), cudrv.zeros(1, np.int32)
-    address = flags.ptr
+    other, target, saw = cudrv.asarray(ones), cudrv.asarray(0 * ones), cudrv.zeros(1, np.int32)
+    ctypes.memset(flag := state._runtime.memory.driver.host_malloc(1), 0, 1)
     cudrv.synchronize()
-    watch[1, 1](address, saw)
-    flags[...] = np.asarray(other)
+    watch[1, 1](flag, saw)
+    target[...] = np.asarray(other)
+    ctypes.memset(flag, int(np.asarray(target).min()), 1)
     assert saw.item() == 1
 
 

@@ -38,7 +38,8 @@ def repeat(parameter: KernelParameter, value: Any, arg: str, case: Case) -> bool
             f"{arg}.is_contiguous() and " * dense
             + f"not {arg}.is_neg()"
             + f" and not {arg}.is_conj()" * (dtype.kind == "c"),
-            f"({ptr} := {arg}.data_ptr()) > {arg}.storage_offset() * {dtype.itemsize}",  # so its storage has memory
+            # If its storage has no memory, its address is only its offset, which is never as much as a tebibyte.
+            f"(({ptr} := {arg}.data_ptr()) > {1 << 40} or {ptr} > {arg}.storage_offset() * {dtype.itemsize})",
         ]
         case.streams[f"{case.constant(torch.stream_getter())}({ordinal})"] = None
         if parameter.writes:
