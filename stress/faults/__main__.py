@@ -5,9 +5,8 @@ import itertools
 
 import cudrv
 from stress.faults.scene import OPERATIONS
-from stress.faults.trial import sweep
+from stress.faults.trial import ROUTES, sweep
 from stress.faults.tripwire import FAULTS
-from stress.tuning import ROUTES
 
 parser = argparse.ArgumentParser(prog="python -m stress.faults", description=__doc__)
 parser.add_argument("--operation", choices=OPERATIONS, action="append")

@@ -102,6 +102,20 @@ def warm_call(scene):
     scene.launch("used", "device")
 
 
+def _fill_a_list(scene):
+    """Where launches are gathered, the next one sends a list that is written over the nodes of a graph."""
+    for _ in range(8):
+        scene.update("used", "device")
+    pending = scene.state._runtime.memory.streams.home._pending
+    while 0 < len(pending) < 4:
+        scene.update("device", "used")
+
+
+@_operation("used", "device", prepare=_fill_a_list)
+def call_after_many(scene):
+    scene.launch("used", "device")
+
+
 @_operation("device", "plain")
 def plain_call(scene):
     scene.launch("device", "plain")

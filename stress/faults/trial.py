@@ -8,11 +8,14 @@ import traceback
 import numpy as np
 
 import cudrv
-from stress import tuning
+from stress import gathering, tuning
 from stress.audit import audit_state
 from stress.device import dispose_of, memory_of, set_limit
 from stress.faults.scene import HOST_ARRAYS, LIMIT, OPERATIONS, Scene
 from stress.faults.tripwire import SIGNALS, Tripwire
+
+GATHERED = "gathered"  # small copies, and launches left unsent when the operation begins
+ROUTES = [*tuning.ROUTES, GATHERED]
 
 
 def sweep(name, fault, route, stride=1):
@@ -26,11 +29,15 @@ def sweep(name, fault, route, stride=1):
 def trial(name, fault, route, point):
     """False if the operation ended before that point."""
     wire = Tripwire()
-    with tuning.quiet_collector(), tuning.tuned(route), contextlib.ExitStack() as cleanup:
+    with tuning.quiet_collector(), contextlib.ExitStack() as cleanup:
+        cleanup.enter_context(tuning.tuned("small" if route == GATHERED else route))
+        cleanup.enter_context(gathering.gathering(gathering.AT_ONCE if route == GATHERED else gathering.NEVER))
         scene = Scene(wire)
         cleanup.callback(dispose_of, scene.state)
         cleanup.enter_context(scene.state)
         scene.fill()
+        for _ in range(3 if route == GATHERED else 0):
+            scene.update("used", "device")
         OPERATIONS[name].prepare(scene)
         try:
             _spoil(scene, OPERATIONS[name], fault, route, point)
