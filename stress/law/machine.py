@@ -10,7 +10,7 @@ from hypothesis.stateful import precondition
 
 import cudrv
 from cudrv._launch import plan
-from stress import kernels, tuning
+from stress import gathering, kernels, tuning
 from stress.device import UNBOUNDED
 from stress.law import descriptors
 from stress.law.model import CHUNK, Part, View, call_may_be_refused, chunks, own_bytes, size_class
@@ -83,6 +83,8 @@ class LawMachine(Machine):
         "generated launch on a stream",
         "generated launch on tensors",
         "generated launch with descriptors",
+        "gathered graph",
+        "overwritten graph",
         "block handed straight over",
         "graph replay",
         "finished tile",
@@ -103,13 +105,16 @@ class LawMachine(Machine):
         limit=rooms,
         route=st.sampled_from(list(tuning.ROUTES)),
         mode=st.sampled_from(["silent", "traced", "silent", "traced", "traced", "check-host"]),
-        quirks=st.sets(st.sampled_from(["eager collector", "one stream", "old driver"])),
+        quirks=st.sets(st.sampled_from(["eager collector", "one stream", "old driver", "gathering"])),
     )
     def start(self, arrays, held, limit, route, mode, quirks):
         kernels.module()
         descriptors.module()
         self.cleanup.enter_context(tuning.quiet_collector())
         self.cleanup.enter_context(tuning.tuned(route, "eager collector" in quirks))
+        self.cleanup.enter_context(mock.patch.object(plan, "_PATIENCE", 1 << 30))  # the steps count on each call
+        pace = gathering.AT_ONCE if "gathering" in quirks else gathering.NEVER
+        self.alarm = self.cleanup.enter_context(gathering.gathering(pace))
         self.cleanup.enter_context(mock.patch.object(plan, "LEARNING", self.generated_launchers))
         if mode != "silent":
             self.cleanup.enter_context(listening(count_event))
@@ -178,9 +183,9 @@ class LawMachine(Machine):
 
     # Calls
 
-    def _call(self, effect, x, y, stream="home", indirect=False, besides=0):
+    def _call(self, effect, x, y, stream="home", indirect=False, besides=0, salt=None):
         """False if it was refused, or ran out of memory."""
-        world, salt = self.world, next(self.world.salts)
+        world, salt = self.world, salt or next(self.world.salts)
         written = [y, x] if effect == "both" else [y]
         read_only = not all(part.array.writeable for part in written)
         arguments = world.real(x, indirect), world.real(y, indirect)
@@ -214,6 +219,17 @@ class LawMachine(Machine):
             self._call("update", *((y, x) if backwards else (x, y)), stream, indirect)
             if read:
                 self.world.read(x if backwards else y)
+
+    @step(cycle=st.lists(st.tuples(picks, picks), min_size=1, max_size=2), stream=streams, repeats=flags, extra=picks)
+    def call_in_a_burst(self, cycle, stream, repeats, extra):
+        """Enough to fill lists of gathered launches, and to leave some unsent for the next step."""
+        pairs = [[self.part(self.resident(pick)) for pick in pair] for pair in cycle]
+        for x, y in (pairs * 16)[: 9 + extra]:
+            self._call("update", x, y, stream, salt=repeats and 1)
+
+    @step(times=st.integers(1, 2))
+    def go_quiet(self, times):
+        self.alarm.ring(times)
 
     @step(effect=effects, x=dense_views, y=dense_views, then=st.lists(st.tuples(dense_views, dense_views), max_size=2))
     def call_again(self, effect, x, y, then):
@@ -300,6 +316,7 @@ class LawMachine(Machine):
     def call_while_the_driver_is_short(self, x, y, stream):
         """Launches, streams and events take device memory of their own, and there is none until a block goes."""
         x, y, meter = self.part(self.resident(x)), self.part(self.resident(y)), self.world.meter
+        self.alarm.ring()  # a driver has all that it needs for a launch that it has taken before
         capacity, meter.capacity, meter.overhead = meter.capacity, meter.held(), CHUNK
         # The driver's needs come after the call has its blocks, whole and in their size classes.
         self._call("update", x, y, stream, besides=CHUNK + sum(size_class(part.array.extent) for part in (x, y)))

@@ -10,6 +10,8 @@ from unittest import mock
 import numpy as np
 
 import cudrv
+from cudrv._driver.driver import Driver
+from cudrv._driver.graphs import Executable
 from cudrv._launch.plan import Target
 from cudrv._residency.lru import LRU
 from stress import kernels, tensors
@@ -66,6 +68,8 @@ class World:
         # The generated launchers emit no events.
         cleanup.enter_context(_counting(Target, "call", "general path"))
         cleanup.enter_context(_counting(LRU, "recycle", "block handed straight over"))
+        cleanup.enter_context(_counting(Driver, "send_graph", "gathered graph"))
+        cleanup.enter_context(_counting(Executable, "set_kernels", "overwritten graph"))
 
     def _abandon(self):
         if not self._closed:

@@ -24,6 +24,7 @@ JUDGES = {
     "faults": ["stress.faults", "--route=locked", "--operation=allocate_after_a_drop", "--operation=plain_call"],
     "edits": ["stress.faults", "--route=small", "--fault=interrupt", "--operation=modify_a_device_array"],
     "signals": ["stress.faults", "--route=small", "--fault=handler's error", "--operation=warm_call"],
+    "lists": ["stress.faults", "--route=gathered", "--fault=interrupt", "--operation=call_after_many"],
 }
 # Code that cannot run at all proves nothing about the checks.
 _BROKEN = ("SyntaxError", "IndentationError", "NameError", "ImportError", "AttributeError", "UnboundLocalError")

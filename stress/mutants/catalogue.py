@@ -202,4 +202,20 @@ MUTANTS = [
         "        reraise_if_signalled(error)\n    else:",
         "        pass\n    else:",
     ),
+    Mutant(
+        "a copy overtakes gathered launches",
+        "law",
+        "_streams/timeline.py",
+        "            self.send()\n        return self._handle",
+        "            pass\n        return self._handle",
+    ),
+    Mutant("a graph's nodes keep their old values", "law", "_driver/graphs.py", "if item != before:", "if not before:"),
+    Mutant(
+        "an interrupt repeats a list of launches",
+        "lists",
+        "_driver/driver.py",
+        "            if status := function(*args):\n                pending[:0] = taken\n",
+        "            pending[:0] = taken\n            if not (status := function(*args)):\n"
+        "                del pending[:count]\n",
+    ),
 ]
