@@ -6,7 +6,7 @@ import numpy as np
 
 import cudrv
 from benchmarks.harness import Row, Target, timed
-from benchmarks.peers import BLOCK, random, same, synchronize
+from benchmarks.peers import BLOCK, host_time, random, same, synchronize
 
 SIDE, LAUNCHES = 32, 500
 N, GRID = SIDE * SIDE, SIDE * SIDE // BLOCK
@@ -43,7 +43,7 @@ def _ours(name, source, loop, window=lambda array: array):
     def _():
         k, x, out = cudrv.kernel(source), cudrv.asarray(X), cudrv.zeros_like(X)
         arrays = window(x), window(out)
-        yield timed(lambda: loop(k, *arrays), LAUNCHES, synchronize)
+        yield host_time(lambda: loop(k, *arrays), LAUNCHES)
         same(out, 2 * X)
 
 
