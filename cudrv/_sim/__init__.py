@@ -2,5 +2,6 @@
 
 from cudrv._sim.devices import DeviceSpec
 from cudrv._sim.simulator import Simulator, shared
+from cudrv._sim.textures import Texture
 
-__all__ = ["DeviceSpec", "Simulator", "shared"]
+__all__ = ["DeviceSpec", "Simulator", "Texture", "shared"]

@@ -3,10 +3,12 @@
 import struct
 from collections.abc import Iterator, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from cudrv._compile import ptx
 from cudrv._sim import devices, elf
+
+if TYPE_CHECKING:  # a cache hit imports this module, and has no use for the reader
+    from cudrv._compile import ptx
 
 # A record of a cubin's .nv.info sections is a format, an attribute, and a value or a length with data.
 _RECORD = struct.Struct("<BBH")
@@ -34,7 +36,7 @@ def _records(cubin: elf.File, name: str) -> Iterator[tuple[int, list[int]]]:
             offset += length
 
 
-def measure(kernels: Sequence[tuple[ptx.Function, int]], cubin: elf.File) -> Iterator[Footprint]:
+def measure(kernels: Sequence[tuple["ptx.Function", int]], cubin: elf.File) -> Iterator[Footprint]:
     """Each kernel comes with the bytes of its shared variables, of which the assembler may have dropped some."""
     general = {
         (cubin.symbols[words[0]], attribute): words[1]

@@ -218,4 +218,11 @@ MUTANTS = [
         "            pending[:0] = taken\n            if not (status := function(*args)):\n"
         "                del pending[:count]\n",
     ),
+    Mutant(
+        "the simulator's shifts wrap their count",
+        "instructions",
+        "_sim/include/integers.h",
+        "count < width<T> ? T(a << count) : 0",
+        "T(a << count % width<T>)",
+    ),
 ]

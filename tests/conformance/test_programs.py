@@ -365,7 +365,7 @@ def test_what_a_host_compiler_would_do_otherwise(plain):
 def test_the_heap_holds_8_mib(plain):
     counts = np.zeros(2, np.int32)
     plain["fill_heap"][1, 1](counts, 2**16)
-    assert 100 <= counts[0] == counts[1] <= 136
+    assert 64 < counts[0] == counts[1] < 128  # a GPU loses more of it to rounding
 
 
 def test_printf_formats(plain, capfd):

@@ -103,3 +103,13 @@ def test_a_missing_compiler_names_the_fix(raw, monkeypatch, tmp_path, variable):
     monkeypatch.setenv(variable, str(tmp_path / "absent"))
     with pytest.raises(CompileError, match=r"needs a C\+\+ compiler.*install g\+\+"):
         raw.build("__global__ void k() {}", ["k"])
+
+
+def test_a_cache_hit_imports_no_reader_and_no_translator(python):
+    script = """
+    import sys, cudrv
+    cudrv.kernel("__global__ void seen_only_here() {}", "seen_only_here")[1, 1]()
+    print([name in sys.modules for name in ("cudrv._compile.ptx", "cudrv._compile.symbols", "cudrv._sim.translate")])
+    """
+    outputs = [python(script, CUDRV_DEVICE="sim", CUDRV_CACHE_DIR="cache").stdout for _ in range(2)]
+    assert outputs == [f"{[True] * 3}\n", f"{[False] * 3}\n"]

@@ -106,6 +106,7 @@ MISTAKES = {
         "misaligned",
     ),
     "calls a wild pointer": ("((void (*)())x)();", Status.INVALID_PC, "leads to no function"),
+    "samples no texture": ("*x = tex1Dfetch<int>(1, 0);", Status.ILLEGAL_ADDRESS, "no texture or surface object"),
     "frees twice": ("void* volatile p = malloc(8); free(p); free(p);", Status.ILLEGAL_ADDRESS, "freed memory twice"),
     "outgrows the heap": ("*(volatile int*)malloc(9 << 20) = 1;", Status.ILLEGAL_ADDRESS, "heap of 8 MiB"),
     "recurses without end": ("*x = deep(x);", Status.ILLEGAL_ADDRESS, "illegal address"),

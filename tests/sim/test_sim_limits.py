@@ -9,6 +9,7 @@ import pytest
 import cudrv
 from cudrv import embed
 from cudrv._compile import nvrtc, pipeline, toolkit
+from cudrv._sim import Texture
 
 pytestmark = [pytest.mark.sim, pytest.mark.usefixtures("state")]
 
@@ -17,13 +18,13 @@ __device__ __noinline__ void meet() {
     __cluster_barrier_arrive();
 }
 __global__ void fine(int* x) { *x = 1; }
-__global__ void direct(int* x) { *x = tex1Dfetch<int>(1, 0); }
+__global__ void direct(int* x) { *x = tex2Dgather<int4>(1, 0, 0).x; }
 __global__ void through_a_call(int* x) { meet(); }
 __global__ void by_register(int* x) { asm("mov.u32 %0, %%pm0;" : "=r"(*x)); }
 __global__ void by_selector(int* x) { asm("vadd.u32.u32.u32 %0, %0.b1, %0;" : "+r"(*x)); }
 """
 REFUSALS = {
-    "direct": r"the instruction `tex.1d.v4.s32.s32` at <kernel>:6:\n    __global__ void direct",
+    "direct": r"the instruction `tld4.r.2d.v4.s32.f32` at <kernel>:6:\n    __global__ void direct",
     "through_a_call": r"`barrier.cluster.arrive\S*` at <kernel>:3:\n    __cluster_barrier",
     "by_register": r"the register %pm0, in the instruction `mov.u32` at <kernel>:8",
     "by_selector": r"a selector of bytes, in the instruction `vadd.u32.u32.u32` at <kernel>:9",
@@ -72,7 +73,7 @@ def test_an_embedded_module_needs_no_source_and_no_cuda_compiler(tmp_path, monke
     names, x = runpy.run_path(str(tmp_path / "k.py")), np.zeros(1, np.int32)
     names["fine"][1, 1](x)
     assert x[0] == 1
-    with pytest.raises(cudrv.CompileError, match=r"`tex\.1d.*embed it with -lineinfo"):
+    with pytest.raises(cudrv.CompileError, match=r"`tld4.*embed it with -lineinfo"):
         names["direct"][1, 1](x)
 
 
@@ -82,3 +83,25 @@ def test_a_module_of_format_1_runs_from_its_ptx(monkeypatch):
     x, y = np.arange(4, dtype=np.float32), np.ones(4, np.float32)
     axpy[1, 4](2, x, y, 4)
     assert y.tolist() == [1, 3, 5, 7]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "settings", "words"),
+    [
+        ((4, 4), "f4", {}, r"shape \(4, 4\).*depth, height, width, channels"),
+        ((1, 1, 4, 1), "f8", {}, "dtype cannot be float64.*float32"),
+        ((1, 1, 4, 1), "f4", {"address": "repeat"}, "address cannot be repeat.*wrap"),
+        ((1, 1, 4, 1), "i4", {"unit_range": True}, "8 or 16 bits"),
+        ((1, 1, 4, 1), "u1", {"filter": "linear"}, "unit_range=True"),
+        ((1, 1, 4, 1), "i1", {"filter": "linear", "unit_range": True}, "cannot filter int8"),
+    ],
+)
+def test_bad_textures_are_refused(shape, dtype, settings, words):
+    with pytest.raises(ValueError, match=words):
+        Texture(np.zeros(shape, dtype), **settings)
+
+
+def test_a_variable_that_points_to_an_undefined_one_is_refused():
+    source = "extern __device__ int absent; __device__ int* p = &absent; __global__ void k(int* x) { *x = *p; }"
+    with pytest.raises(cudrv.CompileError, match=r"cannot initialise a variable.* absent, which is not defined"):
+        cudrv.kernel(source, "k", options=["-rdc=true"]).compile()

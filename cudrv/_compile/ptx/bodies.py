@@ -74,7 +74,7 @@ class _Reader:
                 self._scope_count += 1
                 self._scopes.append(_Scope(self._scope_count, self._labels.get(start, ())))
                 tokens.take()
-            elif token == "}":
+            elif token == "}" and len(self._scopes) > 1:
                 self._scopes.pop()
                 tokens.take()
             elif tokens.accept(".loc"):

@@ -16,7 +16,7 @@ from cudrv._signals import reraise_if_signalled
 MAX_NESTING = 64
 
 IDENTIFIER = r"[A-Za-z_$%][\w$]*"
-STRING = r'"(?:[^"\\\n]|\\.)*+"'
+STRING = r'"(?:[^"\\\n]|\\[^\n])*+"'
 _COMMENT_OR_STRING = re.compile(rf'{STRING}|//[^\n]*|/\*.*?\*/|(?P<unclosed>/\*|")', re.DOTALL)
 _SUFFIX = r"\.\w+(?:::\w+)*"
 _TOKEN = re.compile(

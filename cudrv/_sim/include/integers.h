@@ -59,16 +59,20 @@ template <class T> INLINE T reverse_bits(T a) {
     return bits >> (64 - width<T>);
 }
 
+// The forms for 32 bits read only the low byte of a field's start and length.
+template <class T> constexpr u32 field_mask = sizeof(T) == 4 ? 255 : ~0u;
+
 template <class T> INLINE T extract_field(T a, u32 start, u32 length) {
-    start &= 255, length &= 255;
+    start &= field_mask<T>, length &= field_mask<T>;
     const u64 mask = low_mask(length), field = u64(shift_right(a, start)) & mask;
     const bool negative = is_signed<T> && length && field >> (lesser(length, 64u) - 1) & 1;
     return negative ? field | ~mask : field;
 }
 
 template <class T> INLINE T insert_field(T field, T a, u32 start, u32 length) {
-    const T mask = shift_left<T>(low_mask(length & 255), start & 255);
-    return (a & ~mask) | (shift_left(field, start & 255) & mask);
+    start &= field_mask<T>, length &= field_mask<T>;
+    const T mask = shift_left<T>(low_mask(length), start);
+    return (a & ~mask) | (shift_left(field, start) & mask);
 }
 
 // Each nibble of `selector` picks one of eight bytes, or with its top bit that byte's sign.

@@ -28,6 +28,20 @@ struct Fragment {
     }
 };
 
+// A lane's part of the matrices. A function has one of these for all its instructions, which stay out of line:
+// kernels have thousands of them, and the host's compiler is slow with so many arrays.
+union Registers {
+    u32 as_u32[16];
+    u64 as_u64[8];
+};
+
+struct Operands {
+    Registers a, b, c, d;
+    const struct Product* product;
+};
+
+#define OUT_OF_LINE static inline __attribute__((noinline))
+
 static inline u64 get_element(const void* data, u64 index, u32 bits) {
     if (bits >= 32) return bits == 32 ? ((const u32*)data)[index] : ((const u64*)data)[index];
     if (bits == 16) return ((const u16*)data)[index];
@@ -41,9 +55,11 @@ static inline void set_element(void* data, u64 index, u32 bits, u64 value) {
 }
 
 // wmma.load and wmma.store. A fragment of halves has more registers than elements, and repeats them.
-static inline void move_fragment(Thread& t, Fragment fragment, void* registers, u32 size, u64 address,
-                                 bool in_shared, u32 stride, bool by_rows, bool store) {
+template <char role, Element element, u32 rows, u32 columns, u32 size, bool in_shared, bool by_rows, bool store>
+OUT_OF_LINE void move_fragment(Thread& t, Registers* registers, u64 address, u32 stride) {
+    const Fragment fragment = {role, element, rows, columns};
     const u32 bits = fragment.bits();
+    if (!store) *registers = {};
     sync_warp(t, ~0u);
     for (u32 index = 0; index < 8 * size / bits; index++) {
         u32 row, column;
@@ -80,6 +96,7 @@ static inline f64 magnitude(f64 x, Element element) {
 
 struct Product {
     Fragment a, b, c, d;
+    u32 step;           // how many products of floats are added at once
     Rounding rounding;  // for doubles
     bool saturates;     // for integers
     bool exclusive_or;  // for single bits, in place of their product
@@ -88,7 +105,7 @@ struct Product {
 // A tensor core of compute capability 9.0 does not round as it adds. It aligns the exact products and C to the
 // largest exponent among them, keeps 25 bits after the point of each, and cuts the sum off to a float.
 static inline u64 float_dot(const Product& product, const f64* a, const f64* b, f64 c) {
-    const u32 depth = product.a.columns;
+    const u32 depth = product.step;
     f64 largest = magnitude(c, product.c.element), plain = c;
     for (u32 k = 0; k < depth; k++) {
         largest = greater(magnitude(a[k], product.a.element) * magnitude(b[k], product.b.element), largest);
@@ -113,37 +130,37 @@ static inline u64 dot(const Product& product, const f64* a, const f64* b, f64 c)
             c = mode == rn ? __builtin_fma(a[k], b[k], c) : directed(op_fma, mode, a[k], b[k], c);
         return BITS(u64, c);
     }
-    if (product.d.element != as_s32) return float_dot(product, a, b, c);
+    if (product.d.element != as_s32) {
+        for (u32 k = 0;; k += product.step) {
+            const u64 sum = float_dot(product, a + k, b + k, c);
+            if (k + product.step == depth) return sum;
+            c = decode(sum, product.d.element);
+        }
+    }
     for (u32 k = 0; k < depth; k++) c += product.exclusive_or ? a[k] != b[k] : a[k] * b[k];
     return product.saturates ? clamp<s32>(s64(c)) : s64(c);
 }
 
-struct ProductLane {
-    const Product* product;
-    const void *a, *b, *c;
-    void* d;
-};
-
 static inline void combine_product(void* const* lanes) {
-    const Product& product = *((ProductLane*)lanes[0])->product;
+    const Product& product = *((Operands*)lanes[0])->product;
     const u32 depth = product.a.columns;
     f64 a[16 * 256], b[8 * 256];  // the largest shape is m16n8k256; B is kept by columns
     u32 row, column;
-    EACH_LANE(ProductLane, lane) {
+    EACH_LANE(Operands, lane) {
         for (u32 i = 0; i < product.a.per_lane(); i++) {
             product.a.locate(index, i, row, column);
-            a[row * depth + column] = decode(get_element(lane->a, i, product.a.bits()), product.a.element);
+            a[row * depth + column] = decode(get_element(&lane->a, i, product.a.bits()), product.a.element);
         }
         for (u32 i = 0; i < product.b.per_lane(); i++) {
             product.b.locate(index, i, row, column);
-            b[column * depth + row] = decode(get_element(lane->b, i, product.b.bits()), product.b.element);
+            b[column * depth + row] = decode(get_element(&lane->b, i, product.b.bits()), product.b.element);
         }
     }
-    EACH_LANE(ProductLane, lane) {
+    EACH_LANE(Operands, lane) {
         for (u32 i = 0; i < product.d.per_lane(); i++) {
             product.d.locate(index, i, row, column);
-            const f64 c = decode(get_element(lane->c, i, product.c.bits()), product.c.element);
-            set_element(lane->d, i, product.d.bits(), dot(product, a + row * depth, b + column * depth, c));
+            const f64 c = decode(get_element(&lane->c, i, product.c.bits()), product.c.element);
+            set_element(&lane->d, i, product.d.bits(), dot(product, a + row * depth, b + column * depth, c));
         }
     }
 }
@@ -181,7 +198,7 @@ template <Combine combine> static void combine_if_whole(void* const* lanes) {
     combine(lanes);
 }
 
-template <Combine combine> INLINE void with_whole_warp(Thread& t, void* own) {
+template <Combine combine> OUT_OF_LINE void with_whole_warp(Thread& t, void* own) {
     if (~t.block.services->collective(~0u, combine_if_whole<combine>, own))
         fail(t, illegal_instruction, "ran a matrix instruction with less than a whole warp");
 }

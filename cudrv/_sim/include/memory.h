@@ -41,8 +41,11 @@ INLINE void before_volatile_store(Thread& t, u32 place) {
 
 // Atomics are real, because kernels of different streams can run at the same time.
 template <class T, class Update> INLINE T update(Thread& t, u8* address, Update next) {
-    T old = *(volatile T*)address, wanted, seen;
-    while ((seen = __sync_val_compare_and_swap((T*)address, old, wanted = next(old))) != old) old = seen;
+    T old = *(volatile T*)address, wanted;
+    // What changes nothing needs no write, which makes the wait for a lock much cheaper.
+    while ((wanted = next(old)) != old && !__sync_bool_compare_and_swap((T*)address, old, wanted))
+        old = *(volatile T*)address;
+    __atomic_thread_fence(__ATOMIC_ACQ_REL);
     poll(t, wanted == old ? unproductive : productive);
     return old;
 }

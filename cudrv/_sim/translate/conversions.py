@@ -26,7 +26,7 @@ def _convert(op: Operation) -> str:
         numbers = split(source, op.sources(source)[0])
     require(len(numbers) == 1 + target.endswith("x2"))
     source = source.removesuffix("x2")
-    values = [decode(source, number, ftz and source == "f32") for number in numbers]
+    values = [decode(source, number, ftz and source == "f32" and target != "f16") for number in numbers]
     if whole := op.option(*_TO_WHOLE):
         values = [f"__builtin_{_TO_WHOLE[whole]}{'f' * (source != 'f64')}({value})" for value in values]
     if target not in INTEGERS:
@@ -57,12 +57,18 @@ def _between_floats(op: Operation, target: str, source: str, values: list[str], 
     if clamp := op.option("sat", "relu"):
         values = [f"{'saturate' if clamp == 'sat' else 'relu'}({value})" for value in values]
     if single == "f64":
-        return op.result(target, values[0])
+        return op.result(target, f"canonical({values[0]})" if ftz else values[0])
     if single == "f32":
-        value = f"f32({values[0]})" if mode == "rn" else narrow(single, values[0], mode)
+        value = narrow(single, values[0], mode) if source == "f64" else values[0]
         value = f"flush({value})" if ftz else value
-        return op.result(target, f"canonical({value})" if source == "f32" else value)
+        return op.result(
+            target, f"canonical({value})" if source in ("f32", "f16") or (ftz and source == "bf16") else value
+        )
+    if source == "f64":
+        return op.result(target, f"narrow_double<{FORMATS[single]}>({values[0]}, {mode})")
     finite = op.flag("satfinite")
+    if mode == "rna":
+        return op.result(target, f"round_tf32_away({values[0]}, {finite:d})")
     require(finite or single not in ("e4m3", "e5m2"))
     bits = [f"narrow<{FORMATS[single]}>({value}, {mode}, {finite:d})" for value in values]
     return op.result(target, f"{bits[0]} << 13" if single == "tf32" else join(target, bits))

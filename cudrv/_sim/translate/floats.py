@@ -34,8 +34,7 @@ def decode(kind: str, bits: str, ftz: bool) -> str:
 
 def narrow(kind: str, value: str, mode: str) -> str:
     """A double, rounded to a narrower type."""
-    bits = f"narrow<{FORMATS[kind]}>({value}, {mode})"
-    return f"BITS(f32, {bits})" if kind == "f32" else bits
+    return f"{'narrow_to_float' if kind == 'f32' else f'narrow<{FORMATS[kind]}>'}({value}, {mode})"
 
 
 def split(kind: str, value: str) -> list[str]:
@@ -60,34 +59,37 @@ def _each_number(op: Operation, kind: str, sources: Sequence[str], compute: Call
         if clamp:
             value = f"{'saturate' if clamp == 'sat' else 'relu'}({value})"
         if single in HALVES:
-            value = narrow(single, value, "rn")
-        if ftz and single in ("f32", "f16"):
-            value = f"{'flush' if single == 'f32' else 'flush_half'}({value})"
+            value = narrow(single, f"flush_result<{FORMATS[single]}>({value}, rn)" if ftz else value, "rn")
+        elif ftz and single == "f32":
+            value = f"flush({value})"
         results.append(value)
     if kind == "f32" and op.destination in op.frame.shows_nan:
         return op.result(kind, f"canonical({results[0]})")
     return op.result(kind, join(kind, results))
 
 
-def _exactly(name: str, kind: str, mode: str, values: Sequence[str]) -> str:
+def _exactly(name: str, kind: str, mode: str, values: Sequence[str], ftz: bool = False) -> str:
     """The IEEE operation `name`, in the form that `_each_number` wants."""
-    if kind in ("f32", "f64") and mode == "rn":
+    may_underflow = ftz and kind == "f32" and name in ("mul", "fma", "div")
+    if may_underflow and (name, mode) == ("fma", "rn"):
+        return f"fma_for_flushing({', '.join(values)})"
+    if kind in ("f32", "f64") and mode == "rn" and not may_underflow:
         if name in _NEAREST:
             return _NEAREST[name].format(*values)
         return f"__builtin_{name}{'f' * (kind == 'f32')}({', '.join(values)})"
-    if name == "sub":
-        name, values = "add", [values[0], f"-{values[1]}"]
     if kind == "f64":
         return f"directed(op_{name}, {mode}, {', '.join(values)})"
     # A double holds any product of floats, and is never so near a quotient or a root as to round differently.
     form = {
         "add": f"sum_to_odd({{}}, {{}}, {mode})",
+        "sub": f"sum_to_odd({{}}, -{{}}, {mode})",
         "fma": f"sum_to_odd(f64({{}}) * {{}}, {{}}, {mode})",
         "mul": "f64({}) * {}",
         "div": "f64({}) / {}",
         "sqrt": "__builtin_sqrt({})",
     }[name]
-    return narrow(kind, form.format(*values), mode) if kind == "f32" else form.format(*values)
+    value = f"flush_result<8, 23>({form.format(*values)}, {mode})" if may_underflow else form.format(*values)
+    return narrow(kind, value, mode) if kind == "f32" else value
 
 
 @handles("add", "sub", "mul", "fma", "mad")
@@ -95,7 +97,7 @@ def _arithmetic(op: Operation) -> str:
     kind, mode, name = op.choice(*FLOATS), op.option(*ROUNDINGS) or "rn", op.opcode.replace("mad", "fma")
     require(mode == "rn" or kind in ("f32", "f64"))
     sources = op.sources(*[kind] * (3 if name == "fma" else 2))
-    fusion, before = op.frame.fused.get(op.position), ""
+    fusion, before, ftz = op.frame.fused.get(op.position), "", "ftz" in op.modifiers
     if fusion:
         factors = [op.frame.local((fusion.product, index), c_type(kind)) for index in (0, 1)]
         if name == "mul":  # its operands may have changed by the time that they are used
@@ -105,10 +107,11 @@ def _arithmetic(op: Operation) -> str:
             signs = ["-" * negated, "", "-" * (name == "sub" and side == 0)]
 
             def fused(*values: str) -> str:
-                return _exactly("fma", kind, mode, [sign + value for sign, value in zip(signs, values, strict=True)])
+                signed = [sign + value for sign, value in zip(signs, values, strict=True)]
+                return _exactly("fma", kind, mode, signed, ftz)
 
             return _each_number(op, kind, [*factors, sources[1 - side]], fused)
-    return before + _each_number(op, kind, sources, lambda *values: _exactly(name, kind, mode, values))
+    return before + _each_number(op, kind, sources, lambda *values: _exactly(name, kind, mode, values, ftz))
 
 
 @handles("div", "rcp", "sqrt", "rsqrt")
@@ -116,16 +119,18 @@ def _quotient_or_root(op: Operation) -> str:
     """The exact result is within the error of any approximate form."""
     kind, mode = op.choice("f32", "f64"), op.choice(*ROUNDINGS, "approx", "full")
     coarse = kind == "f64" and mode == "approx" and "ftz" in op.modifiers
-    rounding = mode if mode in ROUNDINGS else "rn"
+    rounding, ftz = (mode, "ftz" in op.modifiers) if mode in ROUNDINGS else ("rn", False)
 
     def compute(*values: str) -> str:
         if op.opcode == "div" and mode == "approx":
             return f"divide_approximately({', '.join(values)})"
         if op.opcode in ("div", "sqrt"):
-            return _exactly(op.opcode, kind, rounding, values)
+            return _exactly(op.opcode, kind, rounding, values, ftz)
         x = f"upper_half({values[0]})" if coarse else values[0]
         value = (
-            f"{kind}(1 / __builtin_sqrt({x}))" if op.opcode == "rsqrt" else _exactly("div", kind, rounding, ["1", x])
+            f"{kind}(1 / __builtin_sqrt({x}))"
+            if op.opcode == "rsqrt"
+            else _exactly("div", kind, rounding, ["1", x], ftz)
         )
         return f"upper_half({value})" if coarse else value
 
@@ -138,16 +143,14 @@ def _approximation(op: Operation) -> str:
     kind = op.choice(*FLOATS)
     require(kind != "f64")
     function = f"__builtin_{_APPROXIMATIONS[op.opcode]}"
-    if kind.startswith("bf16") and "ftz" in op.modifiers:
-        return _each_number(op, kind, op.sources(kind), lambda x: f"flush({function}(flush({x})))")
     return _each_number(op, kind, op.sources(kind), lambda x: f"{function}({x})")
 
 
 @handles("abs", "neg")
 def _sign(op: Operation) -> str:
     kind = op.choice(*FLOATS)
-    form = "-{}" if op.opcode == "neg" else "__builtin_fabs({})" if kind == "f64" else "__builtin_fabsf({})"
-    return _each_number(op, kind, op.sources(kind), form.format)
+    form = "-{0}" if op.opcode == "neg" else f"__builtin_fabs{'f' * (kind != 'f64')}({{0}})"
+    return _each_number(op, kind, op.sources(kind), (f"unless_nan({{0}}, {form})" if kind == "f64" else form).format)
 
 
 @handles("min", "max")

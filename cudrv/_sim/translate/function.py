@@ -14,6 +14,7 @@ from cudrv._sim.translate import (
     matrices,
     memory,
     selection,
+    textures,
     threads,
 )
 from cudrv._sim.translate.operation import FLOATS, Frame, Handler, Operation, Place, Unsupported
@@ -21,7 +22,7 @@ from cudrv._sim.translate.operation import FLOATS, Frame, Handler, Operation, Pl
 # Many opcodes serve both integers and floats, so the floats' handlers are kept apart.
 HANDLERS: dict[str, Handler] = {
     opcode: handler
-    for family in (control, conversions, copies, integers, matrices, memory, selection, threads)
+    for family in (control, conversions, copies, integers, matrices, memory, selection, textures, threads)
     for opcode, handler in family.handles.items()
 }
 
@@ -80,7 +81,7 @@ def translate_body(function: ptx.Function, around: Surroundings) -> str | Refusa
                 lines.append(_translate_instruction(statement, position, frame))
             except Unsupported as error:
                 return Refusal(statement, str(error))
-    registers = [f"{kind} {name} = 0;" for kind, name in frame.locals.values()]
+    registers = [f"{kind} {name} = {{}};" for kind, name in frame.locals.values()]
     return "\n".join(["{", *storage, *registers, *lines, "}"])
 
 

@@ -3,7 +3,7 @@
 PTX allows it to fuse a `mul` with an `add` or a `sub` where neither names a rounding mode, and the compiler
 leaves it many, such as `a * b - c`. It was seen to follow these rules for compute capability 9.0:
 
-- The product and all its uses are in one basic block. `mov` and `neg` may pass it on.
+- The product and all its uses are in one basic block. `mov` may pass it on, and so may `neg` except on bfloat16.
 - Every use is such an addition, of the same type and with the same `.ftz`, and has it on one side only.
 - Of two products in one addition, the one with fewer uses is fused, or else the left one. A product that is
   not fused into one of its uses is fused into none.
@@ -89,7 +89,8 @@ def _fused_products(block: Sequence[tuple[int, ptx.Instruction]], crossing: set[
         whole = instruction.guard is None and instruction.operands and isinstance(instruction.operands[0], ptx.Register)
         passed = held.get(sources[0]) if whole and opcode in ("mov", "neg") and len(sources) == 1 else None
         if passed and opcode == "neg":
-            passed = (passed[0], not passed[1]) if passed[0].form >= set(instruction.modifiers) else None
+            same = passed[0].form >= set(instruction.modifiers) and not passed[0].form & {"bf16", "bf16x2"}
+            passed = (passed[0], not passed[1]) if same else None
         if not passed:
             used = [(side, *held[leaf]) for side, leaf in enumerate(ptx.leaves(sources)) if leaf in held]
             for side, product, negated in used:

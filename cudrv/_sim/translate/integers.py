@@ -207,7 +207,7 @@ def _dot_product(op: Operation) -> str:
     return op.result("u32", " + ".join([c, *terms]))
 
 
-@handles(*(name + lanes for name in (*_VIDEO, "vset") for lanes in ("", "2", "4")))
+@handles(*(name + lanes for name in (*_VIDEO, "vset") for lanes in ("", "2", "4") if name + lanes != "vavrg"))
 def _video(op: Operation) -> str:
     """The forms that take whole registers, with no selectors."""
     name = op.opcode.rstrip("24")
@@ -218,11 +218,12 @@ def _video(op: Operation) -> str:
     form = f"{{}} {COMPARISONS[op.choice(*COMPARISONS)]} {{}}" if name == "vset" else _VIDEO[name]
     adds = op.flag("add")
     if not adds and op.flag("sat"):
+        # A GPU does not saturate an unsigned sum of whole registers as documented, so such forms are left out.
+        require(lanes > 1 or (result == left == right and (name, result) != ("vadd", "u32")))
         form = f"clamp<{c_type(f'{result[0]}{bits}')}>({form})"
     operands = op.operands(4 if adds or lanes > 1 else 3)
     if any(isinstance(operand, ptx.Register) and re.search(r"\.[bh]", operand.name) for operand in operands):
         raise Unsupported("a selector of bytes")
-    require(name != "vavrg" or lanes > 1)
     a, b, *c = (op.read(operand, "u32") for operand in operands[1:])
     values = [f"({form.format(_field(a, left, bits, i), _field(b, right, bits, i))})" for i in range(lanes)]
     if adds:

@@ -20,7 +20,7 @@ class _Fragment(NamedTuple):
     columns: int
 
     def __str__(self) -> str:
-        return f"{{'{self.role}', as_{self.element}, {self.rows}, {self.columns}}}"
+        return f"'{self.role}', as_{self.element}, {self.rows}, {self.columns}"
 
     @property
     def word(self) -> str:
@@ -29,18 +29,22 @@ class _Fragment(NamedTuple):
     def registers(self, operand: ptx.Operand) -> list[ptx.Operand]:
         found = list(items(operand))
         bits = int(self.element.lstrip("bfstu"))
-        require(32 * len(found) * int(self.word[1:]) >= self.rows * self.columns * bits)
+        require(self.rows * self.columns * bits // 32 <= len(found) * int(self.word[1:]) <= 512)
         return found
 
     def gather(self, op: Operation, name: str, operand: ptx.Operand) -> str:
-        values = ", ".join(op.read(each, self.word.replace("u", "b")) for each in self.registers(operand))
-        return f"{self.word} {name}[] = {{{values}}};"
+        array, kind = f"{_operands(op)}.{name}.as_{self.word}", self.word.replace("u", "b")
+        return "".join(f"{array}[{i}] = {op.read(each, kind)};" for i, each in enumerate(self.registers(operand)))
 
-    def scatter(self, op: Operation, fill: str) -> str:
-        """`fill` sets the array `d`, which then goes to the destination."""
-        registers = self.registers(op.destination)
-        writes = "".join(op.write(each, self.word, f"d[{i}]") for i, each in enumerate(registers))
-        return f"{self.word} d[{len(registers)}] = {{}};{fill}{writes}"
+    def scatter(self, op: Operation) -> str:
+        array = f"{_operands(op)}.d.as_{self.word}"
+        return "".join(
+            op.write(each, self.word, f"{array}[{i}]") for i, each in enumerate(self.registers(op.destination))
+        )
+
+
+def _operands(op: Operation) -> str:
+    return op.frame.local("matrices", "Operands")
 
 
 def _begin(op: Operation) -> None:
@@ -73,9 +77,10 @@ def _warp_matrix(op: Operation) -> str:
     address = first if stores else second
     stride = op.read(given[0], "u32") if given else fragment.columns if by_rows else fragment.rows
     in_shared = space_of(op, address, state_space(op)) == "shared"
-    place = f"{op.read(address, 'u32' if in_shared else 'u64')}, {in_shared:d}, {stride}, {by_rows:d}"
-    move = f"move_fragment(t, {fragment}, d, sizeof d, {place}, {stores:d});"
-    return f"{{{fragment.gather(op, 'd', second) + move if stores else fragment.scatter(op, move)}}}"
+    size = len(fragment.registers(second if stores else first)) * int(fragment.word[1:]) // 8
+    move = f"move_fragment<{fragment}, {size}, {in_shared:d}, {by_rows:d}, {stores:d}>"
+    move += f"(t, &{_operands(op)}.d, {op.read(address, 'u32' if in_shared else 'u64')}, {stride});"
+    return fragment.gather(op, "d", second) + move if stores else move + fragment.scatter(op)
 
 
 @handles("mma")
@@ -93,15 +98,18 @@ def _multiply(op: Operation) -> str:
     d, a, b, c = (_Fragment(role, element, *shape[role]) for role, element in zip("cabc", elements, strict=True))
     exclusive = a.element == "b1" and op.choice("popc") and op.choice("and", "xor") == "xor"
     saturates = d.element == "s32" and op.flag("satfinite")
-    product = f"{a}, {b}, {c}, {d}, {op.option(*ROUNDINGS) or 'rn'}, {saturates:d}, {exclusive:d}"
+    step = 4 if (op.opcode, a.element) == ("wmma", "tf32") else a.columns
+    product = (
+        f"{{{a}}}, {{{b}}}, {{{c}}}, {{{d}}}, {step}, {op.option(*ROUNDINGS) or 'rn'}, {saturates:d}, {exclusive:d}"
+    )
     inputs = "".join(
         each.gather(op, each.role, operand) for each, operand in zip((a, b, c), op.operands(4)[1:], strict=True)
     )
     call = (
-        f"static constexpr Product product = {{{product}}}; ProductLane lane = {{&product, a, b, c, d}};"
-        "with_whole_warp<combine_product>(t, &lane);"
+        f"static constexpr Product product = {{{product}}}; {_operands(op)}.product = &product;"
+        f"with_whole_warp<combine_product>(t, &{_operands(op)});"
     )
-    return f"{{{inputs}{d.scatter(op, call)}}}"
+    return f"{{{inputs}{call}{d.scatter(op)}}}"
 
 
 @handles("ldmatrix", "stmatrix")
@@ -114,8 +122,8 @@ def _move_tiles(op: Operation) -> str:
     tiles = _Fragment("a", "f16", 8 * count, 8)
     row = f"t.rank % 32 < {8 * count} ? (u16*){pointer(op, address, state_space(op), 16)} : nullptr"
     combine = f"combine_tiles<{count}, {op.flag('trans'):d}, {stores:d}>"
-    call = f"TileLane lane = {{{row}, (u16*)d}}; with_whole_warp<{combine}>(t, &lane);"
-    return f"{{{tiles.gather(op, 'd', data) + call if stores else tiles.scatter(op, call)}}}"
+    call = f"TileLane lane = {{{row}, (u16*)&{_operands(op)}.d}}; with_whole_warp<{combine}>(t, &lane);"
+    return f"{{{tiles.gather(op, 'd', data) + call if stores else call + tiles.scatter(op)}}}"
 
 
 @handles("movmatrix")

@@ -72,7 +72,7 @@ def without_cache_policy(op: Operation, *counts: int) -> tuple[ptx.Operand, ...]
     return op.operands(*counts)
 
 
-@handles("ld", "ldu", "st")
+@handles("ld", "st")
 def _load_or_store(op: Operation) -> str:
     stores = op.opcode == "st"
     operands = without_cache_policy(op, 2)
@@ -177,7 +177,7 @@ def _allocate_on_stack(op: Operation) -> str:
     return op.result(kind, f"(u64(__builtin_alloca({size} + {multiple})) + {multiple} - 1) / {multiple} * {multiple}")
 
 
-@handles("prefetch", "prefetchu", "applypriority", "discard", "createpolicy")
+@handles("prefetch", "prefetchu", "applypriority", "createpolicy")
 def _cache_hint(op: Operation) -> str:
     """There is no cache to steer. A policy is only ever passed back as a hint."""
     op.ignore(".*")

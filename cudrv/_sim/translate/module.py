@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from cudrv._compile import ptx
+from cudrv._errors import CompileError
 from cudrv._sim import devices
 from cudrv._sim.translate import function
 from cudrv._sim.translate.control import SYSTEM_CALLS
@@ -43,14 +44,17 @@ class Translation(NamedTuple):
 
 
 def translate(module: ptx.Module, kernels: Sequence[str], variables: Sequence[str]) -> Translation:
-    """`kernels` and `variables` are symbols. Raises PtxError."""
-    return _Translator(module, kernels, variables).run()
+    """`kernels` and `variables` are symbols. Raises CompileError for a module that no device could load."""
+    try:
+        return _Translator(module, kernels, variables).run()
+    except Unsupported as error:
+        raise CompileError(f"The simulator cannot initialise a variable, because of {error}. Define it.") from None
 
 
 class _Translator:
     def __init__(self, module: ptx.Module, kernels: Sequence[str], variables: Sequence[str]) -> None:
         self._module = module
-        self._kernels = kernels
+        self._kernels = dict.fromkeys(kernels)
         self._variables = variables
         self._uses: dict[str, list[str]] = {}  # the names that each reachable function or variable mentions
         self._pointed_to: dict[str, int] = {}  # the functions whose address is taken, with their rows
@@ -163,7 +167,7 @@ class _Translator:
 
     def _source(self, bodies: dict[str, str | Refusal], kernels: Sequence[Kernel]) -> str:
         module, names = self._module, self._names
-        runnable = [name for name, kernel in zip(self._kernels, kernels, strict=True) if not kernel.refusal]
+        runnable = {name: kernel for name, kernel in zip(self._kernels, kernels, strict=True) if not kernel.refusal}
         live = {
             each: body for name in runnable for each in self._reach(name) if isinstance(body := bodies.get(each), str)
         }

@@ -199,7 +199,8 @@ class Operation:
         if not isinstance(operand, ptx.Register) or operand.lanes > 1:
             raise Unsupported
         source, target = c_type(kind), c_type(operand.type)
-        return f"{self.frame.local(operand, target)} = {reinterpret(f'{source}({value})', source, target)};"
+        converted = value if source == target else reinterpret(f"{source}({value})", source, target)
+        return f"{self.frame.local(operand, target)} = {converted};"
 
     def write_pair(self, first: tuple[str, str], second: str) -> str:
         """Sets a destination `d` or `d|p`, from a type with a value, and a predicate."""
