@@ -13,6 +13,7 @@ from cudrv._launch import plan
 from stress import gathering, kernels, tuning
 from stress.device import UNBOUNDED
 from stress.law import descriptors
+from stress.law.mistakes import Mistakes
 from stress.law.model import CHUNK, Part, View, call_may_be_refused, chunks, own_bytes, size_class
 from stress.law.tiles import loop_over_tiles
 from stress.law.world import World, same
@@ -60,7 +61,7 @@ class BlockError(Exception):
     """Raised by the program inside a `with` block."""
 
 
-class LawMachine(Machine):
+class LawMachine(Mistakes, Machine):
     steps_per_program = 80
     must_reach = (
         *MALLOC_LADDER,
@@ -91,6 +92,7 @@ class LawMachine(Machine):
         "consumer's write",
         "out of memory",
         "refused",
+        "bounds error",
     )
 
     def __init__(self, generated_launchers=True):

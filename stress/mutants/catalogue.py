@@ -225,4 +225,19 @@ MUTANTS = [
         "count < width<T> ? T(a << count) : 0",
         "T(a << count % width<T>)",
     ),
+    Mutant(
+        "a write through a cast is lost",
+        "law",
+        "_marshal/parameters.py",
+        "if not (use.writes or (",
+        "if not ((use.writes and promise != READ) or (",
+    ),
+    Mutant("the launcher ignores its gaps", "law", "_launch/codegen.py", "        *checks,\n", ""),
+    Mutant(
+        "a guard allows one byte too many",
+        "law",
+        "_launch/checks/launch.py",
+        "(each.start, each.nbytes) for each in extents",
+        "(each.start, each.nbytes + 1) for each in extents",
+    ),
 ]
