@@ -70,7 +70,7 @@ class KernelParameter:
         self.declared, self.kernel, self.runtime = declared, kernel, runtime
         self.position, self.element, self.pointer = declared.position, declared.element, declared.pointer
         self.size, self.alignment = (8, 8) if self.pointer else (self.element.size, self.element.alignment)
-        self.const, self.indexing, self._usage = declared.const, None, usage or Usage()
+        self.const, self.indexing, self.usage = declared.const, None, usage or Usage()
         if not self.pointer and self.element.indexing and self.element.target:
             self.pointer, self.const, self.indexing = True, self.element.const, self.element.indexing
             self.element, packed = self.element.target, packed or self.indexing.order != "flat"
@@ -107,8 +107,8 @@ class KernelParameter:
             declared = Parameter(self.position, name, ctype, False, False)
             if ctype.kind == "pointer" and ctype.target:
                 declared = Parameter(self.position, name, ctype.target, True, ctype.const)
-            use = None if offset is None else self._usage.of(self.position, self.use.offset + offset)
-            self._parts[suffix] = KernelParameter(declared, self.kernel, self.runtime, use=use, usage=self._usage)
+            use = None if offset is None else self.usage.of(self.position, self.use.offset + offset)
+            self._parts[suffix] = KernelParameter(declared, self.kernel, self.runtime, use=use, usage=self.usage)
         return self._parts[suffix]
 
     @property

@@ -58,14 +58,17 @@ def gathered_for_good(monkeypatch):
 
 
 @pytest.mark.usefixtures("gathered_for_good")
-@pytest.mark.parametrize("in_a_table", [False, True])
-def test_a_wait_for_the_whole_device_covers_launches_on_their_addresses(in_a_table):
+@pytest.mark.parametrize("where", ["number", "table", "struct"])
+def test_a_wait_for_the_whole_device_covers_launches_on_their_addresses(where):
+    job = cudrv.kernel("struct Job { float* p; }; __global__ void k(Job job) { job.p[threadIdx.x] += 1; }", "k")
     follow = cudrv.kernel("__global__ void k(float* const* rows) { rows[0][threadIdx.x] += 1; }", "k")
     theirs = Other().fill(0)
     table = cudrv.asarray(np.array([theirs.ptr], np.uint64))
+    record = np.array([(theirs.ptr,)], [("p", "u8")])[0]
+    k, *args = {"number": (bump, theirs.ptr, 0), "table": (follow, table), "struct": (job, record)}[where]
     theirs.read()
     for _ in range(30):
-        follow[1, 8](table) if in_a_table else bump[1, 8](theirs.ptr, 0)
+        k[1, 8](*args)
     theirs.driver.synchronize_context()
     assert theirs.read() == [30] * 8
 

@@ -23,6 +23,8 @@ def bind(parameter: KernelParameter, value: object) -> Binding:
 
 def repeat(parameter: KernelParameter, value: object, arg: str, case: Case) -> bool:
     case.has_type(arg, type(value))
+    if any(use.position == parameter.position for use in parameter.usage.pointers):
+        case.statements.append("timeline.send()")  # it holds a bare address, so this launch must not be gathered
     if isinstance(value, np.void) and is_native(value.dtype):
         parameter.accepted[np.void].add(value.dtype)
         case.guards.append(f"{arg}.dtype in {case.constant(parameter.accepted[np.void])}")
