@@ -87,9 +87,12 @@ def measure(row: Row) -> dict[str, Any]:
     samples: dict[str, list[float]] = {name: [] for name in rounds}
     names, spent = list(rounds), dict.fromkeys(rounds, 0.0)
     peers = {contender.name for contender in row.contenders if contender.role == "peer"}
+    elsewhere, latest = {each.name: each.role == "checkout" for each in row.contenders}, False
     for turn in range(row.rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             if turn < 3 or name not in peers or spent[name] < row.patience:
+                if latest != (latest := elsewhere[name]):  # the GPU takes a millisecond to turn to another process
+                    rounds[name]()
                 began = time.perf_counter()
                 samples[name].append(rounds[name]())
                 spent[name] += time.perf_counter() - began

@@ -63,7 +63,8 @@ def _members(record: Any, base: int = 0) -> Iterator[tuple[Any, int]]:
     for member in record.iter_children():
         if member.tag in ("DW_TAG_member", "DW_TAG_inheritance") and (offset := _offset(member)) is not None:
             inner = unwrap(type_of(member))[0]
-            if not name_of(member) and inner.tag in _RECORDS and inner.tag != "DW_TAG_union_type":
+            nameless = not name_of(member) or name_of(member).startswith("__b_")  # as CUDA 13.0 calls a base class
+            if nameless and inner.tag in _RECORDS and inner.tag != "DW_TAG_union_type":
                 yield from _members(inner, base + offset)
             elif name_of(member) or inner.tag in _RECORDS:  # or else it is a bit-field that only pads
                 yield member, base + offset

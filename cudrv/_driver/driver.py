@@ -237,8 +237,7 @@ class Driver:
         ctypes.CDLL(None).fflush(None)
 
     def stream_capturing(self, stream: int) -> bool:
-        status = c_int()
-        self.call("cuStreamIsCapturing", stream, status)
+        self._queue("cuStreamIsCapturing", stream, stream, status := c_int())
         return bool(status.value)
 
     def stream_wait(self, stream: int, event: int) -> None:

@@ -27,12 +27,20 @@ def _promised(array: object, access: int | None, packed: bool) -> Promise:
 
 def readonly(array: object) -> Promise:
     """Promise that the kernel writes no element of `array`, where its code does not show that."""
-    return _promised(array, READ, False)
+    if type(array) is Promise:
+        return _promised(array, READ, False)
+    promise = Promise()  # written out, since a call would show in the cost of a launch
+    promise.array, promise.access, promise.packed = array, READ, False
+    return promise
 
 
 def writeonly(array: object) -> Promise:
     """Promise that the kernel writes every element of `array` and reads none, so a large one is not uploaded."""
-    return _promised(array, WRITE, False)
+    if type(array) is Promise:
+        return _promised(array, WRITE, False)
+    promise = Promise()
+    promise.array, promise.access, promise.packed = array, WRITE, False
+    return promise
 
 
 def packed(array: object) -> Promise:

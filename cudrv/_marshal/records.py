@@ -122,7 +122,7 @@ def _inside_vector(run: _Run, width: int) -> range:
     return range(run.offset, run.offset + run.nbytes * (run.nbytes > width), width)
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(64)
 def dtype_of(ctype: Any) -> np.dtype[Any]:
     """Of a ctypes type, which NumPy cannot give if it holds pointers or bit-fields."""
     if issubclass(ctype, ctypes.Array):

@@ -49,7 +49,6 @@ class Arrays:
         try:
             if not lock.acquire(False):
                 lock.contend()
-            buffer = self._buffers.new(owner, nbytes, site)
             old = self._queue[0] if self._queue and not (_trace.on or home.driver.fault) else None
             # Loops mostly drop an array just like the one that they make next. Where finalising that one would only
             # put its block in the nursery, and no host array waits for the queue, the block goes straight to this one.
@@ -59,11 +58,9 @@ class Arrays:
                 and old.writable_on is home
                 and not (old.host or old.pins or (self._indexed and len(self._queue) > 1))
             ):
-                self._lru.recycle(old, buffer)
-                buffer.current = DIRTY
-                buffer.readable_on = buffer.writable_on = home
+                buffer = self._lru.recycle(old, owner, site)
             else:
-                self._malloc(buffer)
+                self._malloc(buffer := self._buffers.new(owner, nbytes, site))
             lock.release()
         except BaseException as error:
             lock.abort(error)

@@ -17,11 +17,11 @@ from typing import Any, TypeVar
 from cudrv import _trace
 from cudrv._config import show_bytes
 from cudrv._errors import Error, OutOfMemoryError
-from cudrv._residency.buffer import Buffer
+from cudrv._residency.buffer import DIRTY, ON_HOST, Buffer
 from cudrv._signals import reraise_if_signalled
 from cudrv._streams.order import History, history_of
 from cudrv._streams.timeline import Task, Timeline
-from cudrv._table import Table
+from cudrv._table import Table, next_key
 from cudrv.remote import RemoteMemory
 
 T = TypeVar("T")
@@ -113,13 +113,23 @@ class LRU:
         others = [(timeline, used) for timeline, (_, used) in self._histories.get(ptr, {}).items()]
         return [(self._home, self._freed_at.get(ptr, 0)), *others]
 
-    def recycle(self, old: Buffer, new: Buffer) -> None:
-        """`free(old)` and `malloc(new)`, where `old` is at the head of the queue and is writable on the home stream."""
+    def recycle(self, old: Buffer, owner: object, site: _trace.Site) -> Buffer:
+        """`free(old)`, `Buffers.new` and `malloc` in one step, which is most of the cost of a loop's `empty`.
+
+        `old` is at the head of the queue, and is writable on the home stream.
+        """
+        new = Buffer(owner, self.table.enqueue)
+        new.key, new.nbytes, new.site = next_key(), old.nbytes, site
+        new.timeline, new.managed, new.current = self._home, True, ON_HOST
         new.written_at = old.written_at if old.written_at > old.read_at else old.read_at
+        new.ptr = new.size = new.read_at = 0
+        new.others = new.host = new.pins = new.readable_on = new.writable_on = None
         self.order[new] = None
         self.table.recycle(new)
         old.readable_on = old.writable_on = old.current = None
         del self.order[old]
+        new.readable_on, new.writable_on, new.current = self._home, self._home, DIRTY
+        return new
 
     def borrow(self, nbytes: int) -> int | None:
         """A block for work on the home stream that is submitted before the lock is released. Then `stamp_borrowed`."""

@@ -44,9 +44,8 @@ def _names_in(launches: tuple[tuple[Launch, bytes], ...]) -> dict[str, None]:
 class Batches:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._graphs: dict[
-            Hashable, _Graph
-        ] = {}  # oldest first: by the hash of their launches, or by stream and length
+        # Oldest first: by the hash of their launches, or by stream and length.
+        self._graphs: dict[Hashable, _Graph] = {}
         self._seen: set[int] = set()  # the hashes of recent lists that have no graph
 
     def send(self, pending: Pending, stream: int) -> None:

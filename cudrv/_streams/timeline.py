@@ -11,6 +11,7 @@ Callers hold the state's lock. They advance the tick before they submit the work
 seem pending that was never submitted.
 """
 
+import os
 import time
 from collections import deque
 from collections.abc import Callable
@@ -27,7 +28,7 @@ from cudrv._streams import alarm
 from cudrv._streams.batches import LENGTHS, Batches, Pending
 
 _SPINS = 300
-_LONGEST_SLEEP = 0.002
+_SHORTEST_SLEEP, _LONGEST_SLEEP = 0.0001, 0.002  # a shorter one would last about as long anyway
 _MARKS_BEFORE_POLLING = 32
 # Gathering begins after this many launches in a row, with no longer than this between one and the next.
 _STREAK, _LONGEST_GAP = 8, 10e-6
@@ -37,7 +38,8 @@ def poll(done: Callable[[], bool]) -> None:
     """Wait in Python, where Ctrl-C works. Sleeping adds at most a fiftieth to the wait."""
     start = perf_counter()
     while not done():
-        time.sleep(min((perf_counter() - start) / 50, _LONGEST_SLEEP))
+        pause = (perf_counter() - start) / 50
+        os.sched_yield() if pause < _SHORTEST_SLEEP else time.sleep(min(pause, _LONGEST_SLEEP))
 
 
 class Events:
@@ -118,14 +120,16 @@ class Timeline:
             return
         if self._length:  # a shape's first launch goes by itself, so that the driver can refuse it in its own call
             self.send()
-        self._streak = self._streak + 1 if perf_counter() - self._launched_at < _LONGEST_GAP else 1
+        if self.may_gather:
+            self._streak = self._streak + 1 if perf_counter() - self._launched_at < _LONGEST_GAP else 1
         self.driver.launch(launch, packed, self._handle)
         launch.accepted = launch.suits_graphs
         if self.precise:
             self._mark_launches(self.tick)
-        if self._streak >= _STREAK and self.may_gather and alarm.watch(self._check):
-            self._length, self._lists_seen = LENGTHS[0], -1
-        self._launched_at = perf_counter()
+        if self.may_gather:
+            if self._streak >= _STREAK and alarm.watch(self._check):
+                self._length, self._lists_seen = LENGTHS[0], -1
+            self._launched_at = perf_counter()
 
     def _send_list(self) -> None:
         self._batches.send(self._pending, self._handle)

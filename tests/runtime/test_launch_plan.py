@@ -315,6 +315,7 @@ JOBS = {"rows": rows_of_a_used_array, "graphs": graphs_on_one_array, "plain": pa
 JOBS |= {f"{order.__name__} windows": windows(order) for order in (list, reversed, shuffled)}
 
 
+@pytest.mark.sim  # on a GPU, the lines that poll it would count too
 @pytest.mark.parametrize("job", JOBS)
 def test_the_work_grows_no_faster_than_the_job(job):
     inc(ramp())

@@ -28,7 +28,7 @@ def repeat(parameter: KernelParameter, value: object, arg: str, case: Case) -> b
     if isinstance(value, np.void) and is_native(value.dtype):
         parameter.accepted[np.void].add(value.dtype)
         case.guards.append(f"{arg}.dtype in {case.constant(parameter.accepted[np.void])}")
-        case.values.append(f"{arg}.tobytes()")
+        case.values.append(f"b''.join(({arg},))")  # a quarter of the cost of `tobytes`
     elif isinstance(value, ctypes.Structure) and not isinstance(value, ctypes.BigEndianStructure):
         case.values.append(f"bytes({arg})")
     else:
