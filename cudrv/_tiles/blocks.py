@@ -70,6 +70,11 @@ class Block:
         for view in list(self._whole.family):
             view.buffer = nothing
 
+    def _can_copy_in_background(self) -> bool:
+        """Not if the host has the truth, as it does after a spill."""
+        copies, buffer = self._memory.copies, self._whole.buffer
+        return buffer.current is DIRTY and not copies.edited(buffer) and copies.transfer.background.start()
+
     def _submit(self, pieces: list[Piece], upload: bool, keep: object) -> None:
         memory, buffer = self._memory, self._whole.buffer
         self._copy = copy = Copy(memory.streams, buffer.ptr, pieces, upload, (keep, self.store))
@@ -85,7 +90,7 @@ class Block:
 
     def _upload(self, sources: dict[Span, Array]) -> None:
         memory = self._memory
-        if self._whole.buffer.current is not DIRTY:  # it has spilled already
+        if not self._can_copy_in_background():
             for span, source in sources.items():
                 memory.arrays.write(span, host_span(source))
             return
@@ -117,7 +122,7 @@ class Block:
 
     def _download(self, span: Span, target: Array) -> None:
         memory, buffer = self._memory, self._whole.buffer
-        if buffer.current is DIRTY and not memory.copies.edited(buffer):  # or else the host has the truth
+        if self._can_copy_in_background():
             if _trace.on:
                 memory.journal.note("read", span=span.record())
             if buffer.external:

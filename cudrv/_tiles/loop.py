@@ -63,6 +63,7 @@ class _Loop:
         self._next_start = 0
         self._steps: deque[_Step] = deque()  # those that are on the device, in order
         self._shared: dict[Store, View | Array] = {}  # the original rows with which the next tile begins
+        self._lost: tuple[int, int] | None = None  # finished rows that could not be saved
         self._bar: Any = None
         self._closing, self._process = threading.RLock(), os.getpid()
 
@@ -156,7 +157,11 @@ class _Loop:
         try:
             self._save_finished()
         except BaseException:
-            self._save_finished()
+            try:
+                self._save_finished()
+            except BaseException as error:
+                self.note_loss(error)
+                raise
             raise
         finally:
             try:
@@ -167,7 +172,7 @@ class _Loop:
 
     def _save_finished(self) -> None:
         """One array's failure, such as a full disk, must not cost the others their results."""
-        failures = []
+        failures, lost = [], []
         for step in self._steps:
             for block in step.blocks if step.finished else ():
                 try:
@@ -175,13 +180,21 @@ class _Loop:
                 except Exception as error:
                     reraise_if_signalled(error)
                     failures.append(error)
+                    lost.append(step)
         try:
+            self._lost = (lost[0].start, lost[-1].stop) if lost else None
             if failures:
                 raise failures[0]
         finally:
             failures.clear()  # their frames lead back to here
         while self._steps and self._steps[0].finished:
             self._retire_oldest()
+
+    def note_loss(self, error: BaseException) -> None:
+        if self._lost is not None:
+            note = "Rows {} to {} were not all written back. Earlier rows are complete.".format(*self._lost)
+            if note not in getattr(error, "__notes__", ()):
+                error.add_note(note)
 
     def _release(self) -> None:
         blocks = [block for step in self._steps for block in step.blocks]
@@ -246,4 +259,5 @@ class Tiles:
             raise
         except BaseException as error:
             end_block(loop.close, error)
+            loop.note_loss(error)
             raise

@@ -112,6 +112,14 @@ class Background:
         while self._memory:
             self._memory.pop().close()
 
+    def start(self) -> bool:
+        """It comes before `submit`. False if no thread can be had, as at exit: the caller then copies by itself."""
+        with tolerating(RuntimeError):
+            if not self._watching.locked():
+                _thread.start_new_thread(self._watch, ())
+            return True
+        return False
+
     def submit(self, copy: Copy, block: Used) -> None:
         """If this is interrupted, the copy may be cancelled. It can be waited for in any case."""
         for timeline, tick in self._order.conflicts(block, writes=copy.upload):
@@ -119,8 +127,6 @@ class Background:
                 timeline.wait(tick)
             else:
                 copy.earlier.append((timeline, tick, event))
-        if not self._watching.locked():
-            _thread.start_new_thread(self._watch, ())
         unfinished = {other: ticks for other, ticks in (block.others or {}).items() if ticks[1] > other.completed}
         try:
             copy.completed, copy.cancelled = 0, False

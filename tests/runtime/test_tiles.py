@@ -221,13 +221,16 @@ def test_the_chosen_size_fits_what_other_libraries_have_left():
     small.close()
 
 
-def test_with_memory_to_spare_a_tile_does_not_grow_with_the_array():
+def test_memory_does_not_grow_with_the_array(state):
     endless = np.broadcast_to(np.zeros(KIB, np.uint8), (1 << 40, KIB))
-    with mock.patch.object(sizing, "_QUICKEST_BYTES", 64 * KIB):
+    with mock.patch.object(sizing, "_QUICKEST_BYTES", 8 * KIB):
         for tile in cudrv.tiles(cudrv.readonly(endless)):
-            if tile.start >= 500:
+            if tile.start >= 800:
+                gc.collect()
+                records = [each for each in gc.get_objects() if type(each) is background.Copy]
                 break
-    assert tile.stop - tile.start == 64 and cudrv.stats().peak_bytes == 3 * 64 * KIB
+    assert tile.stop - tile.start == 8 and cudrv.stats().peak_bytes == 3 * 8 * KIB
+    assert len([copy for copy in records if copy.driver is state._runtime.driver]) < 10
 
 
 @pytest.mark.parametrize(("rows", "needed"), [(None, 81920), (3, 114688)])
@@ -282,6 +285,18 @@ def test_buffers_and_tensors():
         add(first)
         second.fill(7)
     assert tensor.tolist() == list(range(1, 11)) and raw == b"\7" * 10 and tensor._version > version
+
+
+@pytest.mark.gpu
+def test_the_body_may_be_another_librarys_and_an_array_may_be_its_own():
+    torch = pytest.importorskip("torch")
+    a, theirs = numbers(40, 5000), torch.ones((40, 5000), dtype=torch.int32, device="cuda")
+    for tile in cudrv.tiles(a, theirs, rows=3, halo=1):
+        first, second = map(torch.from_dlpack, tile)
+        torch.cuda._sleep(1_000_000)
+        first += second
+        second *= 5
+    assert np.array_equal(a, numbers(40, 5000) + 1) and (theirs == 5).all()
 
 
 @pytest.mark.parametrize("flags", [None, "check-host"])
@@ -460,7 +475,7 @@ def test_an_error_from_a_dataset_ends_the_loop():
             raise OSError("No space left on device")
 
     a = numbers(9, 10)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"No space.*\nRows 0 to 4 were not all written back"):
         for tile in cudrv.tiles(Full(numbers(9, 10)), a, rows=2):
             add(tile[1])
     assert (a - numbers(9, 10))[:, 0].tolist() == [1] * 4 + [0] * 5
@@ -475,6 +490,24 @@ def test_a_download_that_fails_is_reported_and_made_again(simulator):
         for (tile,) in cudrv.tiles(a, rows=1):
             add(tile)
     assert (a - numbers(4, 10))[:, 0].tolist() == [1, 1, 0, 0]
+
+
+@pytest.mark.sim
+def test_a_sticky_error_says_which_finished_rows_it_has_cost(simulator):
+    a = numbers(6, 10)
+    simulator.fail("cuMemcpyDtoHAsync_v2", Status.ILLEGAL_ADDRESS, after=1)
+    with pytest.raises(cudrv.CudaError, match=r"ILLEGAL_ADDRESS(?s:.*)Rows [01] to [23] were not all written back"):
+        for _ in cudrv.tiles(a, rows=1):
+            pass
+    assert a.flags.writeable
+
+
+def test_with_no_threads_to_be_had_the_loop_makes_its_own_copies():
+    a = numbers(6, 10)
+    with mock.patch.object(background._thread, "start_new_thread", side_effect=RuntimeError) as start:
+        for (tile,) in cudrv.tiles(a, rows=2, halo=1):
+            tile.fill(7)
+    assert start.called and (a == 7).all()
 
 
 def test_a_loop_that_the_collector_finds_inside_another_call_still_ends(state):
