@@ -325,8 +325,8 @@ def test_the_work_grows_no_faster_than_the_job(job):
 
 def test_a_launcher_does_not_keep_every_type_that_it_has_seen():
     y, alive = cudrv.zeros(1, np.float32), weakref.WeakSet()
-    for _ in range(1000):
+    for _ in range(2000):
         alive.add(fresh := type("Fresh", (Affine,), {}))
         m["affine"][1, 1](None, y, fresh(0, 1))
     gc.collect()
-    assert (y[0], len(alive) < 500) == (1000, True)
+    assert (y[0], len(alive) < 1000) == (2000, True)
