@@ -1,4 +1,4 @@
-"""What NumPy does not say directly about an array: its address, its owner, and a way past `writeable`.
+"""What NumPy does not say directly about an array: its address, and a way past `writeable`.
 
 The quick routes read the array object's C struct. They are used only if `LAYOUT_KNOWN`, which is tested at
 import; each has a slower route through NumPy's public interface.
@@ -19,13 +19,16 @@ _WRITEABLE = 0x400
 _WORTH_THE_GIL = 64 << 10
 _ORIGIN = 4096  # NumPy refuses a buffer at address 0
 _MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(_ORIGIN)).cast("B")
-_WORDS = _MEMORY.cast("Q")
-# Data pointer, dimensions, strides, base, dtype and flags: if these are unchanged, so is the array.
-_Header = ctypes.c_char * (_FLAGS + 4 - _DATA)
+WORDS = _MEMORY.cast("Q")
+
+
+def word_of(value: object) -> int:
+    """The index in WORDS at which an object's C struct begins."""
+    return (id(value) - _ORIGIN) >> 3
 
 
 def _address_by_struct(array: Array) -> int:
-    return _WORDS[(id(array) + _DATA - _ORIGIN) >> 3]
+    return WORDS[(id(array) + _DATA - _ORIGIN) >> 3]
 
 
 def _address_by_interface(array: Array) -> int:
@@ -48,11 +51,6 @@ def _layout_known() -> bool:
 
 LAYOUT_KNOWN = _layout_known()
 address_of = _address_by_struct if LAYOUT_KNOWN else _address_by_interface
-
-
-def header_of(array: Array) -> "ctypes.Array[ctypes.c_char]":
-    """A live view of the array's C struct, valid while the array lives. Needs LAYOUT_KNOWN."""
-    return _Header.from_address(id(array) + _DATA)
 
 
 def is_native(dtype: np.dtype[Any]) -> bool:
@@ -84,22 +82,6 @@ def bounds_of(array: Array) -> tuple[int, int]:
     return low, high + array.itemsize
 
 
-def chain_of(array: Array) -> list[Array]:
-    """`array` and the arrays that it is a view of. The last is its owner, as far as Python can tell."""
-    chain = [array]
-    link: object = array.base
-    while link is not None:
-        if isinstance(link, np.ndarray):
-            chain.append(link)
-        # Stride tricks put a wrapper with a `base` between a view and its parent.
-        link = link.obj if isinstance(link, memoryview) else getattr(link, "base", None)
-    return chain
-
-
-def owner_of(array: Array) -> Array:
-    return chain_of(array)[-1]
-
-
 def bytes_at(address: int, nbytes: int) -> Array:
     """Writeable bytes at an address. The caller keeps that memory alive."""
     return np.frombuffer(_MEMORY, np.uint8, nbytes, address - _ORIGIN)
@@ -121,7 +103,7 @@ def alias_of(array: Array) -> Array:
 
 
 def can_thaw(writeable_array: Array) -> bool:
-    """Would `thaw` work after a freeze? NumPy applies its test even when the flag is already set."""
+    """Could it be made writeable again after a freeze? NumPy applies its test even when the flag is already set."""
     if not LAYOUT_KNOWN:
         try:
             writeable_array.flags.writeable = True
@@ -131,9 +113,10 @@ def can_thaw(writeable_array: Array) -> bool:
     return True
 
 
-def thaw(array: Array) -> None:
-    """Set the writeable flag that we cleared, even where NumPy refuses to."""
-    if LAYOUT_KNOWN:
-        _flags_of(array).value |= _WRITEABLE
+def set_writeable(array: Array, writeable: bool) -> None:
+    """Even where NumPy refuses to, and whatever the array's type is just now."""
+    if not LAYOUT_KNOWN:
+        array.flags.writeable = writeable
     else:
-        array.flags.writeable = True
+        at = word_of(array) + _FLAGS // 8
+        WORDS[at] = WORDS[at] & ~_WRITEABLE | _WRITEABLE * writeable

@@ -95,12 +95,15 @@ def finish_all() -> None:
 
 
 def _finish(memory: Residency) -> None:
-    """Queued work is waited for only if printf output depends on it. The driver frees whatever is left."""
+    """Queued work is waited for only if printf output or a file depends on it. The driver frees whatever is left."""
 
     def finish() -> None:
         if _trace.on:
             memory.journal.note("exit")
         memory.streams.set_gathering(False)
+        for buffer in memory.buffers.ranges():  # a file outlasts us, and its `run` or its export may never have ended
+            if not all(hold.owned for hold in buffer.holds):
+                memory.copies.write_back(buffer)
         if memory.driver.prints:
             memory.synchronize()
         if not memory.streams.unfinished():

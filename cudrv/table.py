@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from cudrv import _config, _trace
-from cudrv._host import Array, address_of, owner_of
+from cudrv._held.guards import owner_of
+from cudrv._host import Array, address_of
 from cudrv._table import Entry, Table, next_key
 from cudrv._trace import sinks
 from cudrv.remote import RemoteMemory

@@ -9,18 +9,19 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from cudrv._array.contents import fetched
+from cudrv._array import held_methods
 from cudrv._array.device_array import DeviceArray, empty, view_of, wrap
+from cudrv._array.fetching import fetched
 from cudrv._array.layout import layout_of
 from cudrv._array.view import HeldView
 from cudrv._call import capture
 from cudrv._foreign import torch
 from cudrv._foreign.device import on_device
 from cudrv._foreign.host import host_array
+from cudrv._held import guards
 from cudrv._host import Array, is_native
 from cudrv._locks import may_wait
 from cudrv._marshal.promises import Promise
-from cudrv._residency import freeze
 from cudrv._residency.buffer import Hold, HoldKind
 from cudrv._residency.lru import Lease
 from cudrv._residency.residency import Residency, holding, refuse_if_elsewhere
@@ -29,6 +30,8 @@ from cudrv._signals import reraise_if_signalled
 from cudrv.state import get_runtime
 
 T = TypeVar("T")
+
+held_methods.install()
 
 
 def on_host(value: object, call: str) -> Array | None:
@@ -65,6 +68,7 @@ def _make_hold(memory: Residency, value: object, array: Array, kind: HoldKind) -
         )
     refuse_if_elsewhere(span, memory)
     hold = memory.holds.make(span, kind, None if value is array else value)
+    hold.write_through |= torch.is_tensor(guards.owner_of(array).base)
     hold.on_write = torch.write_listener(value)
     return hold
 
@@ -142,7 +146,7 @@ def use(a: object) -> DeviceArray:
         return empty(array.shape, array.dtype)
     runtime = get_runtime()
     memory = runtime.memory
-    view = HeldView.without_buffer(runtime, layout_of(array.shape, array.dtype, freeze.writeable(array)))
+    view = HeldView.without_buffer(runtime, layout_of(array.shape, array.dtype, guards.writeable(array)))
     view.attach(memory.lock.run(memory.use, host_span(array), _make_hold(memory, a, array, HoldKind.USE)), array, a)
     return wrap(view)
 
@@ -154,9 +158,9 @@ def peek(a: T) -> T: ...
 def peek(a: Any) -> Any:
     """Bring an array up to date, and return it. For a DeviceArray: its host array, or else a read-only copy."""
     if not isinstance(a, DeviceArray):
-        if (array := on_host(a, "peek")) is not None:
-            fetched(array)
-        return a
+        array = on_host(a, "peek")
+        current = None if array is None else fetched(array)
+        return current if array is a else a
     (view := view_of(a)).check_not_freed()
     if isinstance(view, HeldView):
         return fetched(view.host)

@@ -2,29 +2,31 @@
 
 import contextlib
 import functools
+import weakref
 from types import TracebackType
 
 import numpy as np
 
 from cudrv._api.holds import end_block, on_host
 from cudrv._array.device_array import DeviceArray, view_of
+from cudrv._array.fetching import ordinary
 from cudrv._array.layout import Layout
 from cudrv._array.view import HeldView
 from cudrv._call.capture import refuse_if_capturing
+from cudrv._held import guards
 from cudrv._host import Array
-from cudrv._residency import freeze
 from cudrv._residency.edits import Edit
 from cudrv._residency.residency import Residency, holding, open_states
 from cudrv._residency.span import host_span
 
 
 class _Modify:
-    """If it never ends, its edits end when it dies."""
+    """If it does not end its edits, they end when it dies. The views that can be written keep it alive."""
 
     def __init__(self, value: object) -> None:
         self._value = value
         self._edits: list[tuple[Residency, Edit]] = []
-        self._view: Array | None = None
+        self._view: weakref.ref[Array] | None = None
 
     def __enter__(self) -> Array:
         value = self._value
@@ -37,7 +39,7 @@ class _Modify:
             array = on_host(value, "modify")
             if array is None:
                 raise TypeError("cudrv.modify cannot take another library's device array. Pass cudrv.asarray(a).")
-            if not freeze.writeable(array):
+            if not guards.writeable(array):
                 raise ValueError("cudrv.modify cannot take an array that is read-only in itself. Modify a copy.")
             self._span = host_span(array)
             # Plain memory too is edited in every state, since the block may go on to hold it.
@@ -49,12 +51,13 @@ class _Modify:
             for memory in memories if self._span.nbytes else ():
                 self._edits.append((memory, edit := memory.edits.make(self._span, self)))
                 memory.lock.run(memory.edits.begin, edit)
-            self._view = self._view_of_storage() if array is None else freeze.writeable_view(array)
-            freeze.editing[id(self._view)] = self._view
+            edited = self._view_of_storage() if array is None else ordinary(array).view()
+            self._view = weakref.ref(edited)
+            guards.open_edit(self, edited, array is None)
         except BaseException as error:
             end_block(self._end, error)
             raise
-        return self._view
+        return edited
 
     def _view_of_storage(self) -> Array:
         layout: Layout = self._span.array.layout
@@ -63,10 +66,8 @@ class _Modify:
         return layout.over(self._edits[0][1].storage, self._span.low)
 
     def _end(self) -> None:
-        if self._view is not None:
-            freeze.editing.pop(id(self._view), None)
-            if self._span.buffer is not None or holding(self._span):
-                self._view.flags.writeable = False  # later writes would not reach the device
+        if self._view is not None and not guards.close_edit(self, self._view(), bool(holding(self._span))):
+            return
         for memory, edit in self._edits:
             memory.run_or_postpone(functools.partial(memory.edits.end, edit))
         self._edits.clear()

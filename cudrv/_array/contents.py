@@ -3,6 +3,7 @@
 import numpy as np
 
 from cudrv._array import strided
+from cudrv._array.fetching import fetched
 from cudrv._array.layout import layout_of
 from cudrv._array.view import View
 from cudrv._call.capture import refuse_if_capturing
@@ -11,18 +12,8 @@ from cudrv._call.work import Queue, Work
 from cudrv._foreign.device import on_device
 from cudrv._foreign.host import host_array
 from cudrv._host import Array, has_gaps
-from cudrv._residency.residency import holding
 from cudrv._residency.span import Span, host_span
 from cudrv._signals import tolerating
-
-
-def fetched(array: Array) -> Array:
-    """`array`, with any results that are due to it written back."""
-    span = host_span(array)
-    for memory in holding(span):
-        refuse_if_capturing("Reading a resident array")
-        memory.peek(span)
-    return array
 
 
 def up_to_date(value: object) -> object:

@@ -13,7 +13,8 @@ from cudrv._array import strided
 from cudrv._array.layout import Layout, layout_of
 from cudrv._call.capture import refuse_if_capturing
 from cudrv._errors import OutOfMemoryError
-from cudrv._host import Array, address_of, is_native, owner_of
+from cudrv._held.guards import owner_of
+from cudrv._host import Array, address_of, alias_of, is_native
 from cudrv._residency.buffer import DIRTY, Buffer, Hold, PinKind
 from cudrv._residency.span import READ, WRITE, Span, freed_error
 from cudrv._runtime import Runtime
@@ -147,7 +148,7 @@ class HeldView(View):
 
     def elements(self) -> Array:
         """The host array as it was when held, should its shape or dtype have been assigned since."""
-        host = np.asarray(self.host)
+        host = self.host if self.host.__class__ is np.ndarray else self.host.view(np.ndarray)
         if (host.shape, host.dtype) != (self.layout.shape, self.dtype):
             host = host.reshape(-1).view(self.dtype).reshape(self.layout.shape)
         return host
@@ -161,4 +162,4 @@ class HeldView(View):
     def read(self) -> Array:
         refuse_if_capturing("Reading a DeviceArray")
         self.runtime.memory.peek(self.span())
-        return np.array(self.elements(), order="C")
+        return alias_of(self.elements()).copy()

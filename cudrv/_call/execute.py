@@ -20,6 +20,7 @@ from cudrv._call.placement import Placement, ScratchCopy
 from cudrv._call.promises import PromiseCheck
 from cudrv._call.work import CHECKED, Work
 from cudrv._errors import BoundsError, OutOfMemoryError
+from cudrv._held import guards
 from cudrv._host import address_of
 from cudrv._residency.buffer import DIRTY, ON_HOST, Buffer
 from cudrv._residency.edits import Reach
@@ -111,6 +112,7 @@ class _Call:
             self._trace_lookups()
         self._lease = lease = Lease(memory.lru, self._placement.resident)
         try:
+            memory.copies.spilling = []
             if self._placement.needs_upload:
                 self._make_room()
             if work.check_addresses is not None:
@@ -120,11 +122,14 @@ class _Call:
             else:
                 self._upload_and_submit()
             memory.launches += work.launches
+            memory.copies.finish_spills()
             if self._placement.downloads and lease.scratch is not None:
                 self._bring_back(lease.scratch)
         finally:
             if memory.lock.owned():
                 lease.release()
+                if memory.driver.fault is None:
+                    memory.copies.finish_spills()
         if not all(array.stream_known for array, _ in work.borrowed):
             memory.lock.wait([(timeline, timeline.tick)])
             memory.lock.prepare()
@@ -206,7 +211,7 @@ class _Call:
             if buffer.current is ON_HOST and (access & READ or copies.checking):
                 copies.restore(buffer, timeline)
             elif copies.checking:
-                copies.verify(buffer)
+                copies.check_host(buffer)
         if scratch is not None and (placement.uploads or placement.gaps):
             pieces, began = self._pieces(placement.uploads), time.perf_counter()
             fillings = [gap.filling() for gap in placement.gaps]
@@ -235,9 +240,15 @@ class _Call:
         for buffer, was_clean in self._write_through.items():
             copies.write_through(buffer, written[buffer], was_clean)
 
+    def _writes_unguarded_array(self, buffer: Buffer) -> bool:
+        """Such as a tensor over held memory, whose reads cannot be made to fetch."""
+        places = self._placement.places.items() if buffer.holds else ()
+        arrays = [span.array for span, (holder, _) in places if holder is buffer and span.access & WRITE]
+        return any(issubclass(type(array), np.ndarray) and id(array) not in guards.by_array for array in arrays)
+
     def _will_write(self, buffer: Buffer) -> None:
         copies, was_clean = self._memory.copies, buffer.current is not DIRTY
-        if copies.before_write(buffer):
+        if copies.before_write(buffer) or self._writes_unguarded_array(buffer):
             self._write_through.setdefault(buffer, was_clean)
         elif buffer in copies.watched and not (copies.edited(buffer) or buffer.external):
             del copies.watched[buffer]
@@ -291,13 +302,9 @@ class _Call:
         gaps = [gap for gap in self._placement.gaps if gap.watched]
         if self._placement.must_evict:  # the lock is kept, or another thread could upload such a range without them
             self._check_gaps(scratch, gaps, timeline)
-            try:
-                for buffer in self._placement.must_evict:
-                    copies.tell_of_write(buffer)
-                copies.copy(scratch, pieces, timeline, upload=False)
-            finally:
-                for buffer in self._placement.must_evict:
-                    copies.record_checksums(buffer)
+            for buffer in self._placement.must_evict:
+                copies.tell_of_write(buffer)
+            copies.copy(scratch, pieces, timeline, upload=False)
             return
         self._lease.buffers = ()
         start = gaps[0].offset if gaps else pieces[0].offset

@@ -10,8 +10,8 @@ import weakref
 import numpy as np
 
 from cudrv import _config
-from cudrv._array.contents import fetched
 from cudrv._array.device_array import DeviceArray
+from cudrv._array.fetching import fetched
 from cudrv._call.capture import refuse_if_capturing
 from cudrv._compile.model import Binary, Variable
 from cudrv._foreign.host import host_array

@@ -63,6 +63,9 @@ class _NullTransfer(_Instant):
         self._address += nbytes
         return bytes_at(self._address - nbytes, nbytes)
 
+    def new_checksums(self, *_args: object) -> None:
+        """There is nothing to sum."""
+
     def begin_download(self, *_args: object) -> None:
         """There is no slot to wait for."""
 

@@ -133,7 +133,6 @@ class Arrays:
             copies.write_back(buffer)
             copies.tell_of_write(buffer)
             copies.transfer.copy_on_host(piece, buffer.address + offset, into_piece=False)
-            copies.record_checksums(buffer)
             return
         if buffer.external:
             self._order.wait_for_context(buffer)

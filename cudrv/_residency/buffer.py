@@ -11,10 +11,12 @@ from enum import Enum
 from typing import Any
 
 from cudrv import _trace
+from cudrv._held.guards import Guard
 from cudrv._host import Array
 from cudrv._streams.order import History
 from cudrv._streams.timeline import Timeline
 from cudrv._table import Entry
+from cudrv._transfer.checksums import Checksums
 
 BLOCK_ALIGNMENT = 256
 
@@ -43,7 +45,9 @@ class HostSide:
         self.bytes_moved_since_eviction = 0
         self.whole_moves = 0
         self.in_flight = False  # a page-locked copy may still be using it
-        self.checksums: dict[tuple[int, int], int] = {}  # for check-host
+        self.guards: dict[Guard, None] = {}  # of the arrays over it; some may have ended
+        self.checksums: Checksums | None = None  # while it is the user's, and the device has a copy
+        self.read_in_parts = 0  # what host reads have cost since the device last wrote it, in bytes
 
 
 class Buffer(Entry):
@@ -132,6 +136,7 @@ class Hold(weakref.ref[Any]):
     entire = False  # it covers all of its owner
     weak = False  # it ends when the owner dies
     write_through = False
+    stray_write = False  # its memory was written on the host, and nobody has been told yet
     keep: object = None  # what it keeps alive
     export: object = None  # stops a buffer under the owner, such as an mmap, from being closed
     block: "weakref.ref[Any] | None" = None  # the `run` that it belongs to

@@ -90,7 +90,7 @@ class Buffers:
             return False
         if buffer.timeline.driver is not timeline.driver or buffer.external or not buffer.ptr:
             return False
-        if buffer.host is not None and (self._copies.edited(buffer) or (writes and buffer.host.write_through)):
+        if buffer.host is not None and (self._copies.edited(buffer) or (writes and self._copies.invalidate(buffer))):
             return False
         self._lru.touch(buffer)
         self._order.prepare(timeline, buffer, writes)

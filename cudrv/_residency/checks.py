@@ -1,28 +1,22 @@
-"""The check-host flag: finds stray host writes and reads of stale host arrays."""
+"""Stray host writes, and the check-host flag's way of showing up reads that cannot fetch."""
 
-import zlib
+from collections.abc import Collection
 
 from cudrv import _trace
 from cudrv._errors import Error
 from cudrv._host import bytes_at
-from cudrv._residency.buffer import Buffer, HostSide
+from cudrv._residency.buffer import Hold, HostSide
 
 
-class StrayWriteError(Error):
-    """Raised once for each write, so that the hold can still end."""
-
-
-def checksums(extents: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
-    return {(low, high): zlib.crc32(bytes_at(low, high - low).data) for low, high in extents}
-
-
-def verify(buffer: Buffer, host: HostSide, extents: list[tuple[int, int]]) -> None:
-    now = checksums([extent for extent in extents if extent in host.checksums])
-    if any(host.checksums[extent] != checksum for extent, checksum in now.items()):
-        host.checksums = now
-        raise StrayWriteError(
-            f"check-host: the array held at {_trace.show_site(buffer.site)} was written on the host while it was "
-            "resident, probably through a view made before the hold. Write inside `with cudrv.modify(a) as view:`."
+def report_stray_writes(holds: Collection[Hold]) -> None:
+    """Each hold reports a write once."""
+    if written := [hold for hold in holds if hold.stray_write]:
+        for hold in written:
+            hold.stray_write = False
+        raise Error(
+            f"The array held at {_trace.show_site(written[0].site)} was written on the host while it was resident, "
+            "perhaps through a view made before the hold. Kernels did not see that write, and their results may have "
+            "replaced it. Write inside `with cudrv.modify(a) as view:`."
         )
 
 

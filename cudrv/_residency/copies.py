@@ -1,22 +1,26 @@
 """Moving a buffer's contents between its block and its host side.
 
 Invariants: the user's memory is touched only while its owner is held strongly. Where an edit is open (`modify`), the
-host has the truth, whatever the buffer's `current` says.
+host has the truth, whatever the buffer's `current` says. Elsewhere, the user's memory has checksums for as long as the
+device has a copy, and no download overwrites it before they are verified.
 
 Callers hold the state's lock.
 """
 
+import functools
 import time
 from collections.abc import Callable, Collection
 from typing import Protocol
 
 from cudrv import _trace
+from cudrv._held import guards
 from cudrv._host import address_of
 from cudrv._residency import checks
-from cudrv._residency.buffer import CLEAN, DIRTY, Buffer, Hold, HoldKind, HostSide, PinKind
+from cudrv._residency.buffer import CLEAN, DIRTY, ON_HOST, Buffer, Hold, HoldKind, HostSide, PinKind
 from cudrv._residency.span import Interval, clip, union, without
 from cudrv._streams.order import Order
 from cudrv._streams.timeline import Timeline
+from cudrv._transfer.checksums import Checksums
 from cudrv._transfer.routes import Transfer
 from cudrv._transfer.staging import Piece
 
@@ -42,6 +46,7 @@ class Copies:
         # The next launch may write these through their `ptr`, and their host sides would not know it.
         self.watched: dict[Buffer, None] = {}
         self.checking = False  # check-host
+        self.spilling: list[Buffer] | None = None  # during a call: the ranges whose spills it must wait for
         self.uploads = self.downloads = self.bytes_uploaded = self.bytes_downloaded = 0
 
     def host_of(self, buffer: Buffer) -> HostSide:
@@ -90,8 +95,8 @@ class Copies:
             kind, seconds = "upload" if upload else "download", time.perf_counter() - began
             _trace.emit(kind, key=buffer.key, sizes=sizes, stream=timeline.number, seconds=seconds, direct=locked)
 
-    def _move(self, buffer: Buffer, extents: list[Interval], timeline: Timeline, upload: bool) -> None:
-        """Between a buffer's block and its own host side."""
+    def _move(self, buffer: Buffer, extents: list[Interval], timeline: Timeline, upload: bool, summed: bool) -> None:
+        """Between a buffer's block and its own host side. If `summed`, the checksums are kept up on the way."""
         host = self.host_of(buffer)
         if extents and buffer.external:
             self._order.wait_for_context(buffer)
@@ -105,7 +110,7 @@ class Copies:
                 ):
                     self.transfer.page_lock(host, buffer.address, buffer.nbytes)
                     host.whole_moves = 0  # after a refusal, do not ask again at once
-            piece = Piece(low - buffer.address, high - low, low)
+            piece = Piece(low - buffer.address, high - low, low, None, host.checksums if summed else None)
             if self.transfer.is_page_locked(host):
                 host.in_flight, began = True, time.perf_counter()
                 self.transfer.copy_page_locked(buffer, piece, upload)
@@ -140,35 +145,56 @@ class Copies:
     def restore(self, buffer: Buffer, timeline: Timeline) -> None:
         """Fill a buffer's new block from the host."""
         extents, _owners = self.live_extents(buffer)
-        self.verify(buffer)
-        self._move(buffer, extents, timeline, upload=True)
+        host = self.host_of(buffer)
+        if host.holds:
+            self._begin_checksums(buffer)
+        self._move(buffer, extents, timeline, upload=True, summed=not self.edited(buffer))
         if self._edits:
             self.settle(buffer)
-        self.host_of(buffer).evicted = False
+        host.evicted = False
         buffer.mark_clean()
+        if self.edited(buffer):
+            self.record_checksums(buffer)
 
     def write_back(
-        self, buffer: Buffer, wanted: list[Interval] = EVERYWHERE, wait: bool = True, rest_is_current: bool = False
+        self,
+        buffer: Buffer,
+        wanted: list[Interval] = EVERYWHERE,
+        wait: bool = True,
+        rest_is_current: bool = False,
+        leaving: bool = False,
     ) -> None:
-        """Bring the host side up to date, at least in the `wanted` addresses."""
-        self.verify(buffer)
+        """Bring the host side up to date, at least in the `wanted` addresses. If `leaving`, the block is to go."""
         if buffer.current is DIRTY:
             self.watch(buffer)
-            extents, _owners = self.live_extents(buffer)
+            host = self.host_of(buffer)
+            extents, _owners = self._covered_extents(buffer)
             parts = extents if self.checking else [part for low, high in wanted for part in clip(extents, low, high)]
-            self.host_of(buffer).checksums.clear()
-            self._move(buffer, without(parts, self.edited(buffer)), self._home, upload=False)
+            buffer.writable_on = None  # an array may now become current, and the next write must undo that
+            if host.checksums is not None:
+                host.checksums.renewing = not leaving
+            self._move(buffer, without(parts, self.edited(buffer)), self._home, upload=False, summed=True)
+            self._note_mismatch(host)
             if (rest_is_current or parts == extents) and buffer.managed and not buffer.pinned_by(PinKind.EXPORT):
                 buffer.mark_clean()
-            self.record_checksums(buffer)
+        elif leaving:
+            self.remove_checksums(buffer)
         if wait or self._edits:
             self.settle(buffer)
 
     def spill(self, buffer: Buffer) -> None:
-        self.write_back(buffer, wait=False)
+        """A host write could be lost under a download that is still running, so none outlasts its operation."""
+        self.write_back(buffer, wait=bool(buffer.holds) and self.spilling is None, leaving=True)
         host = self.host_of(buffer)
-        host.evicted, host.bytes_moved_since_eviction = True, 0
+        if host.holds and self.spilling is not None:
+            self.spilling.append(buffer)
+        host.evicted, host.bytes_moved_since_eviction, host.checksums = True, 0, None
         buffer.mark_on_host()
+
+    def finish_spills(self) -> None:
+        buffers, self.spilling = self.spilling or [], None
+        for buffer in buffers:
+            self.settle(buffer)
 
     def watch(self, buffer: Buffer) -> None:
         if buffer.pins is not None and buffer.pins.written_by_address:
@@ -182,18 +208,29 @@ class Copies:
             if hold.on_write is not None:
                 hold.on_write()
 
+    def invalidate(self, buffer: Buffer) -> bool:
+        """Put the arrays over a range out of date. True if some reader of it cannot be made to fetch."""
+        host = self.host_of(buffer)
+        host.read_in_parts = 0
+        host.guards = {guard: None for guard in host.guards if guard.claims}
+        unguarded = [guards.invalidate(guard, buffer.address, buffer.end) for guard in host.guards]
+        return any(unguarded) or bool(host.write_through)
+
     def before_write(self, buffer: Buffer) -> bool:
         """The device is about to write `buffer`. True if the caller must then `write_through`."""
         self.tell_of_write(buffer)
-        if (host := buffer.host) is None or not host.holds:
+        if not buffer.holds:
             buffer.mark_dirty()
             return False
-        self.verify(buffer)
-        was_current = buffer.current is not DIRTY
+        self.check_host(buffer)
+        unguarded, was = self.invalidate(buffer), buffer.current
         buffer.mark_dirty()
-        if self.checking and was_current:
+        if was is ON_HOST:  # it was not uploaded
+            self._begin_checksums(buffer)
+            self.record_checksums(buffer)
+        if self.checking and was is not DIRTY and not unguarded:
             self._poison(buffer)
-        return bool(host.write_through)
+        return unguarded
 
     def write_through(self, buffer: Buffer, written: list[Interval], was_clean: bool) -> None:
         """Bring results to the host at once. `written` are offsets in the buffer."""
@@ -209,33 +246,59 @@ class Copies:
 
     def move_edited(self, buffer: Buffer, extents: list[Interval], upload: bool) -> None:
         if extents and buffer.current in (CLEAN, DIRTY):
-            self._move(buffer, extents, self._home, upload)
+            self._move(buffer, extents, self._home, upload, summed=False)
             self.settle(buffer)
+
+    # Checksums
+
+    def _begin_checksums(self, buffer: Buffer) -> None:
+        if buffer in (self.spilling or ()):
+            self.settle(buffer)
+        self.host_of(buffer).checksums = self.transfer.new_checksums(buffer.address, buffer.nbytes)
+
+    def _covered_extents(self, buffer: Buffer) -> tuple[list[Interval], list[object]]:
+        """`live_extents`, once no checksum covers anything else."""
+        extents, owners = self.live_extents(buffer)
+        if (checksums := self.host_of(buffer).checksums) is not None and extents != [(buffer.address, buffer.end)]:
+            self.transfer.in_cells(checksums, checksums.forget, without([(buffer.address, buffer.end)], extents))
+        return extents, owners
+
+    def _for_checksums(self, buffer: Buffer, action: Callable[..., None], wanted: list[Interval]) -> None:
+        if (host := buffer.host) is not None and host.checksums is not None and buffer.current is not ON_HOST:
+            extents, _owners = self._covered_extents(buffer)
+            parts = without([part for low, high in wanted for part in clip(extents, low, high)], self.edited(buffer))
+            self.transfer.in_cells(host.checksums, functools.partial(action, host.checksums), parts)
+            self._note_mismatch(host)
+
+    def record_checksums(self, buffer: Buffer, wanted: list[Interval] = EVERYWHERE) -> None:
+        self._for_checksums(buffer, Checksums.record, wanted)
+
+    def remove_checksums(self, buffer: Buffer, wanted: list[Interval] = EVERYWHERE) -> None:
+        """Verify them first."""
+        self._for_checksums(buffer, Checksums.remove, wanted)
+
+    def _note_mismatch(self, host: HostSide) -> None:
+        if host.checksums is not None and host.checksums.mismatch:
+            for hold in host.holds:
+                hold.stray_write = True
+            host.checksums.mismatch = False
 
     # check-host
 
     def set_checking(self, checking: bool) -> None:
         self.checking = checking
         for buffer in self.with_host:
-            self.host_of(buffer).checksums = {}
-            if checking and buffer.holds and buffer.current is DIRTY:
+            if checking and buffer.holds and buffer.current is DIRTY and not self.invalidate(buffer):
                 self._poison(buffer)
-            self.record_checksums(buffer)
 
     def _poison(self, buffer: Buffer) -> None:
-        host = self.host_of(buffer)
-        if not (self.edited(buffer) or host.write_through):
-            checks.poison(host)
+        if not self.edited(buffer):
+            self.remove_checksums(buffer)
+            checks.poison(self.host_of(buffer))
             self.record_checksums(buffer)
 
-    def record_checksums(self, buffer: Buffer) -> None:
-        """Remember what the host side holds now."""
-        if self.checking and buffer.host is not None and buffer.host.holds:
-            self.settle(buffer)
-            extents, _owners = self.live_extents(buffer)
-            buffer.host.checksums = {} if self.edited(buffer) else checks.checksums(extents)
-
-    def verify(self, buffer: Buffer) -> None:
-        if self.checking and buffer.host is not None and buffer.host.checksums and not self.edited(buffer):
-            extents, _owners = self.live_extents(buffer)
-            checks.verify(buffer, buffer.host, extents)
+    def check_host(self, buffer: Buffer) -> None:
+        """Find a stray write at the next call, and not only when the hold ends."""
+        if self.checking:
+            self._for_checksums(buffer, Checksums.verify, EVERYWHERE)
+            checks.report_stray_writes(buffer.holds)

@@ -49,6 +49,7 @@ class Edits:
         extent = self._buffers.host_extent(span)
         for buffer in self._buffers.touched(span):
             self._copies.write_back(buffer, [extent])
+            self._copies.remove_checksums(buffer, [extent])
         self.register(edit)
 
     def register(self, edit: Edit) -> None:
@@ -73,7 +74,7 @@ class Edits:
             self.upload(buffer)
         del self.open[edit]
         for buffer in buffers:
-            self._copies.record_checksums(buffer)
+            self._copies.record_checksums(buffer, [edit.extent])
 
     def upload(self, buffer: Buffer) -> None:
         self._copies.move_edited(buffer, self._copies.edited(buffer), upload=True)

@@ -14,16 +14,16 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable
 
 from cudrv import _trace
-from cudrv._host import Array, owner_of
-from cudrv._residency import freeze
-from cudrv._residency.buffer import Buffer, Hold, HoldKind
+from cudrv._held import guards
+from cudrv._host import Array
+from cudrv._residency.buffer import DIRTY, Buffer, Hold, HoldKind
 from cudrv._residency.buffers import Buffers
-from cudrv._residency.checks import StrayWriteError
+from cudrv._residency.checks import report_stray_writes
 from cudrv._residency.copies import Copies
 from cudrv._residency.journal import Journal
 from cudrv._residency.lru import LRU
 from cudrv._residency.span import Interval, Span, union
-from cudrv._signals import reraise_if_signalled, tolerating
+from cudrv._signals import tolerating
 from cudrv._table import next_key
 
 
@@ -75,7 +75,7 @@ class Holds:
 
         `source` is the user's own object, such as a tensor, if `span.array` is only our view of that.
         """
-        owner = owner_of(span.array)
+        owner = guards.owner_of(span.array)
         lives_with = source if type(source).__weakrefoffset__ else owner
         hold = Hold(lives_with, self._lru.table.enqueue)
         hold.key, hold.kind, hold.low, hold.high = next_key(), kind, span.low, span.high
@@ -108,7 +108,7 @@ class Holds:
     def _acquire(self, holds: dict[Hold, Array]) -> None:
         lookup = self._buffers.lookup
         for array in holds.values():
-            freeze.check_freezable(array)
+            guards.check_freezable(array)
         wanted = union([(hold.low, hold.high) for hold in holds])
         extents = union(wanted + [(buffer.address, buffer.end) for extent in wanted for buffer in lookup(*extent)])
         for low, high in extents:
@@ -116,7 +116,7 @@ class Holds:
                 if buffer.nbytes < high - low:
                     refuse_if_pinned(buffer, "This array")
         for hold, array in holds.items():
-            freeze.freeze(hold, array)
+            guards.freeze(hold, array)
         for (low, high), members in _grouped(extents, holds):
             old = lookup(low, high)
             if old and old[0].nbytes == high - low:
@@ -130,8 +130,6 @@ class Holds:
                 new = self._buffers.new_range(low, high, members[0].site)
                 members = [*(hold for buffer in old for hold in buffer.holds), *members]
             complete(functools.partial(self._replace, old, [(new, members)]))
-            if not self._copies.host_of(new).checksums:
-                self._copies.record_checksums(new)
 
     def _replace(self, old: list[Buffer], new: list[tuple[Buffer, list[Hold]]]) -> None:
         for buffer in old:
@@ -146,6 +144,11 @@ class Holds:
     def attach(self, hold: Hold, buffer: Buffer) -> None:
         """Idempotent."""
         host = self._copies.host_of(buffer)
+        if not host.guards.keys() >= (claimed := guards.claimed_by(hold)).keys():
+            host.guards |= claimed
+            if buffer.current is DIRTY:
+                buffer.writable_on = None
+                self._copies.invalidate(buffer)
         if hold not in host.holds:
             host.weak_holds += hold.weak
             host.holds[hold], hold.buffer = None, buffer
@@ -164,19 +167,13 @@ class Holds:
                 self.forget(hold)
             else:
                 by_buffer.setdefault(hold.buffer, {})[hold] = None
-        stray = None
         for buffer, ending in by_buffer.items():
             if _trace.on and noted:
                 for number, hold in enumerate(ending, 1 - len(ending)):
                     self._journal.note("release", key=hold.key, more=-number)
-            try:
-                self._release(buffer, ending)
-            except StrayWriteError as error:
-                reraise_if_signalled(error)
-                stray = str(error)
-                self._release(buffer, ending)
-        if stray is not None:
-            raise StrayWriteError(stray)
+            self._release(buffer, ending)
+        if noted:  # otherwise a finalizer has ended them, in a call that has nothing to do with them
+            report_stray_writes(holds)
 
     def _release(self, buffer: Buffer, ending: dict[Hold, None]) -> None:
         copies, host = self._copies, self._copies.host_of(buffer)
@@ -188,7 +185,7 @@ class Holds:
         if remaining == whole:
             copies.write_back(buffer, union([(hold.low, hold.high) for hold in ending if hold() is not None]))
         else:
-            copies.write_back(buffer)
+            copies.write_back(buffer, leaving=True)
             groups = _grouped(remaining, staying)
             old = [buffer]
             new = [(self._buffers.new_range(*extent, members[0].site), members) for extent, members in groups]
@@ -201,12 +198,10 @@ class Holds:
                 self.forget(hold)
 
         complete(commit)
-        for part, _ in new:
-            copies.record_checksums(part)
 
     def forget(self, hold: Hold) -> None:
         """Thaw it and take it out of its range, with no regard for the data. Idempotent."""
-        freeze.thaw(hold)
+        guards.thaw(hold)
         if hold.buffer is not None and (host := hold.buffer.host) is not None and hold in host.holds:
             host.whole_holds.pop(hold, None)
             host.write_through.pop(hold, None)

@@ -7,8 +7,7 @@ Callers hold the state's lock.
 import functools
 
 from cudrv import _trace
-from cudrv._host import owner_of
-from cudrv._residency import freeze
+from cudrv._held import guards
 from cudrv._residency.buffer import Buffer, HoldKind, Pin, PinKind, PinSet
 from cudrv._residency.buffers import Buffers
 from cudrv._residency.copies import Copies
@@ -57,7 +56,7 @@ class Pins:
         pin.key, pin.kind, pin.buffer, pin.holder_id = key, kind, buffer, id(holder)
         needs_hold = outlasts_holds and pins.hold is None
         arrays = [array for hold in buffer.holds if (array := hold.memory()) is not None] if needs_hold else []
-        owners = list({id(owner): owner for owner in map(owner_of, arrays)}.values())
+        owners = list({id(owner): owner for owner in map(guards.owner_of, arrays)}.values())
         hold = pins.hold
         if owners:
             hold = self._holds.make(
@@ -74,9 +73,9 @@ class Pins:
             buffer.mark_unready()
             self._lru.pin(buffer)
             if hold is not None:
-                self._holds.attach(hold, buffer)
                 for owner in owners:
-                    freeze.freeze(hold, owner)
+                    guards.freeze(hold, owner)
+                self._holds.attach(hold, buffer)
 
         complete(commit)
         if kind is PinKind.EXPORT:

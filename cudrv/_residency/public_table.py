@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from cudrv._errors import OutOfMemoryError
+from cudrv._held import guards
 from cudrv._host import Array
-from cudrv._residency import freeze
 from cudrv._residency.buffer import PinKind
 from cudrv._residency.residency import Residency
 from cudrv._residency.span import READ, WRITE, Span
@@ -26,7 +26,7 @@ class StateTable(MemoryTable):
 
     def _resident(self, array: Array) -> Span | None:
         _, address, nbytes = make_stable_array(array)
-        access = READ | WRITE if freeze.writeable(array) else READ
+        access = READ | WRITE if guards.writeable(array) else READ
         span = Span(None, address, address + nbytes, nbytes, True, array, access)
         return span if self._memory.buffers.find(span) else None
 

@@ -14,7 +14,8 @@ from typing import Any
 from cudrv import _locks, _trace
 from cudrv._driver.driver import Driver
 from cudrv._errors import CudaError, Error
-from cudrv._residency import describe, freeze
+from cudrv._held import guards
+from cudrv._residency import checks, describe
 from cudrv._residency.arrays import Arrays
 from cudrv._residency.buffer import DIRTY, Buffer, Hold, HoldKind, Pin, PinKind
 from cudrv._residency.buffers import Buffers
@@ -32,6 +33,8 @@ from cudrv._streams.pool import Streams
 from cudrv._table import Table, remove_dead
 from cudrv._transfer.routes import Transfer
 from cudrv.remote import RemoteMemory
+
+_COST_OF_A_READ = 16 << 10  # no download is counted as less than this
 
 open_states: "list[Residency]" = []  # it is read without a lock
 
@@ -174,7 +177,7 @@ class Residency:
         """`hold`, or the one that an earlier `use` of the same memory made. The caller holds the lock."""
         if (earlier := self.holds.existing_use(hold)) is not None:
             if earlier.weak:
-                freeze.freeze(earlier, span.array)
+                guards.freeze(earlier, span.array)
             self.buffers.fetch(span)
             return earlier
         try:
@@ -200,18 +203,41 @@ class Residency:
 
         self.run_or_postpone(end)
 
-    def peek(self, span: Span) -> None:
-        self.lock.run(self._peek, span)
+    def peek(self, span: Span) -> bool:
+        """True if the host's copy will stay current until our next write, because no other library can write it."""
+        return self.lock.run(self._peek, span)
 
-    def _peek(self, span: Span) -> None:
+    def _peek(self, span: Span) -> bool:
         self._wait_for_results(self.buffers.touched(span))
         self._write_back(span)
+        return self._stays_current(span)
+
+    def _stays_current(self, span: Span) -> bool:
+        return not any(buffer.pinned_by(PinKind.EXPORT) for buffer in self.buffers.touched(span))
 
     def _write_back(self, span: Span) -> None:
         if _trace.on:
             self.journal.note("peek", span=span.record())
         for buffer in self.buffers.touched(span):
             self.copies.write_back(buffer, [self.buffers.host_extent(span)])
+            self.copies.check_host(buffer)
+            checks.report_stray_writes(buffer.holds)
+
+    def read(self, part: Span, array: Span) -> bool:
+        """Fetch `part` of an array for a host read. True if all the array is now current, and will stay so."""
+        return self.lock.run(self._read, part, array)
+
+    def _read(self, part: Span, array: Span) -> bool:
+        self._wait_for_results(self.buffers.touched(part))
+        for buffer in self.buffers.touched(part):
+            host, low, high = self.copies.host_of(buffer), buffer.address, buffer.end
+            host.read_in_parts += max(part.nbytes, _COST_OF_A_READ)
+            if host.read_in_parts < buffer.nbytes:  # all of it comes down once its parts have cost as much
+                low, high = max(low, part.low), min(high, part.high)
+            self._write_back(Span(None, low, high, high - low, True, None))
+        if part is array:
+            return self._stays_current(array)
+        return all(buffer.current is not DIRTY for buffer in self.buffers.touched(array))
 
     def free(self, span: Span) -> None:
         self.run_or_postpone(functools.partial(self._free, span))

@@ -17,8 +17,8 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,11 +27,12 @@ from cudrv._errors import OutOfMemoryError
 from cudrv._host import address_of
 from cudrv._locks import helpers, under
 from cudrv._signals import reraise_if_signalled, signalled
-from cudrv._transfer.staging import Chunk, Piece, chunks, gather, scatter
+from cudrv._transfer.staging import Chunk, Piece, chunks, gather, gathered, scatter, scattered, will_scatter
 
 SLOT_BYTES = 4 << 20
 _MAX_LANES = 12
 _LEAST_CHUNK = 512 << 10
+_GROUPS_WORTH_SHARING = 4
 SKEW = 2048  # large arrays start near a page boundary, and a copy between like page offsets is slower
 
 
@@ -61,16 +62,13 @@ class _Lane:
 
 
 class _Job:
-    """One copy. Emptying `work` ends it."""
+    """Work that the lanes share. `serve` gets a lane's items, each with a slot. Emptying `work` ends the job."""
 
-    def __init__(self, driver: Driver, ptr: int, pieces: list[Piece], size: int, upload: bool) -> None:
-        self._driver, self._ptr = driver, ptr
-        self._upwards = upload
-        self._by_driver = size < SLOT_BYTES
-        self.work = deque(chunks(pieces, size))
+    def __init__(self, work: list[Any], serve: Callable[[Iterator[tuple[Any, Slot]]], object]) -> None:
+        self.work, self._serve = deque(work), serve
         self.errors: list[Exception] = []
 
-    def _taken(self) -> Iterator[Chunk]:
+    def _taken(self) -> Iterator[Any]:
         while True:
             try:
                 chunk = self.work.popleft()
@@ -81,19 +79,26 @@ class _Job:
 
     def run(self, lane: _Lane) -> None:
         try:
-            (self._upload if self._upwards else self._download)(zip(self._taken(), itertools.cycle(lane.slots)))
+            self._serve(zip(self._taken(), itertools.cycle(lane.slots)))
         except Exception as error:
             reraise_if_signalled(error)  # or another lane's error could take its place
             self.work.clear()
             self.errors.append(error)
 
-    def _upload(self, trips: Iterator[tuple[Chunk, Slot]]) -> None:
+
+class _Copy:
+    def __init__(self, driver: Driver, ptr: int, by_driver: bool) -> None:
+        self._driver, self._ptr, self._by_driver = driver, ptr, by_driver
+
+    def upload(self, trips: Iterator[tuple[Chunk, Slot]]) -> None:
         for (piece, start, nbytes), slot in trips:
-            if not self._copied(piece, slot.address, piece.address + start, nbytes, slot):
+            if self._copied(piece, slot.address, piece.address + start, nbytes, slot):
+                gathered(piece, start, nbytes, slot.address)
+            else:
                 gather(piece, start, nbytes, slot.address)
             self._driver.upload(self._ptr + piece.offset + start, slot.address, nbytes, slot.stream)
 
-    def _download(self, trips: Iterator[tuple[Chunk, Slot]]) -> None:
+    def download(self, trips: Iterator[tuple[Chunk, Slot]]) -> None:
         earlier = None
         for trip in trips:
             (piece, start, nbytes), slot = trip
@@ -106,7 +111,10 @@ class _Job:
 
     def _unload(self, chunk: Chunk, slot: Slot) -> None:
         piece, start, nbytes = chunk
-        if not self._copied(piece, piece.address + start, slot.address, nbytes, slot):
+        will_scatter(piece, start, nbytes)
+        if self._copied(piece, piece.address + start, slot.address, nbytes, slot):
+            scattered(piece, start, nbytes, slot.address)
+        else:
             scatter(piece, start, nbytes, slot.address)
 
     def _copied(self, piece: Piece, destination: int, source: int, nbytes: int, slot: Slot) -> bool:
@@ -120,6 +128,11 @@ class _Job:
 
 def _lanes_for(nbytes: int) -> int:
     return max(min(len(os.sched_getaffinity(0)), _MAX_LANES, math.isqrt(nbytes // _LEAST_CHUNK)), 1)
+
+
+def chunk_size(nbytes: int, upload: bool) -> int:
+    largest = SLOT_BYTES if upload else SLOT_BYTES * 3 // 4  # always the driver's, and quicker to start and end
+    return min(max(nbytes // (2 * _lanes_for(nbytes)) & -4096, _LEAST_CHUNK), largest)
 
 
 class Ring:
@@ -167,13 +180,27 @@ class Ring:
 
     def copy(self, ptr: int, pieces: list[Piece], upload: bool) -> bool:
         """False, with nothing done, if not even one lane can be made."""
-        total = sum(piece.nbytes for piece in pieces)
-        self._grow(wanted := _lanes_for(total))
+        total, checksums = sum(piece.nbytes for piece in pieces), pieces[0].checksums
+        size = chunk_size(total, upload) if checksums is None else checksums.cell_bytes
+        copy = _Copy(self._driver, ptr, by_driver=size < SLOT_BYTES)
+        return self._share(_Job(chunks(pieces, size), copy.upload if upload else copy.download), total)
+
+    def for_each(self, action: Callable[[int, int], None], groups: list[list[tuple[int, int]]]) -> None:
+        """Read extents of host memory side by side. Those of one group go to one thread."""
+
+        def serve(trips: Iterator[tuple[list[tuple[int, int]], object]]) -> None:
+            for group, _ in trips:
+                for extent in group:
+                    action(*extent)
+
+        total = sum(high - low for group in groups for low, high in group)
+        if len(groups) < _GROUPS_WORTH_SHARING or not self._share(_Job(groups, serve), total):
+            serve((group, None) for group in groups)
+
+    def _share(self, job: _Job, nbytes: int) -> bool:
+        self._grow(wanted := _lanes_for(nbytes))
         if not (lanes := self._lanes[: min(wanted, self._helpers + 1)]):
             return False
-        largest = SLOT_BYTES if upload else SLOT_BYTES * 3 // 4  # always the driver's, and quicker to start and end
-        size = min(max(total // (2 * len(lanes)) & -4096, _LEAST_CHUNK), largest)
-        job = _Job(self._driver, ptr, pieces, size, upload)
         try:
             for lane in lanes[1:]:
                 self._tasks.put((job, lane))

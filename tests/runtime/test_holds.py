@@ -16,7 +16,7 @@ from shared_kernels import CHUNK, SHAPE, addresses, chunks, counting, inc, kerne
 
 import cudrv
 from cudrv._driver.abi import Status
-from cudrv._residency import freeze
+from cudrv._held import guards
 from cudrv.state import State
 
 pytestmark = pytest.mark.usefixtures("state")
@@ -451,7 +451,7 @@ def test_a_buffer_cannot_be_closed_while_it_is_held():
 def test_free_is_put_off_while_the_thread_holds_another_lock(state):
     a = ramp()
     with closing(State("sim")) as other:
-        for lock in (freeze._lock, other._runtime.memory.lock.raw):
+        for lock in (guards._lock, other._runtime.memory.lock.raw):
             cudrv.use(a)
             with lock:  # as when a collection runs a finalizer there
                 cudrv.free(a)

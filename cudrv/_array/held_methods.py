@@ -1,0 +1,269 @@
+"""The methods and attributes of held arrays. Each does what NumPy's does, on an ordinary alias of the array.
+
+One that reads elements fetches first. One that only describes or views the array does not, and the views that any of
+them gives become members of the array's guard. Another thread may end the hold at any point, after which the array is
+ordinary itself.
+"""
+
+import functools
+import gc
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from cudrv import _trace
+from cudrv._array.fetching import fetch, ordinary
+from cudrv._errors import Error
+from cudrv._held import guards, retyping
+from cudrv._held.guards import Member, by_array
+from cudrv._held.retyping import Held, Stale, original_of
+from cudrv._host import address_of, bounds_of, set_writeable
+from cudrv._signals import tolerating
+
+_FACTS = ("shape", "size", "dtype", "ndim", "nbytes", "itemsize", "strides", "flags", "base", "device")
+_VIEWING_ATTRIBUTES = ("T", "mT", "real", "imag")
+_ADDRESSES = ("flat", "data", "ctypes")
+_VIEWING_METHODS = ("reshape", "ravel", "view", "transpose", "swapaxes", "squeeze", "getfield", "diagonal", "astype")
+_BLIND_METHODS = ("__len__", "__array_namespace__", "__array_wrap__", "__delitem__", "__dlpack_device__")
+_BINARY = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor")
+_OPERATORS = (
+    *(prefix + name for name in _BINARY for prefix in ("", "r", "i")),
+    "divmod", "rdivmod", "neg", "pos", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge", "bool", "int", "float",
+    "complex", "index", "contains", "setitem", "repr", "str", "format", "copy", "deepcopy",
+)  # fmt: skip
+# NumPy's functions that read no element of their first argument, and those that may only view it.
+_BLIND_FUNCTIONS = {
+    "empty_like", "zeros_like", "ones_like", "full_like", "shape", "ndim", "size", "result_type", "iscomplexobj",
+    "isrealobj", "may_share_memory", "shares_memory",
+}  # fmt: skip
+_VIEWING_FUNCTIONS = {
+    "reshape", "ravel", "transpose", "matrix_transpose", "swapaxes", "moveaxis", "rollaxis", "squeeze", "expand_dims",
+    "flip", "fliplr", "flipud", "rot90", "atleast_1d", "atleast_2d", "atleast_3d", "split", "array_split", "hsplit",
+    "vsplit", "dsplit", "unstack", "real", "imag", "broadcast_to",
+}  # fmt: skip
+_READ_ONLY_VIEWS = {"broadcast_to", "diagonal", "diag", "sliding_window_view"}
+
+Operand = tuple[Any, Any, Member]  # a held array, its ordinary form, and its record
+
+
+def _unwrapped(value: Any, operands: list[Operand]) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(_unwrapped(item, operands) for item in value)
+    if type(value) is dict:
+        return {name: _unwrapped(item, operands) for name, item in value.items()}
+    if type(value) not in original_of or (member := by_array.get(id(value))) is None:
+        return value
+    operands.append((value, plain := ordinary(value), member))
+    return plain
+
+
+def _is_view(result: Any, plain: Any) -> bool:
+    if type(result) in (tuple, list):
+        return all(_is_view(item, plain) for item in result)
+    if not issubclass(type(result), np.ndarray) or (result.base is None and result is not plain):
+        return False
+    if result is plain or result.base is plain or not result.size:
+        return True
+    low, high = bounds_of(plain)
+    return low <= address_of(result) < high
+
+
+def _wrapped(result: Any, operands: list[Operand], read_only: bool = False) -> Any:
+    if type(result) in (tuple, list):
+        views = result and issubclass(type(result[0]), np.ndarray)
+        return type(result)(_wrapped(item, operands, read_only) for item in result) if views else result
+    for array, plain, _ in operands:
+        if result is plain:
+            return array
+    for _, plain, member in operands if issubclass(type(result), np.ndarray) else ():
+        if _is_view(result, plain):
+            guards.join_view_of(result, member, read_only)
+            break
+    return result
+
+
+def _bring_up_to_date(operands: list[Operand]) -> None:
+    for array, _, member in operands:
+        if not member.current:
+            fetch(array)
+
+
+def _call(function: Callable[..., Any], name: str, viewing: bool, blind: bool, args: Any, kwargs: Any) -> Any:
+    """A `viewing` or `blind` function is first tried without fetching its first argument."""
+    operands: list[Operand] = []
+    first = args[0] if args else None
+    args, kwargs = _unwrapped(args, operands), kwargs and _unwrapped(kwargs, operands)
+    spared = bool((viewing or blind) and operands and operands[0][0] is first)
+    _bring_up_to_date(operands[spared:])
+    was_current = not spared or operands[0][2].current
+    result = function(*args, **kwargs)
+    if not (was_current or blind or _is_view(result, operands[0][1])):
+        _bring_up_to_date(operands)
+        result = function(*args, **kwargs)
+    return _wrapped(result, operands, name in _READ_ONLY_VIEWS)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    viewing, blind = name in _VIEWING_METHODS, name in _BLIND_METHODS
+
+    def invoke(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(plain, name)(*args, **kwargs)
+
+    @functools.wraps(getattr(np.ndarray, name), ("__name__", "__doc__"), ())
+    def method(*args: Any, **kwargs: Any) -> Any:
+        # A conversion of old values could warn or fail, so `astype` is tried blindly only where it gives the array.
+        may_view = viewing and (name != "astype" or (kwargs.get("copy") is False and args[1:] == (args[0].dtype,)))
+        return _call(invoke, name, may_view, blind, args, kwargs)
+
+    return method
+
+
+def _attribute(name: str) -> property:
+    get = operator.attrgetter(name)
+    if name in _FACTS:
+        return property(lambda array: get(ordinary(array)))
+    return property(lambda array: _call(get, name, name in _VIEWING_ATTRIBUTES, False, (array,), {}))
+
+
+def _current(array: Any) -> Any:
+    if (member := by_array.get(id(array))) is not None and not member.current:
+        fetch(array)
+    return ordinary(array)
+
+
+def _thawed_view(array: Any) -> Any:
+    """For code that would otherwise refuse a frozen array, or write to a copy of it. Checksums find its writes."""
+    plain = _current(array)
+    view = plain.view()
+    if type(plain) is not np.ndarray:
+        view.__dict__ = plain.__dict__
+    set_writeable(view, guards.writeable(array))
+    return view
+
+
+class _Both:
+    """Only a namespace: its contents go to `Held` and to `Stale`."""
+
+    def __getitem__(self: Any, key: Any) -> Any:
+        member, plain = by_array.get(id(self)), ordinary(self)
+        was_current = member is None or member.current
+        result = plain[key]
+        if not (was_current or _is_view(result, plain)):
+            parts = key if type(key) is tuple else (key,)
+            one_element = all(isinstance(part, int | np.integer) and type(part) is not bool for part in parts)
+            fetch(self, np.asarray(plain)[(*parts, ...)] if one_element else None)
+            result = plain[key]
+        return result if member is None else _wrapped(result, [(self, plain, member)])
+
+    def __iter__(self: Any) -> Iterator[Any]:
+        iter(ordinary(self))  # a 0-d array refuses
+        return map(self.__getitem__, range(len(self)))
+
+    def item(self: Any, *args: Any) -> Any:
+        plain = np.asarray(ordinary(self))
+        plain.item(*args)  # for its errors
+        index = args[0] if args and type(args[0]) is tuple else args or (0,)
+        index = index if len(index) == plain.ndim else np.unravel_index(index[0] % plain.size, plain.shape)
+        if (member := by_array.get(id(self))) is not None and not member.current:
+            fetch(self, plain[(*index, ...)])
+        return ordinary(self).item(*args)
+
+    def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Any:
+        # SciPy's in-place routines name a dtype, and would silently write to a copy of a read-only result.
+        view = _current(self) if dtype is None else _thawed_view(self)
+        return np.array(np.ndarray.view(view, np.ndarray), dtype, copy=copy)
+
+    def __dlpack__(self: Any, /, **options: Any) -> Any:
+        """Older consumers cannot be given a read-only array."""
+        return (_current(self) if options.get("max_version") else _thawed_view(self)).__dlpack__(**options)
+
+    def __reduce_ex__(self: Any, protocol: Any) -> Any:
+        return _thawed_view(self).__reduce_ex__(protocol)
+
+    def __reduce__(self: Any) -> Any:
+        return _thawed_view(self).__reduce__()
+
+    def __array_ufunc__(self: Any, ufunc: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if method == "at" and type(args[0]) in original_of and not args[0].flags.writeable:  # NumPy does not look
+            raise ValueError("This array is read-only while it is held. Write inside `with cudrv.modify(a) as view:`.")
+        return _call(getattr(ufunc, method), method, False, False, args, kwargs)
+
+    def __array_function__(self: Any, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        found: list[Operand] = []
+        _unwrapped((args, kwargs), found)
+        name = function.__name__
+        if not any(array is self for array, _, _ in found):  # it is in some other container, so NumPy will convert it
+            return getattr(function, "_implementation", function)(*args, **kwargs)
+        return _call(function, name, name in _VIEWING_FUNCTIONS, name in _BLIND_FUNCTIONS, args, kwargs)
+
+    def __array_finalize__(self: Any, parent: Any) -> None:
+        """C code has derived this from a held array, and may not have finished. So it becomes an ordinary array."""
+        kind = original_of[type(self)]
+        retyping.retype(self, kind)
+        if (member := by_array.get(id(self.base))) is not None and member.types is not None:
+            retyping.set_base(self, member.alias())
+            guards.expose(member, None)
+        if kind is not np.ndarray:
+            kind.__array_finalize__(self, ordinary(parent))
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        if name not in ("shape", "strides", "dtype"):
+            setattr(_current(self) if hasattr(self.__class__, name) else ordinary(self), name, value)
+            return
+        fetch(self)
+        if (member := by_array.get(id(self))) is None:
+            setattr(self, name, value)
+            return
+        member.signature = 0
+        for array in (self, member.alias()):
+            getattr(np.ndarray, name).__set__(array, value)
+
+    def resize(self: Any, *_args: Any, **_kwargs: Any) -> None:
+        raise ValueError("A held array's memory cannot be replaced. End the hold first.")
+
+    __setstate__ = resize
+
+    @property
+    def _baseclass(self: Any) -> type:
+        """`numpy.ma` asks for this just before it makes a view that no reference count reveals."""
+        _current(self)
+        if (member := by_array.get(id(self))) is not None:
+            member.guard.untraceable_views = True
+        return ordinary(self).__class__  # type: ignore[no-any-return]
+
+
+def _class_of(array: Any) -> Any:
+    """`isinstance` asks for this, and its caller may go on to read the array in C. Ours never does."""
+    kind, caller = original_of.get(type(array), type(array)), sys._getframe(1).f_code.co_filename  # noqa: SLF001 (the only way)
+    if issubclass(type(array), Stale) and not caller.startswith((_trace.PACKAGE, "<frozen abc>")):
+        with tolerating(Error):  # a read will raise it again
+            _current(array)
+    return kind
+
+
+def _stale_attribute(array: Any, name: str) -> Any:
+    """One that ndarray lacks, or that would give NumPy the memory without our knowing."""
+    if name in ("__array_interface__", "__array_struct__"):
+        raise AttributeError(f"An out-of-date array has no {name}. Use cudrv.peek(a) in its place.")
+    getattr(ordinary(array), name)  # asking whether it has one must not fetch
+    plain = _current(array)
+    return getattr(plain if issubclass(type(array), Stale) else array, name)
+
+
+def install() -> None:
+    public = [name for name in dir(np.ndarray) if name[0] != "_" and callable(getattr(np.ndarray, name))]
+    special = [f"__{name}__" for name in _OPERATORS]
+    contents: dict[str, Any] = {name: _method(name) for name in (*public, *special, *_BLIND_METHODS)}
+    contents |= {name: _attribute(name) for name in (*_FACTS, *_VIEWING_ATTRIBUTES, *_ADDRESSES)}
+    own = {name: value for name, value in vars(_Both).items() if callable(value) or isinstance(value, property)}
+    for kind in (Held, Stale):
+        # Assigning to a type's `__class__` would change its metaclass, so this goes straight into its dictionary.
+        gc.get_referents(vars(kind))[0]["__class__"] = property(_class_of)
+        for name, value in (contents | own | {"__hash__": None}).items():
+            setattr(kind, name, value)
+    Stale.__getattr__ = _stale_attribute
+    if sys.version_info >= (3, 12):
+        Held.__buffer__ = lambda array, flags: _current(array).__buffer__(flags)
