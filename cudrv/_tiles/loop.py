@@ -23,8 +23,8 @@ from cudrv._array import contents
 from cudrv._array.device_array import DeviceArray, wrap
 from cudrv._array.view import View
 from cudrv._call.capture import refuse_if_capturing
+from cudrv._held import guards
 from cudrv._host import Array
-from cudrv._residency import freeze
 from cudrv._runtime import Runtime
 from cudrv._signals import reraise_if_signalled
 from cudrv._tiles import sizing
@@ -147,7 +147,7 @@ class _Loop:
     def close(self) -> None:
         """Idempotent. If a first interrupt or error stops it, it tries once more to save the finished tiles."""
         if os.getpid() != self._process:  # a forked child has neither the copies' threads nor the device
-            freeze.thaw(self)
+            guards.thaw(self)
         elif _locks.may_wait():
             _locks.under(self._closing, self._close)
         else:  # the cycle collector has found the loop in the middle of another call
@@ -200,7 +200,7 @@ class _Loop:
         blocks = [block for step in self._steps for block in step.blocks]
         for block in blocks:
             block.cancel()
-        freeze.thaw(self)
+        guards.thaw(self)
         self._shared.clear()
         for block in blocks:
             block.free()

@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from cudrv._api.modify import modify
-from cudrv._array.contents import fetched
 from cudrv._array.device_array import DeviceArray, asarray, view_of
+from cudrv._array.fetching import fetched
 from cudrv._array.layout import parse
 from cudrv._array.view import HeldView
 from cudrv._foreign import torch
 from cudrv._foreign.device import on_device
 from cudrv._foreign.host import host_array
+from cudrv._held import guards
 from cudrv._host import Array, address_of, alias_of, bounds_of, bytes_at, has_gaps
 from cudrv._marshal.overlap import overlaps_itself, share_memory
 from cudrv._marshal.promises import Promise
-from cudrv._residency import freeze
 from cudrv._residency.residency import holding
 from cudrv._residency.span import READ, WRITE, host_span
 from cudrv._signals import reraise_if_signalled
@@ -44,7 +44,7 @@ class Store:
         self.reads, self.writes = bool(access & READ), bool(access & WRITE)
 
     def claim(self, loop: object) -> None:
-        """Refuse the host's writes, where that can be done, until `freeze.thaw(loop)`."""
+        """Refuse the host's writes, where that can be done, until `guards.thaw(loop)`."""
 
     def read(self, start: int, stop: int) -> Array:
         """Current rows, in any layout."""
@@ -62,18 +62,18 @@ class HostStore(Store):
     def __init__(self, value: object, array: Array, access: int) -> None:
         super().__init__(array.shape, array.dtype, access)
         if self.writes:
-            if not freeze.writeable(array):
+            if not guards.writeable(array):
                 raise ValueError(_READ_ONLY)
             if array.size and overlaps_itself(array):
                 raise ValueError("it is written, but its elements overlap (a broadcast?). Pass cudrv.readonly(a)")
-        freeze.check_freezable(array)
+        guards.check_freezable(array)
         self._value, self._array = value, array
         self._elements = alias_of(array)  # which no freeze affects
         self._fits_slots = array.itemsize <= background.CHUNK_BYTES
         self.place = None, self._elements
 
     def claim(self, loop: object) -> None:
-        freeze.freeze(loop, self._array)
+        guards.freeze(loop, self._array)
         if self.writes and (tell := torch.write_listener(self._value)) is not None:
             tell()
 

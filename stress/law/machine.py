@@ -10,13 +10,14 @@ from hypothesis.stateful import precondition
 
 import cudrv
 from cudrv._launch import plan
+from cudrv._residency.span import host_span
 from stress import gathering, kernels, tuning
-from stress.device import UNBOUNDED
+from stress.device import UNBOUNDED, memory_of
 from stress.law import descriptors
 from stress.law.mistakes import Mistakes
 from stress.law.model import CHUNK, Part, View, call_may_be_refused, chunks, own_bytes, size_class
 from stress.law.tiles import loop_over_tiles
-from stress.law.world import World, same
+from stress.law.world import HOST_READS, World, same
 from stress.machine import MALLOC_LADDER, Machine, count_event, first_step, listening, reached, step
 from stress.neighbour import address_in
 
@@ -88,6 +89,7 @@ class LawMachine(Mistakes, Machine):
         "overwritten graph",
         "block handed straight over",
         "graph replay",
+        "stray write",
         "finished tile",
         "consumer's write",
         "out of memory",
@@ -411,8 +413,6 @@ class LawMachine(Mistakes, Machine):
         with self.world.state._runtime.memory.lock.raw:
             self.runs.pop()[0].__exit__(None, None, None)
         whole.array.runs.remove(whole.extent)
-        if other.array is whole.array:  # a view that was made under the run stays read-only
-            other = whole
         if self._call(effect, other, whole) and not whole.array.holds():
             self.world.expect_current(whole, "an array whose run a finalizer ended")
         self.world.settle()
@@ -442,6 +442,47 @@ class LawMachine(Mistakes, Machine):
     @step(view=views, indirect=flags)
     def read(self, view, indirect):
         self.world.read(self.part(view), indirect)
+
+    @step(view=picks | views, how=st.sampled_from(list(HOST_READS)), x=picks, turns=st.integers(1, 3))
+    def read_on_host(self, view, how, x, turns):
+        """With no `peek`, between calls that the launcher comes to take."""
+        part = self.part(view if isinstance(view, View) else self.resident(view))
+        for _ in range(turns if part.array.on_host else 0):
+            found = HOST_READS[how](part.select(self.world.reals[part.array].whole))
+            same(found, HOST_READS[how](part.truth), f"a host read ({how})")
+            self._call("update", self.part(self.resident(x)), part)
+
+    @step(pick=picks, x=picks, stream=streams)
+    def keep_an_ordinary_view(self, pick, x, stream):
+        """Its reads cannot fetch, so results must reach it by themselves."""
+        part = self.settled_part(self.resident(pick))
+        if part.array.on_host and part.array.holds() and not (part.array.pins or part.array.fading):
+            kept = np.asarray(part.select(self.world.reals[part.array].whole))
+            for _ in range(_WARM + 1):
+                self._call("update", self.part(self.resident(x)), part, stream)
+                same(kept, part.truth, "an ordinary view of a held array")
+
+    @step(nbytes=sizes, at=picks, effect=effects, x=picks, fetched=flags, evicted=flags)
+    def write_past_the_freeze(self, nbytes, at, effect, x, fetched, evicted):
+        """Through an older view. The hold must not end as if nothing had happened."""
+        world = self.world
+        part = Part(world.create("plain", nbytes), View(0))
+        older = world.real(part)[:]
+        try:
+            with cudrv.run(world.real(part)):
+                if self._call(effect, part, part):
+                    fetched and world.real(part)[at]
+                    if memory_of(world.state).buffers.touched(host_span(older))[0].ptr:
+                        older[at * (older.size - 1) // 7] ^= 1
+                        older = None
+                    evicted and self._call(
+                        "update", self.part(self.resident(x)), Part(part.array, View(0, layout="strided"))
+                    )
+            assert older is not None, "a stray write went unnoticed"
+        except cudrv.Error as error:
+            assert older is None and "written on the host" in str(error), error
+            reached["stray write"] += 1
+        assert world.drop(part.array).whole.flags.writeable, "an array is still frozen after a stray write"
 
     @step(view=views, indirect=flags, inside=st.none() | st.tuples(effects, views, views, streams))
     def modify(self, view, indirect, inside):

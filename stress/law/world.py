@@ -12,6 +12,8 @@ import numpy as np
 import cudrv
 from cudrv._driver.driver import Driver
 from cudrv._driver.graphs import Executable
+from cudrv._held.retyping import Held
+from cudrv._host import alias_of
 from cudrv._launch.plan import Target
 from cudrv._residency.lru import LRU
 from stress import kernels, tensors
@@ -20,6 +22,19 @@ from stress.device import UNBOUNDED, Meter, dispose_of, memory_of, on_simulator,
 from stress.law.model import Array, Part, Pin, chunks, size_class
 from stress.machine import reached
 from stress.neighbour import ForeignArray, Neighbour
+
+# Each is applied to a held array and to its model.
+HOST_READS = {
+    "element": lambda a: np.array([a[(index,) * a.ndim] for index in (0, -1) if a.size]),
+    "item": lambda a: np.array([a.item(-1)] if a.size else []),
+    "slice": lambda a: a[1:3].copy(),
+    "operator": lambda a: a ^ 1,
+    "method": lambda a: np.array(a.sum()),
+    "function": lambda a: np.concatenate([a, a]),
+    "asarray": np.array,
+    "flat": lambda a: a.flat[:],
+    "pickle": lambda a: pickle.loads(pickle.dumps(a)),
+}
 
 
 def same(found, expected, what):
@@ -45,7 +60,6 @@ class Real:
     def __init__(self, whole):
         self.whole = whole
         self.views = {}  # kept, since the quick path knows a host array by its identity
-        self.born_writeable = set()
         self.handles = {}  # from `use`, by view, each with its extent
 
 
@@ -119,14 +133,10 @@ class World:
             if view.dtype == "u4":
                 foreign = tensors.Tensor(ptr, foreign.size, view.dtype)
             return cudrv.asarray(foreign) if indirect and part.range() else foreign
-        if array.fading and not array.holds():
-            self.settle()  # or a view made now would be born read-only, and outlive the freeze
         if indirect and view in real.handles:
             return real.handles[view][0]
         if view not in real.views:
             real.views[view] = real.whole if view[1:] == ("whole", "u4", "dense") else part.select(real.whole)
-            if array.on_host and real.views[view].flags.writeable:
-                real.born_writeable.add(view)
         return real.views[view]
 
     def wrote(self, part):
@@ -136,10 +146,10 @@ class World:
         """Results for memory that NumPy does not own reach it at once under `use`."""
         self.wrote(part)
         if part.array.kind == "bytearray" and any(use.covers(part.extent) for use in part.array.uses):
-            same(part.select(self.reals[part.array].whole), part.truth, "an array that is written through")
+            same(part.select(alias_of(self.reals[part.array].whole)), part.truth, "an array that is written through")
 
     def expect_current(self, part, what):
-        same(part.select(self.reals[part.array].whole), part.truth, what)
+        same(part.select(alias_of(self.reals[part.array].whole)), part.truth, what)
         if part.dense:
             part.array.stale[slice(*part.extent)] = False
 
@@ -152,7 +162,7 @@ class World:
         elif isinstance(value, cudrv.DeviceArray):
             same(np.asarray(value), part.truth, "a DeviceArray")
         else:
-            assert cudrv.peek(value) is value
+            assert cudrv.peek(value) is value or part.array.pins or part.array.fading
             self.expect_current(part, "an array after peek")
 
     # Pins
@@ -187,13 +197,7 @@ class World:
         counters = cudrv.stats()
         for array in self.reals:
             array.fading, array.stranded = [], False
-        self._forget_frozen_views()
         return counters
-
-    def _forget_frozen_views(self):
-        for array, real in self.reals.items():
-            if array.on_host and not array.holds() and not array.fading:
-                real.views = {view: real.views[view] for view in real.born_writeable}
 
     # Outcomes
 
@@ -227,23 +231,27 @@ class World:
         assert not self.meter.misuse(), self.meter.misuse()
         assert self.meter.held() <= self.meter.limit, "the limit is passed"
         audit_state(self.state, self.meter.blocks)
-        self._forget_frozen_views()
         for array, real in self.reals.items():
             if array.on_host:
                 self._check_host_array(array, real)
 
     def _check_host_array(self, array, real):
-        found = real.whole.view(np.uint8)
+        found = alias_of(real.whole).view(np.uint8)  # a read would fetch
         if array.holds() or array.fading:
             held = array.held_mask()
             array.stale = held if self.check_host else array.stale & held  # check-host poisons whole ranges
             same(np.where(array.stale, array.truth, found), array.truth, "the current bytes of a held array")
             assert not (array.holds() and real.whole.flags.writeable), "a held array is not frozen"
+            for view, value in real.views.items():
+                if type(value) is Held:
+                    same(alias_of(value), Part(array, view).truth, "a held array that C code can read")
             return
         array.stale[:] = False
         same(found, array.truth, "a plain array")
         assert real.whole.flags.writeable == array.writeable, "an array's flag was not restored"
-        assert all(view.flags.writeable for view in real.views.values()), "a view's flag was not restored"
+        assert type(real.whole) is np.ndarray, "an array's type was not restored"
+        for value in real.views.values():
+            assert type(value) is np.ndarray and value.flags.writeable == array.writeable, "a view was not restored"
         if self.meter.simulator:
             start = found.ctypes.data
             locked = [at for at in self.meter.simulator.registered() if start <= at < start + found.size]

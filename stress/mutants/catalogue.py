@@ -139,7 +139,10 @@ MUTANTS = [
         "if queue and indexed:",
         "if False:",
     ),
-    Mutant("an inner run thaws", "law", "_residency/freeze.py", "if not frozen.claims:", "if True:"),
+    Mutant("an inner run thaws", "law", "_held/guards.py", "        if not guard.claims:", "        if True:"),
+    Mutant("a write leaves held arrays current", "law", "_held/guards.py", "_retype(member, current=False)", "pass"),
+    Mutant("ordinary views go unnoticed", "law", "_held/guards.py", "unguarded |= overlaps and has_views", "pass"),
+    Mutant("stray writes go unnoticed", "law", "_transfer/checksums.py", "self.mismatch = True", "pass"),
     Mutant(
         "a sticky error names no losses",
         "faults",
@@ -175,8 +178,8 @@ MUTANTS = [
         "results are not written through",
         "law",
         "_residency/copies.py",
-        "return bool(host.write_through)",
-        "return False",
+        "any(unguarded) or bool(host.write_through)",
+        "any(unguarded)",
     ),
     Mutant(
         "a reversed view starts at its lowest address",

@@ -148,7 +148,7 @@ def test_every_everyday_read_is_right(a, name):
 def test_code_that_insists_on_the_raw_buffer_is_led_to_peek(read):
     with cudrv.run(a := ramp()):
         inc(a)
-        with pytest.raises((TypeError, AttributeError), match="peek|buffer API"):
+        with pytest.raises((TypeError, AttributeError), match="peek"):
             read(a)
         assert bytes(memoryview(cudrv.peek(a))) == (ramp() + 1).tobytes()
 

@@ -17,6 +17,7 @@ from cudrv._array.layout import c_strides, reach
 from cudrv._compile.model import Indexing
 from cudrv._foreign import torch
 from cudrv._foreign.device import borrow, is_cupy_array, not_contiguous
+from cudrv._held import guards
 from cudrv._host import Array, address_of, is_native
 from cudrv._marshal.binding import Binding, Inside
 from cudrv._marshal.case import Case
@@ -24,7 +25,6 @@ from cudrv._marshal.kinds import borrowed_array, device_array, host_array, rows
 from cudrv._marshal.overlap import overlaps_itself
 from cudrv._marshal.parameters import KernelParameter
 from cudrv._marshal.promises import Promise
-from cudrv._residency import freeze
 from cudrv._residency.buffer import Buffer
 from cudrv._residency.span import READ, WRITE, Span, host_span
 
@@ -219,7 +219,7 @@ class _Place(NamedTuple):
 
 def _place_of_window(parameter: KernelParameter, array: Array, first: int, extent: int) -> _Place | None:
     found = parameter.runtime.memory.buffers.find(_cover(parameter, array, first, extent))
-    if found is None or (parameter.writes and not freeze.writeable(array)):
+    if found is None or id(array) not in guards.by_array or (parameter.writes and not guards.writeable(array)):
         return None
     return _Place(found[0], found[1] + first)
 
@@ -230,7 +230,7 @@ def _repeat_window(parameter: KernelParameter, value: Array, arg: str, case: Cas
     numbers, (first, extent) = _in_place(parameter, geometry), reach(*geometry)
     if numbers is None or not is_native(value.dtype) or not _place_of_window(parameter, value, first, extent):
         return False
-    case.has_type(arg, type(value))
+    case.type_tests.append(f"id({arg}) in {case.constant(guards.by_array)}")
     key, expression = (value.shape, value.strides, value.dtype, 0), f"({arg}.shape, {arg}.strides, {arg}.dtype, 0)"
     known, place = _known(parameter, key, (numbers, first, extent), expression, case), case.local()
     find = f"{case.constant(_place_of_window)}({case.constant(parameter)}, {arg}, {known}[1], {known}[2])"
