@@ -222,7 +222,7 @@ class _Both:
             getattr(np.ndarray, name).__set__(array, value)
 
     def resize(self: Any, *_args: Any, **_kwargs: Any) -> None:
-        raise ValueError("A held array's memory cannot be replaced. End the hold first.")
+        raise ValueError("Cannot resize a held array, or replace its memory. End the hold first.")
 
     __setstate__ = resize
 

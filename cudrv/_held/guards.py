@@ -283,11 +283,12 @@ def expose(member: Member, current_since: int | None) -> None:
 @_locked
 def open_edit(edit: object, view: Array, private: bool) -> None:
     """Let a new, current view be written. A `private` one is of our own storage, and is read-only afterwards."""
-    guard = freeze(edit, owner_of(view)) if private else guard_of(view)
+    claim = weakref.ref(edit, _by_claim.pop)  # a block that is never left must be able to die
+    guard = freeze(claim, owner_of(view)) if private else guard_of(view)
     if guard is None:
         _plain_edits[id(view)] = view
     else:
-        _by_claim.setdefault(edit, {})[guard] = None
+        _by_claim.setdefault(claim, {})[guard] = None
         _add(view, guard, not private, True, edit)
     for link in [] if LAYOUT_KNOWN else chain_of(view)[:0:-1]:  # NumPy's own way needs writeable bases
         set_writeable(link, True)
@@ -302,12 +303,13 @@ def close_edit(edit: object, view: Array | None, held: bool) -> bool:
     """Freeze its views. False if some cannot be reached, and the edit must last as long as they do."""
     if view is not None and _plain_edits.pop(id(view), None) is not None and held:
         set_writeable(view, False)
-    members = [each for guard in claimed_by(edit) for each in guard.living(guard.members) if each.edit is edit]
+    claim = weakref.ref(edit)
+    members = [each for guard in claimed_by(claim) for each in guard.living(guard.members) if each.edit is edit]
     reachable = True
     for member in members:
         _set_flags(member, member.writeable and not member.guard.claims)
         if member.types is not None and member.has_unguarded_views():
             member.keeps, reachable = edit, False
         member.edit = None
-    thaw(edit)
+    thaw(claim)
     return reachable

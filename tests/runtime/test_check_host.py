@@ -35,28 +35,28 @@ def test_a_run_that_finds_a_stray_write_still_ends():
     assert cudrv.stats().live_bytes == 0
 
 
-def test_an_out_of_date_host_array_holds_nan_until_it_is_brought_back():
-    a = ramp()
+def test_an_older_view_shows_nan_until_the_array_is_brought_back():
+    older = (a := ramp())[:]
     with cudrv.run(a):
         seen(a)
         assert_array_equal(a, ramp())
         for turn in (1, 2):
             inc(a)
-            assert np.isnan(a).all()
-            assert_array_equal(cudrv.peek(a), ramp() + turn)
+            assert np.isnan(older).all()
+            assert_array_equal(a, ramp() + turn)
         inc(a[:4])
     assert a.sum() == ramp().sum() + 36
 
 
 def test_turning_the_flag_on_covers_a_kernel_that_is_already_warm():
     cudrv.configure(flags=None)
-    a = ramp()
+    older = (a := ramp())[:]
     with cudrv.run(a):
         for _ in range(3):
             inc(a)
         cudrv.configure(flags="check-host")
         inc(a)
-        assert np.isnan(a).all()
+        assert np.isnan(older).all()
     assert_array_equal(a, ramp() + 4)
 
 
@@ -72,7 +72,7 @@ def test_a_memmap_is_never_poisoned(tmp_path):
     a = np.memmap(tmp_path / "data", np.float32, "w+", shape=16)
     with cudrv.run(a):
         inc(a)
-        assert (a == 0).all()
+        assert (np.fromfile(tmp_path / "data", np.float32) == 0).all()
     assert (a == 1).all()
 
 

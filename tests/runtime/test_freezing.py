@@ -82,14 +82,14 @@ def test_without_the_layout_check_an_array_that_cannot_thaw_is_refused(monkeypat
     assert_array_equal(ordinary, ramp() + 2)
 
 
-def test_rows_made_under_a_hold_are_written_by_kernels_but_stay_read_only():
+def test_rows_made_under_a_hold_are_written_by_kernels_and_thaw_with_it():
     a = np.zeros((4, 8), np.float32)
     with counting() as change, cudrv.run(a):
         for row in a:
             inc(row)
     assert (a == 1).all()
     assert (change.uploads, change.downloads) == (1, 1)
-    assert not row.flags.writeable
+    assert row.flags.writeable
 
 
 def test_the_unheld_part_of_a_frozen_owner_is_plain():

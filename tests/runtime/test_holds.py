@@ -28,7 +28,7 @@ def test_run_uploads_at_first_use_and_downloads_at_its_end():
         assert cudrv.stats().uploads == 0
         for _ in range(5):
             inc(a)
-        assert_array_equal(a, ramp())
+        assert cudrv.stats().downloads == 0
     assert_array_equal(a, ramp() + 5)
     assert (change.uploads, change.downloads, change.live_bytes) == (1, 1, 0)
 
