@@ -215,13 +215,14 @@ class Residency:
     def _stays_current(self, span: Span) -> bool:
         return not any(buffer.pinned_by(PinKind.EXPORT) for buffer in self.buffers.touched(span))
 
-    def _write_back(self, span: Span) -> None:
+    def _write_back(self, span: Span, asked: bool = True) -> None:
         if _trace.on:
             self.journal.note("peek", span=span.record())
         for buffer in self.buffers.touched(span):
             self.copies.write_back(buffer, [self.buffers.host_extent(span)])
-            self.copies.check_host(buffer)
-            checks.report_stray_writes(buffer.holds)
+            if asked:
+                self.copies.check_host(buffer)
+            checks.report_stray_writes(buffer.holds, for_good=asked)
 
     def read(self, part: Span, array: Span) -> bool:
         """Fetch `part` of an array for a host read. True if all the array is now current, and will stay so."""
@@ -234,7 +235,7 @@ class Residency:
             host.read_in_parts += max(part.nbytes, _COST_OF_A_READ)
             if host.read_in_parts < buffer.nbytes:  # all of it comes down once its parts have cost as much
                 low, high = max(low, part.low), min(high, part.high)
-            self._write_back(Span(None, low, high, high - low, True, None))
+            self._write_back(Span(None, low, high, high - low, True, None), asked=False)
         if part is array:
             return self._stays_current(array)
         return all(buffer.current is not DIRTY for buffer in self.buffers.touched(array))

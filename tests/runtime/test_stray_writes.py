@@ -58,6 +58,14 @@ def test_fetching_one_element_hides_no_write(index):
         assert a[5] == 7
 
 
+def test_a_read_whose_exception_is_swallowed_hides_no_write():
+    older = (a := ramp())[:]
+    with reported(), cudrv.run(a):
+        inc(a)
+        older[0] = 7
+        assert isinstance(a, np.ndarray)
+
+
 def test_an_eviction_hides_no_write():
     older = (a := ramp())[:]
     with reported(), cudrv.run(a):
