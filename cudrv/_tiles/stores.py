@@ -146,7 +146,7 @@ def _store_of(value: Any, access: int) -> Store:
     if on_device(value):
         return SlicedStore(asarray(value), access)
     # NumPy would read all of a dataset in order to view it, so only what shows its memory is asked for that.
-    in_memory = hasattr(type(value), "__array_interface__") or torch.is_tensor(value)
+    in_memory = hasattr(value.__class__, "__array_interface__") or torch.is_tensor(value)
     if not in_memory and all(hasattr(value, name) for name in ("shape", "dtype", "__getitem__")):
         return SlicedStore(value, access)
     if (array := host_array(value, written=bool(access & WRITE))) is None:
