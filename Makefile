@@ -39,7 +39,8 @@ test: $(call with,test)
 OLDEST = nvidia-cuda-nvrtc-cu12==12.4.* nvidia-cuda-runtime-cu12==12.4.* nvidia-cuda-nvcc-cu12==12.4.* \
 	nvidia-cuda-cccl-cu12==12.8.* nvidia-curand-cu12==10.3.5.* cuda-bindings==12.9.1 cuda-pathfinder==1.4.0 \
 	charset-normalizer==3.4.0 pyelftools==0.31
-FLOOR_TESTS = $(patsubst %,tests/compile/test_%.py,embedding signatures standard_headers toolkit users_text)
+FLOOR_TESTS = $(patsubst %,tests/compile/test_%.py,embedding signatures standard_headers toolkit users_text) \
+	tests/runtime/test_structs.py tests/runtime/test_views.py
 floor:
 	python3 -m venv $(FLOOR)
 	$(FLOOR)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --editable '.[cu12]' \

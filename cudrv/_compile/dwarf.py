@@ -11,7 +11,7 @@ from typing import Any
 
 from elftools.dwarf.dwarf_expr import DWARFExprParser
 
-from cudrv._compile import probe
+from cudrv._compile import probe, symbols
 from cudrv._compile.model import CType, Field, Indexing, Kind, pointer_type, qualified, view_type
 
 _ALIASES = ("DW_TAG_typedef", "DW_TAG_const_type", "DW_TAG_volatile_type", "DW_TAG_restrict_type")
@@ -31,6 +31,12 @@ def _value(entry: Any, attribute: str, default: Any = None) -> Any:
 
 def name_of(entry: Any) -> str:
     return str(_value(entry, "name", b"").decode(errors="replace"))
+
+
+def _type_name(entry: Any) -> str:
+    """Without its scopes, or empty if it has none of its own. Older compilers give a mangled name."""
+    name = re.sub(r"[\w$]+::", "", symbols.demangle(name_of(entry)))
+    return "" if re.search(r"^__C\d+$|unnamed type|^_Z", name) else name
 
 
 def type_of(entry: Any) -> Any:
@@ -68,6 +74,12 @@ def _members(record: Any, base: int = 0) -> Iterator[tuple[Any, int]]:
                 yield from _members(inner, base + offset)
             elif name_of(member) or inner.tag in _RECORDS:  # or else it is a bit-field that only pads
                 yield member, base + offset
+
+
+def _is_ours(view: Any) -> bool:
+    """Older compilers mangle its name, and newer ones keep the typedefs of its members."""
+    aliases = [alias for member, _ in _members(view) for alias in unwrap(type_of(member))[3]]
+    return name_of(view).startswith("_ZN5cudrv4view") or "cudrv_index" in aliases
 
 
 def _is_empty(entry: Any) -> bool:
@@ -108,12 +120,12 @@ class Reader:
         entry, shape, _, _ = unwrap(entry)
         if entry is None:
             return _VOID
-        name, size = name_of(entry), _value(entry, "byte_size", 0)
+        name, size = _type_name(entry), _value(entry, "byte_size", 0)
         if entry.tag in _POINTERS:
             ctype = pointer_type(*self._target(entry, spelling, level))
         elif entry.tag == "DW_TAG_enumeration_type":
             negative = any(not 0 <= _value(each, "const_value", 0) < 2**63 for each in entry.iter_children())
-            ctype = CType(f"enum {name}", "int" if negative else "uint", size, size)
+            ctype = CType(f"enum {name or 'with no name'}", "int" if negative else "uint", size, size)
         elif entry.tag == "DW_TAG_base_type" and size <= 8:
             ctype = CType(name, "char" if name == "char" else _ENCODINGS[_value(entry, "encoding")], size, size)
         elif entry.tag in _RECORDS and size and level < 2:
@@ -136,15 +148,14 @@ class Reader:
         return self.read(type_of(pointer), spelling, level + (not another)), const
 
     def _record(self, entry: Any, spelling: str, level: int) -> CType:
-        name, size = name_of(entry), _value(entry, "byte_size")
-        ctype = _opaque(re.sub(r"^__C\d+$", "", name) or f"struct of {size} bytes", size)
+        name, size = _type_name(entry), _value(entry, "byte_size")
+        ctype = _opaque(name or f"struct of {size} bytes", size)
         if name in probe.KNOWN and _COMPLEX_SIZES.get(name, size) == size:
             return ctype._replace(kind=probe.KNOWN[name][0], lanes=probe.KNOWN[name][1])
         if entry.tag == "DW_TAG_union_type":
             return ctype
-        members = {name_of(member): member for member, _ in _members(entry)}
         elements = f"cudrv_inner<decltype((({spelling}*)0)->{{}})>::cudrv_type"
-        if name.startswith("view<") and "shape" in members and "cudrv_index" in unwrap(type_of(members["shape"]))[3]:
+        if name.startswith("view<") and _is_ours(entry):
             return view_type(*self._target(_pointer_in(entry), elements.format("data"), level), (size - 8) // 16)
         if (indexing := self._indexings.get(spelling)) is not None:
             accessor = "data()" if indexing.order == "flat" else "data_handle()"

@@ -37,8 +37,10 @@ template <class $T, int $N> struct $viewed<cudrv::view<$T, $N>> : $inner<$T> {};
 template <int $I, class $A, class... $B> struct $nth : $nth<$I - 1, $B...> {};
 template <class $A, class... $B> struct $nth<0, $A, $B...> : $viewed<$A> {};
 template <int $I, class... $A> __device__ $nth<$I, $A...> $parameter(void (*)($A...));
-// The arguments of this type, which appear in its name, are an order, an index's size and sign, and the extents.
-template <unsigned long long... $W> struct $facts { char $byte; };
+// An order, an index's size and sign, and the extents, each as an array's length. dynamic_extent wraps round to 1.
+template <unsigned long long... $W> struct $facts { char $end; };
+template <unsigned long long $F, unsigned long long... $W> struct $facts<$F, $W...>
+{ char (*$first)[$F + 2]; $facts<$W...> $rest; };
 template <class $T> struct $indexing { typedef $facts<> $type; };
 #ifdef _CUDA_STD_SPAN
 template <class $T, decltype(sizeof(0)) $N> struct $indexing<::cuda::std::span<$T, $N>>
@@ -56,7 +58,7 @@ template <class $T> struct $holder<$T, decltype(void(sizeof($T[1])))>
 { $T $value; typename $indexing<$T>::$type $indexed; };
 """
 _ORDERS: tuple[Any, ...] = ("flat", "C", "F", "positive")
-_DYNAMIC = 2**64 - 1  # cuda::std::dynamic_extent
+_DYNAMIC = -1  # cuda::std::dynamic_extent
 
 
 def _probe(types: Sequence[str]) -> str:
@@ -67,7 +69,10 @@ def _probe(types: Sequence[str]) -> str:
 
 def _indexing(facts: Any, size: int) -> Indexing | None:
     """For a span or an mdspan, if its size shows that it is laid out as `Indexing` says."""
-    numbers = [int(number) for number in re.findall(r"\d+", dwarf.name_of(facts))]
+    numbers = []
+    while len(members := [dwarf.unwrap(dwarf.type_of(each))[0] for each in facts.iter_children()]) == 2:
+        first, facts = members
+        numbers.append(dwarf.unwrap(dwarf.type_of(first))[1][0] - 2)
     if len(numbers) < 4:
         return None
     order, width, signed, *extents = numbers
