@@ -44,7 +44,7 @@ FLOOR_TESTS = $(patsubst %,tests/compile/test_%.py,embedding signatures standard
 floor:
 	python3 -m venv $(FLOOR)
 	$(FLOOR)/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --editable '.[cu12]' \
-		pytest pytest-timeout pytest-xdist $(foreach pin,$(OLDEST),'$(pin)')
+		ml_dtypes pytest pytest-timeout pytest-xdist $(foreach pin,$(OLDEST),'$(pin)')
 	CUDRV_DEVICE=sim $(FLOOR)/bin/python -m pytest -n auto -k 'not nvcc' $(or $(ARGS),$(FLOOR_TESTS))
 
 stress: $(call with,test)

@@ -139,6 +139,19 @@ def test_arrays_inside_a_dict_or_a_dataclass_are_arguments_like_any_other(form, 
     assert np.asarray(fields["y"]).tolist() == [40.5, 46.5, 52.5]
 
 
+def test_held_arrays_in_a_dict_a_list_or_for_vectors_stay_on_the_device():
+    fields, image, out = job(), np.ones((2, 2, 4), np.uint8), np.zeros(1, np.int32)
+    x, y = fields["x"], fields["y"]
+    with cudrv.run(x, y, image, out):
+        before = cudrv.stats().downloads
+        assert is_repeated(lambda: m["work"][1, 1](fields))
+        assert is_repeated(lambda: m["gather"][1, 1]([y], [x], 1))
+        assert is_repeated(lambda: m["pixel"][1, 1](image, out))
+        assert cudrv.stats().downloads == before
+        m["work"][1, 1](job(extra=out.repeat(2), y=x, x=y, by={"re": 0, "im": 0}))
+    assert (x.tolist(), y.tolist()) == ([169, 2, 3], [42, 50, 58])
+
+
 def test_a_const_field_is_not_brought_back():
     before = cudrv.stats().bytes_downloaded
     m["work"][1, 1](job())
@@ -194,7 +207,7 @@ def test_unusual_structs_are_described():
         struct Packed { char c; double d; };
         #pragma pack(pop)
         struct Base { int a; };
-        class Derived : Base { [[no_unique_address]] Empty e; int a; struct { short p; };
+        class Derived : Base { [[no_unique_address]] Empty e; int a; short p;
             char text[2][3]; Base* hidden; };
         __global__ void k(Abstract* a, Packed p, Derived d, const char names[][4]) {}""",
         options=["-std=c++20"],

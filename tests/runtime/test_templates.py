@@ -46,6 +46,15 @@ def test_an_instance_is_built_once_and_takes_every_form_of_launch():
     assert x.tolist() == [4, 4]
 
 
+def test_held_arrays_that_are_out_of_date_are_not_fetched():
+    x, y = np.ones(2, np.int32), np.zeros(2, np.int32)
+    with cudrv.run(x, y):
+        before = cudrv.stats().downloads
+        assert is_repeated(lambda: axpy.over(y, block=2)(1, x, y))
+        assert cudrv.empty_like(y).shape == (2,) and cudrv.stats().downloads == before
+    assert y.tolist() == [12, 12]
+
+
 def test_views_lists_halves_and_defaults():
     k = cudrv.kernel(
         r"""#include <cudrv.h>

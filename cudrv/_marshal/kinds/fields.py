@@ -20,14 +20,16 @@ RANK = 80
 
 
 def _is_dataclass(value: object) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+    """Only its type is asked, since `isinstance` in another package would fetch a held array."""
+    return dataclasses.is_dataclass(type(value))
 
 
 def matches(parameter: KernelParameter, value: object) -> bool:
-    named = (
+    if parameter.pointer or parameter.element.kind != "struct":
+        return False
+    return (
         isinstance(value, Mapping) or _is_dataclass(value) or (isinstance(value, tuple) and hasattr(value, "_asdict"))
     )
-    return named and not parameter.pointer and parameter.element.kind == "struct"
 
 
 def _by_name(value: Any) -> Mapping[Any, Any]:
