@@ -214,8 +214,9 @@ class _Call:
                 copies.check_host(buffer)
         if scratch is not None and (placement.uploads or placement.gaps):
             pieces, began = self._pieces(placement.uploads), time.perf_counter()
-            fillings = [gap.filling() for gap in placement.gaps]
-            copies.transfer.upload(scratch, sorted(pieces + fillings, key=_OFFSET), timeline)
+            fillings = [gap.filling() for gap in placement.gaps if copies.transfer.is_small(placement.scratch_bytes)]
+            if pieces or fillings:
+                copies.transfer.upload(scratch, sorted(pieces + fillings, key=_OFFSET), timeline)
             if pieces:
                 copies.count(scratch, pieces, timeline, True, began)
         if memory.edits.open:
@@ -271,6 +272,9 @@ class _Call:
             order.serialise(timeline)
         timeline.send()  # so that this is not gathered
         contested = order.begin(timeline, uses)
+        if scratch is not None and not memory.copies.transfer.is_small(placement.scratch_bytes):
+            for gap in map(Gap.filling, placement.gaps):  # too small to be worth the ring
+                memory.driver.upload(scratch.ptr + gap.offset, gap.address, gap.nbytes, timeline.handle)
         if placement.needs_upload and self._work.launches and not memory.copies.checking:
             self._blank_what_was_not_uploaded()
         self._work.submit(placement.pointers(self._spans, scratch), timeline)

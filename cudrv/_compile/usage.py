@@ -1,10 +1,11 @@
 """Finds what a kernel's code does with its pointers and its shared memory."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 from cudrv._compile import ptx
 from cudrv._compile.dataflow import Flow, Word, instructions_of, reachable
-from cudrv._compile.model import Parameter, PointerUse, Usage
+from cudrv._compile.model import CType, Parameter, PointerUse, Usage
 from cudrv._signals import tolerating
 
 
@@ -39,8 +40,29 @@ def _is_confined(flow: Flow) -> bool:
     return all(flow.only_origins(access.address.base) for _, access in flow.accesses if access.space in ("", "global"))
 
 
+def _declared_pointers(parameter: Parameter) -> Iterator[tuple[Word, bool]]:
+    """Each with whether it points to const."""
+
+    def within(ctype: CType, offset: int) -> Iterator[tuple[Word, bool]]:
+        if ctype.target is not None and ctype.lanes == 1:  # a pointer, or a view, which begins with one
+            if not offset % 8:
+                yield Word(parameter.position, offset), ctype.const
+            return
+        for field in ctype.fields:
+            for index in range(math.prod(field.shape) if field.type.target or field.type.fields else 0):
+                yield from within(field.type, offset + field.offset + index * field.type.size)
+
+    if parameter.pointer:
+        yield Word(parameter.position, 0), parameter.const
+    elif parameter.element.kind == "struct":
+        yield from within(parameter.element, 0)
+
+
 def _pointer_uses(flow: Flow, signature: Sequence[Parameter]) -> tuple[PointerUse, ...]:
-    uses = {Word(each.position, 0): PointerUse(each.position, 0) for each in signature if each.pointer}
+    """A pointer that escapes may be read and, unless it is const, written. No promise changes that."""
+    declared = {word: const for parameter in signature for word, const in _declared_pointers(parameter)}
+    writable = {word for word, const in declared.items() if not const}
+    uses = {word: PointerUse(*word) for word in declared}
     for _, access in flow.accesses:
         for word in flow.origins(access.address.base):
             if isinstance(word, Word):
@@ -50,11 +72,9 @@ def _pointer_uses(flow: Flow, signature: Sequence[Parameter]) -> tuple[PointerUs
                     writes=use.writes or access.writes,
                     widest=max(use.widest, access.size),
                 )
-    # Code that computes with an address may be testing it, to use wide accesses only where they are aligned.
-    return tuple(
-        use._replace(
-            escapes=word in flow.escaped or word.position in flow.opaque,
-            widest=1 if word in flow.computed_with else use.widest,
-        )
-        for word, use in sorted(uses.items())
-    )
+    for word, use in uses.items():
+        if word in flow.escaped or word.position in flow.opaque:
+            uses[word] = use._replace(reads=True, writes=use.writes or word in writable, escapes=True)
+        if word in flow.computed_with:  # the code may be testing it, to use wide accesses only where they are aligned
+            uses[word] = uses[word]._replace(widest=1)
+    return tuple(sorted(uses.values()))

@@ -45,7 +45,7 @@ def suits(element: CType, dtype: np.dtype[Any]) -> bool:
 
 
 def _access(promise: int, use: PointerUse) -> int:
-    """The code decides, as far as the pointer could be followed. Beyond that the declaration or the promise does."""
+    """The code decides, if anything is known of it. Otherwise the declaration or the promise does."""
     if not (use.writes or (use.escapes and promise != READ)):
         return READ
     return WRITE if promise == WRITE and not use.reads else READ | WRITE

@@ -26,7 +26,7 @@ def _promised(array: object, access: int | None, packed: bool) -> Promise:
 
 
 def readonly(array: object) -> Promise:
-    """Promise that the kernel writes no element of `array`, where its code does not show that."""
+    """Promise that the kernel writes no element of `array`, which may then be read-only."""
     if type(array) is Promise:
         return _promised(array, READ, False)
     promise = Promise()  # written out, since a call would show in the cost of a launch

@@ -181,8 +181,7 @@ class Adviser:
         for site, name, positions, tally in self._frequent(lambda parameter: parameter.downloads):
             text = (
                 f"{name} has several pointers that are not const, so {_listed(positions)} came back after every "
-                f"call: {tally.times} downloads ({show_bytes(tally.nbytes)}). Declare any that it only reads `const`, "
-                "or pass cudrv.readonly(a)."
+                f"call: {tally.times} downloads ({show_bytes(tally.nbytes)}). Declare any that it only reads `const`."
             )
             yield Advice("maybe-const", site, tally.times, tally.nbytes, text)
 

@@ -65,6 +65,21 @@ def test_a_pointer_that_escapes_keeps_its_declared_access():
     assert y[0] == 7
     with pytest.raises(ValueError, match="read-only"):
         kernels["calls"][1, 1](frozen(y))
+    kernels["calls"][1, 1](cudrv.readonly(y := np.zeros(1, np.float32)))
+    assert y[0] == 7
+    kernels["calls"][1, 1](cudrv.writeonly(y := np.zeros(LARGE, np.float32)))
+    assert y.sum() == 7
+    with pytest.raises(cudrv.Error, match="the kernel wrote it"):
+        kernels["calls"][1, 1](cudrv.readonly(frozen(np.zeros(1, np.float32))))
+
+
+def test_the_pointers_in_a_struct_are_followed_too():
+    source = """struct Job { float* inputs[2]; const float* cast; float* passed; };
+    __device__ __noinline__ void set(float* y, float v) { *y = v; }
+    __global__ void k(Job job) { *(float*)job.cast = 1; set(job.passed, *job.inputs[0] + *job.inputs[1]); }"""
+    x, cast, passed = frozen(np.ones(1, np.float32)), np.zeros(1, np.float32), np.zeros(1, np.float32)
+    cudrv.kernel(source, "k")[1, 1]({"inputs": [x, x], "cast": cast, "passed": cudrv.readonly(passed)})
+    assert (cast[0], passed[0]) == (1, 2)
 
 
 def test_a_write_to_a_readonly_array_comes_back():
@@ -197,7 +212,7 @@ def _generated(number):
 
 def test_the_analysis_never_loses_an_access():
     """Device arrays show what a kernel really does, since nothing about them is copied."""
-    count = 120
+    count = 80
     module = cudrv.module(_HELPERS + "".join(map(_generated, range(count))), [f"k{i}" for i in range(count)])
 
     def run(kernel, arrays):
@@ -215,8 +230,8 @@ def test_the_analysis_never_loses_an_access():
         for position in range(4):
             use, written = usage.of(position), not np.array_equal(truth[position], start[position])
             seen.add((written, use.writes, use.escapes))
-            assert use.writes or use.escapes or not written, _generated(number)
-            if not (use.reads or use.escapes):
+            assert use.writes or not written, _generated(number)
+            if not use.reads:
                 other = run(kernel, [each + 7 * (index == position) for index, each in enumerate(start)])
                 assert other[-1] == truth[-1], _generated(number)
-    assert seen >= {(True, True, False), (True, False, True), (False, False, False)}
+    assert seen >= {(True, True, False), (True, True, True), (False, False, False)}

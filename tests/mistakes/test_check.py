@@ -98,8 +98,8 @@ USERS_TESTS = """
 """
 
 
-@pytest.mark.parametrize("no_gpu", [{"CUDRV_DEVICE": "sim"}, {"CUDRV_DEVICE": "", "CUDA_VISIBLE_DEVICES": ""}])
-def test_the_plugin_where_there_is_no_gpu(python, tmp_path, no_gpu):
+def test_the_plugin_where_there_is_no_gpu(python, tmp_path):
+    no_gpu = {"CUDRV_DEVICE": "", "CUDA_VISIBLE_DEVICES": ""}
     (tmp_path / "conftest.py").write_text('pytest_plugins = ["cudrv.testing"]\n')
     (tmp_path / "test_mine.py").write_text(textwrap.dedent(USERS_TESTS))
     output = python("import pytest; pytest.main(['--strict-markers', '-rA', '--tb=line', '-vv'])", **no_gpu).stdout

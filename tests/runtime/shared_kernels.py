@@ -25,8 +25,7 @@ __global__ void mix4(const float4* x, const float4* y, float* out) { *out = x->x
 __global__ void move4(const float4* x, float4* y) { *y = *x; }
 __global__ void inc_rows(float** rows, long long n) { EACH(i) rows[i][0] += 1; }
 __global__ void cheat(const float* x) { *const_cast<float*>(x) = -1; }
-__device__ __noinline__ void inc_one(float* y) { *y += 1; }
-__global__ void pass_on(float* y, long long n) { EACH(i) inc_one(y + i); }
+__global__ void glance(float* y, long long n) { EACH(i) if (y[i] < 0) __nanosleep(1); }
 
 __global__ void copy_bytes(const void* x, void* y, long long n) { EACH(i) ((char*)y)[i] = ((const char*)x)[i]; }
 __global__ void inc_byte(unsigned char* y, long long index) { y[index] += 1; }

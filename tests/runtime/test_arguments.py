@@ -75,12 +75,13 @@ def test_a_plain_array_goes_up_in_every_call_and_stays_writeable():
 
 
 @pytest.mark.parametrize(
-    ("promise", "up", "down"), [(lambda y: y, 1, 1), (cudrv.writeonly, 0, 1), (cudrv.readonly, 1, 0)]
+    ("name", "promise", "up", "down"),
+    [("iota", np.asarray, 1, 1), ("iota", cudrv.writeonly, 0, 1), ("glance", np.asarray, 1, 0)],
 )
-def test_promises_decide_what_moves_where_the_code_does_not(promise, up, down):
+def test_the_code_and_the_promise_decide_what_moves(name, promise, up, down):
     y = ramp(1 << 19)
     with counting() as change:
-        kernels["pass_on"][SHAPE](promise(y), 0)
+        kernels[name][SHAPE](promise(y), 0)
     assert (change.bytes_uploaded, change.bytes_downloaded) == (up * y.nbytes, down * y.nbytes)
 
 
@@ -99,11 +100,11 @@ def test_writeonly_on_part_of_a_held_array_keeps_the_rest():
     assert a.tolist() == [9, 9, 0, 1, 2, 9, 9, 9]
 
 
-def test_readonly_leaves_a_held_array_clean():
+def test_a_kernel_that_only_reads_leaves_a_held_array_clean():
     a = ramp()
     with counting() as change, cudrv.run(a):
         for _ in range(3):
-            kernels["pass_on"][SHAPE](cudrv.readonly(a), 0)
+            kernels["glance"][SHAPE](a, 0)
     assert (change.uploads, change.downloads) == (1, 0)
 
 
