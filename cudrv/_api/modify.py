@@ -62,7 +62,7 @@ class _Modify:
     def _view_of_storage(self) -> Array:
         layout: Layout = self._span.array.layout
         if not layout.nbytes:
-            return np.empty(layout.shape, layout.dtype)
+            return np.empty(layout.shape, layout.dtype)[...]  # a view, since its owner is frozen
         return layout.over(self._edits[0][1].storage, self._span.low)
 
     def _end(self) -> None:

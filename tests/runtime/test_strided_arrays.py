@@ -88,6 +88,12 @@ def test_a_strided_copy_is_captured():
     assert np.array_equal(target[:, ::2], values.T) and np.asarray(target[:, 1]).tolist() == [9] * 4
 
 
+def test_an_empty_window_can_be_modified():
+    with cudrv.modify(cudrv.zeros((3, 4))[:, :0]) as view:
+        view[...] = 1
+        assert view.shape == (3, 0)
+
+
 def test_reshape_never_copies():
     d = cudrv.asarray(model := numbers())
     assert np.array_equal(d[::2].reshape(3, 42), model[::2].reshape(3, 42))
