@@ -10,7 +10,7 @@ NEVER = [(timeline, "_STREAK", math.inf)]
 AT_ANY_PACE = [(timeline, "_LONGEST_GAP", math.inf)]
 # From the second launch on, in short lists, with few graphs remembered.
 AT_ONCE = [*AT_ANY_PACE, (timeline, "_STREAK", 1), (timeline, "LENGTHS", (2, 4)), (batches, "LENGTHS", (2, 4))]
-AT_ONCE += [(batches, "_SHORTEST_GRAPH", 2), (batches, "_MOST_GRAPHS", 4)]
+AT_ONCE += [(batches, "_SHORTEST_GRAPH", 2), (batches, "_MOST_GRAPHS", 4), (batches, "_SIGHTINGS", 2)]
 
 
 class ManualAlarm:

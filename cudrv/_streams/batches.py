@@ -1,7 +1,7 @@
 """Sending a list of launches as one graph.
 
-A launch costs the driver about 4 us, and a node of a graph about 1. A list that has been seen before gets a graph of
-its own. Any other list of a usual length is written over the nodes of a spare graph. What is left goes one by one.
+A launch costs the driver about 4 us, and a node of a graph about 1. A list of a usual length is written over the nodes
+of a spare graph, and one that keeps coming back gets a graph of its own. What is left goes one by one.
 
 A graph holds only packed bytes, so it keeps no array alive. Callers hold the state's lock.
 """
@@ -19,6 +19,7 @@ Pending = list[tuple[Launch, bytes]]
 LENGTHS = (8, 16, 32)  # of a burst's first list, its second, and all the rest, so that the device soon has more to do
 _SHORTEST_GRAPH = 4
 _MOST_GRAPHS = 64
+_SIGHTINGS = 16  # before a list gets its own graph, which costs as much to make as this many cost to overwrite
 
 
 class _Graph:
@@ -46,7 +47,7 @@ class Batches:
         self._driver = driver
         # Oldest first: by the hash of their launches, or by stream and length.
         self._graphs: dict[Hashable, _Graph] = {}
-        self._seen: set[int] = set()  # the hashes of recent lists that have no graph
+        self._seen: dict[int, int] = {}  # how often recent lists that have no graph have come, by their hashes
 
     def send(self, pending: Pending, stream: int) -> None:
         """Each launch leaves `pending` just as the driver takes it, so an interrupt neither loses nor repeats one."""
@@ -63,17 +64,21 @@ class Batches:
             self._driver.send_first(pending, stream)
 
     def _graph_of(self, launches: tuple[tuple[Launch, bytes], ...], stream: int) -> _Graph | None:
+        spare = self._graphs.get((stream, len(launches)))
+        if spare is not None and spare.launches == launches:
+            return spare
         graph = self._graphs.get(key := hash(launches))
         if graph is not None and graph.launches == launches:
             return graph
-        if graph is None and key in self._seen:
+        sightings = self._seen.pop(key, 0) + 1
+        if graph is None and sightings >= _SIGHTINGS:
             return self._add(key, launches)
         if len(self._seen) >= _MOST_GRAPHS:  # a longer cycle would only push its own graphs out
             self._seen.clear()
-        self._seen.add(key)
+        self._seen[key] = sightings
         if len(launches) not in LENGTHS:
             return None
-        if (spare := self._graphs.get((stream, len(launches)))) is None:
+        if spare is None:
             return self._add((stream, len(launches)), launches)
         spare.overwrite(launches)
         return spare

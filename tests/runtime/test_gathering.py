@@ -201,15 +201,25 @@ def test_a_later_fault_names_the_gathered_kernels(alarm, simulator):
 @pytest.mark.sim
 def test_graphs_are_bounded_and_keep_no_array_alive(alarm, simulator):
     values = cudrv.zeros(4, np.uint32)
-    with mock.patch.object(batches, "_MOST_GRAPHS", 5):
-        for k in range(8):
-            for _ in range(100):
-                m["shift"][1, 1](values, k)
-    assert 2 < simulator.resources()["graphs"] <= 2 * 5  # each has an executable too
-    assert values[0] == 100 * sum(range(8))
+    with mock.patch.multiple(batches, _MOST_GRAPHS=5, _SIGHTINGS=2):
+        for k in range(4):
+            for step in range(300):
+                m["shift"][1, 1](values, k + step % 3)
+    assert simulator.calls["cuGraphInstantiateWithFlags"] > 10
+    assert simulator.resources()["graphs"] == 2 * 5  # each has an executable too
+    assert values[0] == 300 * sum(range(1, 5))
     dropped = weakref.ref(values)
     del values
     assert dropped() is None and cudrv.stats().live_bytes == 0
+
+
+@pytest.mark.sim
+def test_a_list_that_comes_only_a_few_times_gets_no_graph_of_its_own(alarm, simulator):
+    values = cudrv.zeros(4, np.uint32)
+    for k in range(5):
+        for step in range(200):
+            m["shift"][1, 1](values, k + step % 3)
+    assert simulator.calls["cuGraphInstantiateWithFlags"] == len(batches.LENGTHS)
 
 
 def test_the_block_of_an_array_that_is_dropped_meanwhile_is_reused_only_after_its_launches(alarm):
