@@ -38,7 +38,7 @@ def _contender(name, kernel="add", expected=X + Y, around=contextlib.nullcontext
             same(out, expected)
 
         if name != "cudrv":
-            row.targets.append(Target(name, ("cudrv",), 1.2))
+            row.targets.append(Target(name, ("cudrv",), 1.2, goal=promises))
 
     return register
 
@@ -52,7 +52,8 @@ def _editing_another():
 _SIZE = np.array((N, 1), [("n", np.int32), ("step", np.int32)])[()]
 _contender("cudrv")(lambda x, y, out: (x, y, out, N))
 _contender("cudrv, a None", "add_if_given", X)(lambda x, _, out: (x, None, out, N))
-_contender("cudrv, a promise", promises=True)(lambda x, y, out: (x, y, out, N))
+_contender("cudrv, a promise")(lambda x, y, out: (x, y, cudrv.writeonly(out), N))
+_contender("cudrv, a promise made in each call", promises=True)(lambda x, y, out: (x, y, out, N))
 _contender("cudrv, a view")(lambda _, y, out: (cudrv.asarray(np.concatenate([Y, X]))[N:], y, out, N))
 _contender("cudrv, a struct", "add_sized")(lambda x, y, out: (x, y, out, _SIZE))
 _contender("cudrv, another array in modify", around=_editing_another)(lambda x, y, out: (x, y, out, N))

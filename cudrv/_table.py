@@ -195,9 +195,9 @@ class Table:
     def recycle(self, new: Entry) -> None:
         """`free` the dead entry at the head of the queue and `malloc` one of the same size, in one step."""
         old = self.queue[0]
-        new.ptr, new.size = old.ptr, old.size
-        old.ptr = old.size = 0
-        del self.entries[old.key], self.queue[0]
+        new.key, new.ptr, new.size = old.key, old.ptr, old.size
+        old.key = old.ptr = old.size = 0  # no entry has this key
+        del self.queue[0]
         self.entries[new.key] = new
         self.nursery_hits += 1
 

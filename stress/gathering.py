@@ -4,6 +4,7 @@ import contextlib
 import math
 from unittest import mock
 
+from cudrv._launch import round_trips
 from cudrv._streams import batches, timeline
 
 NEVER = [(timeline, "_STREAK", math.inf)]
@@ -11,6 +12,7 @@ AT_ANY_PACE = [(timeline, "_LONGEST_GAP", math.inf)]
 # From the second launch on, in short lists, with few graphs remembered.
 AT_ONCE = [*AT_ANY_PACE, (timeline, "_STREAK", 1), (timeline, "LENGTHS", (2, 4)), (batches, "LENGTHS", (2, 4))]
 AT_ONCE += [(batches, "_SHORTEST_GRAPH", 2), (batches, "_MOST_GRAPHS", 4), (batches, "_SIGHTINGS", 2)]
+AT_ONCE += [(round_trips, "_CALLS_BEFORE_LOADING", 1)]
 
 
 class ManualAlarm:

@@ -31,7 +31,7 @@ def test_a_fault_loses_nothing(name, fault, route, stride):
     assert sweep(name, fault, route, stride=stride) > 0
 
 
-@pytest.mark.parametrize("name", ["call_after_many", "allocate_by_spilling", "call_on_a_stream", "read_and_free"])
+@pytest.mark.parametrize("name", ["call_after_many", "plain_call_in_a_loop", "allocate_by_spilling", "read_and_free"])
 @pytest.mark.parametrize(("fault", "stride"), [("error", 1), ("no memory", 2), ("sticky error", 3), ("interrupt", 7)])
 def test_a_fault_loses_no_gathered_launch(name, fault, stride):
     assert sweep(name, fault, "gathered", stride=stride) > 0

@@ -91,10 +91,32 @@ def _program() -> embedded.EmbeddedProgram:
     return embedded.EmbeddedProgram((_NAME,), (11, 0), {"compute_50": embedded.pack_binary(binary)}, None)
 
 
+def _function(runtime: Runtime) -> int:
+    kernels = runtime.kernels
+    return kernels.function(kernels.load(kernels.entry(_program, _program())), _NAME).handle
+
+
+def _launch(function: int, blocks: int) -> Launch:
+    return Launch(
+        "copy", function, ParameterBuffer(_OFFSETS, _PARAMETERS.size), Shape((blocks, 1, 1), (_THREADS, 1, 1))
+    )
+
+
+class WordCopier:
+    """The same kernel for contiguous 8-byte words, which may be in pinned host memory."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._launch = functools.cache(functools.partial(_launch, _function(runtime)))
+
+    def launch(self, to: int, start: int, nbytes: int) -> tuple[Launch, bytes]:
+        count = nbytes // 8
+        packed = struct.pack("=7Q", to, start, count, 8, count, 8, 8).ljust(_PARAMETERS.size, b"\0")
+        return self._launch(-(-count // _THREADS)), packed
+
+
 def copy(runtime: Runtime, shape: Sequence[int], itemsize: int, target: Operand, source: Operand) -> None:
     """The two do not overlap."""
-    kernels = runtime.kernels
-    function = kernels.function(kernels.load(kernels.entry(_program, _program())), _NAME)
+    function = _function(runtime)
     axes = [axis for axis in zip(shape, target.strides, source.strides, strict=True) if axis[0] > 1]
     axes.sort(key=lambda axis: abs(axis[1]))  # so that neighbouring threads write neighbouring words
 
@@ -104,8 +126,6 @@ def copy(runtime: Runtime, shape: Sequence[int], itemsize: int, target: Operand,
         count = math.prod(shape) * itemsize // width
         numbers = [itemsize // width, width, width] * (itemsize > width) + [each for axis in axes for each in axis]
         numbers += [0] * (3 * _MOST_AXES - len(numbers))
-        grid = Shape((-(-count // _THREADS), 1, 1), (_THREADS, 1, 1))
-        launch = Launch("copy", function.handle, ParameterBuffer(_OFFSETS, _PARAMETERS.size), grid)
-        queue.submit(launch, _PARAMETERS.pack(to, start, count, width, *numbers))
+        queue.submit(_launch(function, -(-count // _THREADS)), _PARAMETERS.pack(to, start, count, width, *numbers))
 
     execute(runtime.memory, Work("copy", [target.span, source.span], submit))

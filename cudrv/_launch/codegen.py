@@ -52,13 +52,13 @@ elif {conditions}:
     else:
         {before}
         try:
-            timeline.submit(target.launch, packed)
+            {unless_sent}timeline.submit(target.launch, packed)
         except OutOfMemoryError:
             pass
         else:
             memory.launches += 1
             {after}
-            return release()
+            {end}
 """
 
 
@@ -182,7 +182,6 @@ def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], li
     before = [
         "staged, contents, slot.task = slot.address, slot.bytes, (home, tick)",
         "lru.stamp_borrowed(tick)",
-        "lru.table.count_borrowed()",
         *(f"copy_bytes(staged + {each.offset}, {each.address}, {each.nbytes})" for each in plain),
     ]
     checks, first = [], ""
@@ -192,18 +191,21 @@ def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], li
         if (follows, precedes) != ("None", "None"):
             checks.append(f"{pattern}.startswith({gap}) or report_gap({gap}, {number}, {follows}, {precedes})")
             first = first or start
-    before += ["driver.upload(scratch, staged, size, home.handle)", *_count("upload", plain)]
+    upload = "driver.upload(scratch, staged, size, home.handle)"
+    counts = ["lru.table.count_borrowed()", *_count("upload", plain)]
     if not (down := [each for each in plain if each.access & WRITE]):
-        return before, []
+        return [*before, upload], counts
+    before.append(f"(sent := trips.send(target.launch, packed, scratch, staged, size, first := {first})) or {upload}")
     return before, [
         "home.tick = tick = tick + 1",  # the download has its own, since the launch's may have been marked already
         "slot.task = home, tick",
         "lru.stamp_borrowed(tick)",
-        f"driver.download(staged + (first := {first}), scratch + first, size - first, home.handle)",
+        "sent or driver.download(staged + first, scratch + first, size - first, home.handle)",
+        *counts,  # while the device works
+        *_count("download", down),
         "home.spin(tick) or transfer.slots.wait(slot, lock.wait)",
         *checks,
         *(f"copy_bytes({each.address}, staged + {each.offset}, {each.nbytes})" for each in down),
-        *_count("download", down),
     ]
 
 
@@ -235,8 +237,14 @@ def case_text(case: Case, count: int, packer: str, variables: bool | None) -> st
     elif stamps:  # our own memory needs an exact mark on their stream; theirs needs none
         after.append("timeline.finish()")
     pack = f"{packer}({', '.join(case.values)})"
+    round_trip = any(each.access & WRITE for each in case.plain)
     return _CASE.format(
-        conditions=" and ".join(conditions), pack=pack, before="; ".join(before), after="; ".join(after)
+        conditions=" and ".join(conditions),
+        pack=pack,
+        before="; ".join(before),
+        unless_sent="sent or " * round_trip,
+        after="; ".join(after),
+        end="release(); return None if sent else trips.count()" if round_trip else "return release()",
     )
 
 

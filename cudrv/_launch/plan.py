@@ -19,6 +19,7 @@ from cudrv._launch import codegen, keywords
 from cudrv._launch.code import Code
 from cudrv._launch.memo import Launcher, remember
 from cudrv._launch.occupancy import Occupancy
+from cudrv._launch.round_trips import RoundTrips
 from cudrv._locks import under
 from cudrv._marshal import kinds
 from cudrv._marshal.arguments import Arguments, offsets_of
@@ -63,6 +64,7 @@ class LaunchPlan:
         self._traced: dict[Hashable, _trace.Fields] = {}
         # The launcher is one function for all shapes, so those that users hold gain each case that is learnt later.
         self._globals: dict[str, object] = {"state": state, "variables": variables, "loaded": variables.loaded}
+        self._globals["trips"] = RoundTrips(runtime)
         self._names: dict[int, str] = {}
         self._cases: dict[str, bool] = {}  # by their text, with whether each has been seen twice
         self._fruitless = 0

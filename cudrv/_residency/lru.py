@@ -21,7 +21,7 @@ from cudrv._residency.buffer import DIRTY, ON_HOST, Buffer
 from cudrv._signals import reraise_if_signalled
 from cudrv._streams.order import History, history_of
 from cudrv._streams.timeline import Task, Timeline
-from cudrv._table import Table, next_key
+from cudrv._table import Table
 from cudrv.remote import RemoteMemory
 
 T = TypeVar("T")
@@ -119,10 +119,10 @@ class LRU:
         `old` is at the head of the queue, and is writable on the home stream.
         """
         new = Buffer(owner, self.table.enqueue)
-        new.key, new.nbytes, new.site = next_key(), old.nbytes, site
+        new.nbytes, new.site = old.nbytes, site
         new.timeline, new.managed, new.current = self._home, True, ON_HOST
         new.written_at = old.written_at if old.written_at > old.read_at else old.read_at
-        new.ptr = new.size = new.read_at = 0
+        new.key = new.ptr = new.size = new.read_at = 0
         new.others = new.host = new.pins = new.readable_on = new.writable_on = None
         self.order[new] = None
         self.table.recycle(new)

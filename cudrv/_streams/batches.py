@@ -45,7 +45,7 @@ def _names_in(launches: tuple[tuple[Launch, bytes], ...]) -> dict[str, None]:
 class Batches:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        # Oldest first: by the hash of their launches, or by stream and length.
+        # Oldest first: by the hash of their launches, by stream and length, or by their sender's key.
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen: dict[int, int] = {}  # how often recent lists that have no graph have come, by their hashes
 
@@ -56,12 +56,30 @@ class Batches:
                 for name in graph.names:
                     self._driver.note_kernel(name)
                 self._driver.send_graph(graph.executable.handle, pending, stream)
-        except (CudaError, OutOfMemoryError) as error:  # a graph is only a saving, and takes memory of its own
+        except (CudaError, OutOfMemoryError) as error:
             reraise_if_signalled(error)
-            self._driver.check_alive()
-            self.clear()
+            self._give_up()
         while pending:
             self._driver.send_first(pending, stream)
+
+    def send_whole(self, key: Hashable, launches: tuple[tuple[Launch, bytes], ...], stream: int) -> bool:
+        """In the graph under `key`, which always has this many. False if none of them was sent."""
+        try:
+            graph = self._graphs.get(key) or self._add(key, launches)
+            if graph.launches != launches:
+                graph.overwrite(launches)
+            self._driver.note_kernel(launches[1][0].name)  # the others are our own
+            self._driver.launch_graph(graph.executable.handle, stream)
+        except (CudaError, OutOfMemoryError) as error:
+            reraise_if_signalled(error)
+            self._give_up()
+            return False
+        return True
+
+    def _give_up(self) -> None:
+        """A graph is only a saving, and takes memory of its own."""
+        self._driver.check_alive()
+        self.clear()
 
     def _graph_of(self, launches: tuple[tuple[Launch, bytes], ...], stream: int) -> _Graph | None:
         spare = self._graphs.get((stream, len(launches)))

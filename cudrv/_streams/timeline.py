@@ -131,6 +131,10 @@ class Timeline:
                 self._length, self._lists_seen = LENGTHS[0], -1
             self._launched_at = perf_counter()
 
+    def submit_as_one(self, slot: int, launches: tuple[tuple[Launch, bytes], ...]) -> bool:
+        """All of them, in the graph that is kept for a pinned slot, or else none."""
+        return self._batches.send_whole(("slot", slot), launches, self.handle)
+
     def _send_list(self) -> None:
         self._batches.send(self._pending, self._handle)
         self._lists_sent += 1

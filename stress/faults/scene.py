@@ -132,6 +132,17 @@ def warm_plain_call(scene):
     scene.launch("used", "plain")
 
 
+def _make_many_plain_calls(scene):
+    for _ in range(2):
+        _teach_it_plain_arrays(scene)
+
+
+@_operation("used", "plain", prepare=_make_many_plain_calls)
+def plain_call_in_a_loop(scene):
+    """Where launches are gathered, it goes as one graph."""
+    scene.launch("used", "plain")
+
+
 @_operation("away", "spilled")
 def call_on_spilled_arrays(scene):
     scene.launch("away", "spilled")

@@ -87,6 +87,7 @@ class LawMachine(Mistakes, Machine):
         "generated launch with descriptors",
         "gathered graph",
         "overwritten graph",
+        "plain call as one graph",
         "block handed straight over",
         "graph replay",
         "stray write",

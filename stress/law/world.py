@@ -16,6 +16,7 @@ from cudrv._held.retyping import Held
 from cudrv._host import alias_of
 from cudrv._launch.plan import Target
 from cudrv._residency.lru import LRU
+from cudrv._streams.timeline import Timeline
 from stress import kernels, tensors
 from stress.audit import audit_state
 from stress.device import UNBOUNDED, Meter, dispose_of, memory_of, on_simulator, set_limit
@@ -82,6 +83,7 @@ class World:
         # The generated launchers emit no events.
         cleanup.enter_context(_counting(Target, "call", "general path"))
         cleanup.enter_context(_counting(LRU, "recycle", "block handed straight over"))
+        cleanup.enter_context(_counting(Timeline, "submit_as_one", "plain call as one graph"))
         cleanup.enter_context(_counting(Driver, "send_graph", "gathered graph"))
         cleanup.enter_context(_counting(Executable, "set_kernels", "overwritten graph"))
 

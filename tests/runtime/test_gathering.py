@@ -15,6 +15,7 @@ import pytest
 
 import cudrv
 from cudrv._driver.abi import Status
+from cudrv._launch import round_trips
 from cudrv._streams import batches, timeline
 from stress.gathering import AT_ANY_PACE, gathering
 from stress.neighbour import Neighbour
@@ -22,9 +23,13 @@ from stress.neighbour import Neighbour
 SOURCE = r"""
 __global__ void shift(unsigned* a, unsigned k) { a[blockIdx.x] += k; }
 __global__ void scale(unsigned* a, unsigned k) { a[blockIdx.x] *= k | 1; }
+__global__ void add(const char* x, char* y, unsigned* calls, int n) {
+    for (int i = threadIdx.x; i < n; i += blockDim.x) y[i] += x[i];
+    if (!threadIdx.x) *calls += 1;
+}
 __global__ void tally(unsigned* a, unsigned at) { a[at] += 1; }
 """
-m = cudrv.module(SOURCE, ["shift", "scale", "tally"])
+m = cudrv.module(SOURCE, ["shift", "scale", "tally", "add"])
 BURST = 45  # which leaves some unsent
 
 
@@ -290,6 +295,46 @@ def test_work_on_another_librarys_stream_or_memory_is_not_held_back(state, alarm
     assert other.read(theirs.ptr, 16).view(np.uint32)[0] == 2 * BURST
     cudrv.synchronize()
     other.close()
+
+
+@pytest.fixture
+def graphs(state):
+    """The graphs that are launched, once a few plain calls have been made."""
+    x, driver = np.ones(8, np.int8), state._runtime.driver
+    with mock.patch.object(round_trips, "_CALLS_BEFORE_LOADING", 2):
+        for _ in range(5):
+            m["add"][1, 4](x, x.copy(), cudrv.zeros(1, np.uint32), 8)
+    with mock.patch.object(driver, "launch_graph", wraps=driver.launch_graph) as launched:
+        yield launched
+
+
+def test_a_small_plain_call_in_a_long_loop_goes_as_one_graph(graphs):
+    calls, sizes, rng = cudrv.zeros(1, np.uint32), [1, 7, 7, 7, 256, 1000, 1, 5001, 5001] * 3, np.random.default_rng(0)
+    for number, n in enumerate(sizes):
+        x, y = rng.integers(0, 50, (2, n), np.int8)
+        expected = x + y
+        burst(calls, 12 * (number % 2))
+        m["add"][1, 4](x, y, calls, n)
+        assert y.tolist() == expected.tolist()
+    assert graphs.call_count > 20 and calls[0] == len(sizes) + 12 * (len(sizes) // 2)
+
+
+def test_such_a_graph_still_notices_an_overrun_and_heeds_eager(graphs):
+    x, y, calls = np.ones(8, np.int8), np.zeros(8, np.int8), cudrv.zeros(1, np.uint32)
+    with pytest.raises(cudrv.BoundsError, match="past the end"):
+        m["add"][1, 4](x, y, calls, 9)
+    assert graphs.call_count == 1 and not y.any()
+    cudrv.configure(flags="eager")
+    m["add"][1, 4](x, y, calls, 8)
+    assert graphs.call_count == 1 and y.all()
+
+
+@pytest.mark.sim
+def test_a_plain_call_whose_graph_is_refused_is_made_once_without_it(graphs, simulator):
+    x, y, calls = np.ones(8, np.int8), np.zeros(8, np.int8), cudrv.zeros(1, np.uint32)
+    simulator.fail("cuGraphLaunch", Status.OUT_OF_MEMORY)
+    m["add"][1, 4](x, y, calls, 8)
+    assert (graphs.call_count, y.tolist(), calls[0]) == (1, [1] * 8, 1)
 
 
 SCRIPT = """

@@ -1,0 +1,46 @@
+"""Sending a small plain call as one graph: a kernel that copies its arrays up, its own, and one that copies back.
+
+That takes two thirds of the time of two copies and a launch. The copying kernel must first be loaded, which takes as
+long as many calls, so this begins only in a long loop. It is off wherever gathering is.
+"""
+
+from collections.abc import Hashable
+
+from cudrv._array.strided import WordCopier
+from cudrv._driver.launch import Launch
+from cudrv._errors import Error
+from cudrv._launch.memo import remember
+from cudrv._residency.buffer import BLOCK_ALIGNMENT
+from cudrv._runtime import Runtime
+from cudrv._signals import tolerating
+
+_CALLS_BEFORE_LOADING = 1000
+_MOST_BYTES = 256 << 10
+
+
+class RoundTrips:
+    """Those of one kernel."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._home = runtime, runtime.memory.streams.home
+        self._calls = 0
+        self._copier: WordCopier | None = None
+        self._copies: dict[Hashable, tuple[tuple[Launch, bytes], tuple[Launch, bytes]]] = {}
+
+    def count(self) -> None:
+        """After a call that was sent in the usual way. The caller does not hold the state's lock."""
+        self._calls += self._home.may_gather
+        if self._calls == _CALLS_BEFORE_LOADING and self._home.may_gather:
+            with tolerating(Error):  # the call has succeeded, and the next can go as it did
+                self._copier = WordCopier(self._runtime)
+
+    def send(self, launch: Launch, packed: bytes, block: int, slot: int, nbytes: int, first: int) -> bool:
+        """All of the pinned `slot` goes up, and what lies from `first` on comes back. False if nothing was sent."""
+        if self._copier is None or nbytes > _MOST_BYTES or not (launch.accepted and self._home.may_gather):
+            return False
+        if (copies := self._copies.get(key := (block, slot, nbytes, first))) is None:
+            first -= first % BLOCK_ALIGNMENT
+            copy = self._copier.launch
+            copies = copy(block, slot, nbytes), copy(slot + first, block + first, nbytes - first)
+            remember(self._copies, key, copies)
+        return self._home.submit_as_one(slot, (copies[0], (launch, packed), copies[1]))
