@@ -236,9 +236,11 @@ class _Both:
 
 
 def _class_of(array: Any) -> Any:
-    """`isinstance` asks for this, and its caller may go on to read the array in C. Ours never does."""
-    kind, caller = original_of.get(type(array), type(array)), sys._getframe(1).f_code.co_filename  # noqa: SLF001 (the only way)
-    if issubclass(type(array), Stale) and not caller.startswith((_trace.PACKAGE, "<frozen abc>")):
+    """`isinstance` asks for this, and its caller may go on to read the array in C. We never do, nor does Python."""
+    kind, caller = original_of.get(type(array), type(array)), sys._getframe(1)  # noqa: SLF001 (there is no other way)
+    package = caller.f_globals.get("__name__", "").partition(".")[0]
+    ours = package in sys.stdlib_module_names or caller.f_code.co_filename.startswith(_trace.PACKAGE)
+    if issubclass(type(array), Stale) and not ours:
         with tolerating(Error):  # a read will raise it again
             _current(array)
     return kind
