@@ -23,7 +23,7 @@ def lets_signals_through(node):
     if not isinstance(node, ast.ExceptHandler):
         return True
     exits = [each for each in ast.walk(node) if isinstance(each, ast.Raise | ast.Return | ast.Break | ast.Continue)]
-    only_raises_again = exits == [node.body[-1]] and ast.unparse(exits[0]) == "raise"
+    only_raises_again = node.body[-1] in exits and all(ast.unparse(each) == "raise" for each in exits)
     return only_raises_again or "signalled(" in ast.unparse(node)
 
 

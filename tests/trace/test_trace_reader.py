@@ -26,6 +26,8 @@ FORMAT1_STATS = {
     "uploads": 43, "downloads": 43, "bytes_uploaded": 704512, "bytes_downloaded": 704512, "evictions": 25,
     "launches": 80,
 }  # fmt: skip
+# A replay predicts for today's runtime, whose gaps around plain arrays put one block in a larger size class.
+REPLAYED_STATS = FORMAT1_STATS | {"driver_allocs": 12, "nursery_hits": 33}
 
 
 @pytest.fixture
@@ -40,7 +42,7 @@ def written(tmp_path):
 
 def test_format_1_gives_the_stats_that_its_program_printed(format1, report):
     assert FORMAT1_STATS.items() <= report("summary", format1).items()
-    assert FORMAT1_STATS.items() <= report("replay", format1, "--limit", "160KiB").items()
+    assert REPLAYED_STATS.items() <= report("replay", format1, "--limit", "160KiB").items()
 
 
 UNTIDY = {
@@ -63,7 +65,7 @@ def test_untidy_files_read_as_clean_ones(format1, written, change):
 def test_unknown_events_and_fields_are_ignored(format1, written):
     data = format1.read_bytes().replace(b'"thread"', b'"colour":"red","thread"')
     data += b'{"event":"op/novel","time":1,"thread":1,"state":1}\n'
-    assert FORMAT1_STATS.items() <= predict(Trace(written(data)), Limit(163840)).items()
+    assert REPLAYED_STATS.items() <= predict(Trace(written(data)), Limit(163840)).items()
 
 
 def test_a_cut_off_last_line_is_skipped_with_a_note(format1, written, trace_command):
