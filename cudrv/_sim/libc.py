@@ -66,7 +66,7 @@ def open_library(code: bytes) -> Library:
 
 def referent(reference: Any) -> Any:
     """What `ctypes.byref` was given. A cast would lose an array's length, and make every launch slower."""
-    return reference._obj  # noqa: SLF001, RUF100
+    return reference._obj  # noqa: SLF001 (ctypes has no public way)
 
 
 # ctypes.string_at stops at 2 GiB.

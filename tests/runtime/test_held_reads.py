@@ -144,7 +144,7 @@ def test_every_everyday_read_is_right(a, name):
     assert_array_equal(a, ramp(N) + 1)
 
 
-@pytest.mark.parametrize("read", [hashlib.sha256, memoryview, operator.attrgetter("__array_interface__")])
+@pytest.mark.parametrize("read", [io.BytesIO().write, memoryview, operator.attrgetter("__array_interface__")])
 def test_code_that_insists_on_the_raw_buffer_is_led_to_peek(read):
     with cudrv.run(a := ramp()):
         inc(a)

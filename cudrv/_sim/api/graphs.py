@@ -7,6 +7,7 @@ from typing import Any
 
 from cudrv._driver import abi
 from cudrv._driver.abi import CU_STREAM_CAPTURE_MODE_RELAXED, CU_STREAM_LEGACY, Status
+from cudrv._sim import libc
 from cudrv._sim.api import kernels, memory
 from cudrv._sim.api.outcome import Outcome
 from cudrv._sim.capture import ExecutableGraph, Graph
@@ -132,9 +133,12 @@ def cuGraphInstantiateWithFlags(machine: Machine, executable: c_void_p, graph: i
 
 
 def cuGraphExecKernelNodeSetParams_v2(machine: Machine, executable: Any, handle: Any, node: Any) -> None:
-    nodes, name = machine.get(ExecutableGraph, addressof(executable._obj)).nodes, addressof(handle._obj)
+    nodes, name = (
+        machine.get(ExecutableGraph, addressof(libc.referent(executable))).nodes,
+        addressof(libc.referent(handle)),
+    )
     require(isinstance(nodes.get(name), _KernelNode))
-    nodes[name] = _KernelNode(machine, node._obj)
+    nodes[name] = _KernelNode(machine, libc.referent(node))
 
 
 def cuGraphLaunch(machine: Machine, executable: int, handle: int) -> Outcome:
