@@ -41,8 +41,8 @@ MUTANTS = [
         "a restored array never turns dirty",
         "law",
         "_residency/copies.py",
-        "is not DIRTY\n        buffer.mark_dirty()",
-        "is not DIRTY",
+        "buffer.current\n        buffer.mark_dirty()",
+        "buffer.current",
     ),
     Mutant(
         "a block that another stream reads is reused", "law", "_residency/lru.py", "elif buffer.managed:", "elif False:"
@@ -136,8 +136,8 @@ MUTANTS = [
         "the launcher overtakes a free that was put off",
         "law",
         "_launch/codegen.py",
-        "if queue and indexed:",
-        "if False:",
+        'else "queue and indexed"',
+        'else "False"',
     ),
     Mutant("an inner run thaws", "law", "_held/guards.py", "        if not guard.claims:", "        if True:"),
     Mutant("a write leaves held arrays current", "law", "_held/guards.py", "_retype(member, current=False)", "pass"),
