@@ -15,12 +15,12 @@ from cudrv import _trace
 from cudrv._array.layout import layout_of
 from cudrv._array.view import View
 from cudrv._host import Array
-from cudrv._residency.buffer import DIRTY, PinKind
+from cudrv._residency.buffer import DIRTY, Buffer, PinKind
 from cudrv._residency.pins import EXPORTS
 from cudrv._residency.span import Span, host_span
 from cudrv._runtime import Runtime
 from cudrv._tiles.stores import Store
-from cudrv._transfer.background import Copy
+from cudrv._transfer.background import Copy, unfinished_work
 from cudrv._transfer.staging import Piece
 
 
@@ -52,12 +52,21 @@ class Block:
 
     def __init__(self, runtime: Runtime, store: Store, low: int, capacity: int) -> None:
         self.store, self._low = store, low
-        self._memory = runtime.memory
-        self._whole = TileView.allocate(runtime, layout_of((capacity, *store.shape[1:]), store.dtype))
-        self._whole.family = weakref.WeakSet()
+        self._runtime, self._memory, self._capacity = runtime, runtime.memory, capacity
+        self._allocated: TileView | None = None
         self._copy: Copy | None = None  # the latest
         self._results: Array | None = None  # where they are going, if that is not the store itself
         self._saved = not (store.writes and store.row_bytes)
+
+    @property
+    def _whole(self) -> TileView:
+        """It is allocated on first use, which for a store that is not read is only when the body needs it."""
+        if self._allocated is None:
+            layout = layout_of((self._capacity, *self.store.shape[1:]), self.store.dtype)
+            whole = TileView.allocate(self._runtime, layout)
+            whole.family = weakref.WeakSet()
+            self._allocated = whole
+        return self._allocated
 
     def rows(self, start: int, stop: int) -> View:
         """Numbered as in the store. The view lasts until `end_views`."""
@@ -107,6 +116,15 @@ class Block:
                 self._copy = None
                 self._memory.lock.run(copy.raise_error)  # as an operation, which says what a sticky error has cost
 
+    def end_upload(self) -> None:
+        """Work on a block with other timelines in its history would be followed by an event."""
+        self.wait()
+        self._memory.lock.run(self._forget_copies, self._whole.buffer)
+
+    @staticmethod
+    def _forget_copies(buffer: Buffer) -> None:
+        buffer.others = unfinished_work(buffer) or None
+
     def check_not_freed(self) -> None:
         if self._whole.freed and not self._saved:
             self._memory.refresh()
@@ -147,9 +165,11 @@ class Block:
 
     def free(self) -> None:
         """Idempotent. Memory that an export or a graph holds is freed when they have gone."""
+        memory, whole = self._memory, self._allocated
+        if whole is None or whole.freed:
+            return
         self.end_views()
-        memory, whole = self._memory, self._whole
-        if not whole.freed and memory.driver.fault is None:
+        if memory.driver.fault is None:
             if whole.buffer.pins is not None:
                 memory.refresh()  # the pins of dead holders do not count
             if not whole.buffer.pinned_by(PinKind.GRAPH, *EXPORTS):

@@ -87,26 +87,35 @@ class _Loop:
         if steps:
             self._finish(steps[done])
             done += 1
+        new = []
+        while len(steps) <= done + ahead and self._next_start < self._length:
+            new.append(self._add_step())
+        self._begin_uploads(new, written=False)
         while done > ahead:
             self._retire_oldest()
             done -= 1
-        while len(steps) <= done + ahead and self._next_start < self._length:
-            self._begin_next()
+        self._begin_uploads(new, written=True)  # into the blocks that have just come free
         return self._hand_over(steps[done]) if done < len(steps) else None
 
-    def _begin_next(self) -> None:
+    def _add_step(self) -> _Step:
         start, rows, halo = self._next_start, self._sizes.rows, self._halo
         self._next_start = stop = min(start + rows, self._length)
-        self._steps.append(step := _Step(start, stop, max(start - halo, 0), min(stop + halo, self._length)))
-        for store, reader in zip(self._stores, self._readers, strict=True):
-            step.blocks.append(block := Block(self._runtime, store, step.low, min(rows + 2 * halo, self._length)))
-            if store.reads:
-                block.begin_upload(reader.position, reader.up_to(step.high))
+        step = _Step(start, stop, max(start - halo, 0), min(stop + halo, self._length))
+        capacity = min(rows + 2 * halo, self._length)
+        step.blocks = [Block(self._runtime, store, step.low, capacity) for store in self._stores]
+        self._steps.append(step)
+        return step
+
+    def _begin_uploads(self, steps: list[_Step], written: bool) -> None:
+        for step in steps:
+            for block, reader in zip(step.blocks, self._readers, strict=True):
+                if block.store.reads and block.store.writes == written:
+                    block.begin_upload(reader.position, reader.up_to(step.high))
 
     def _hand_over(self, step: _Step) -> Tile:
         next_low = max(step.stop - self._halo, 0) if step.stop < self._length else step.high
         for block in step.blocks:
-            block.wait()
+            block.end_upload()
             if not block.store.reads:  # so that rows which the body leaves out never get another tile's results
                 contents.fill_bytes(block.rows(step.low, step.high), b"\0")
             elif self._halo:
@@ -132,6 +141,9 @@ class _Loop:
         for block in step.blocks:
             block.end_views()
             block.begin_download(step.start, step.stop)
+        for block in step.blocks:
+            if not block.store.writes:
+                block.free()
 
     def _retire_oldest(self) -> None:
         """Idempotent until it has succeeded."""

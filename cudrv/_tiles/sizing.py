@@ -10,9 +10,9 @@ from cudrv._residency.residency import Residency
 from cudrv._signals import reraise_if_signalled
 from cudrv._tiles.stores import Store
 
-_QUICKEST_BYTES = 64 << 20  # of a tile's largest array: enough to keep every lane busy
-_LEAST_BYTES = 8 << 20
-_LEAST_TILES = 8  # nothing overlaps the first upload or the last download, so they should be a small part
+_QUICKEST_BYTES = 128 << 20  # of a tile's largest array: enough to keep every lane busy
+_LEAST_BYTES = 32 << 20  # the loop's own work for a tile takes as long as copying a good part of this
+_LEAST_TILES = 16  # nothing overlaps the first upload or the last download, so they should be a small part
 _MOST_BYTES = 1 << 30  # of a whole tile, when it grows to suit chunks or a halo
 _ROWS_PER_HALO = 8  # the body computes the halos too, in vain
 _AHEAD = 1
@@ -45,8 +45,13 @@ def choose(memory: Residency, stores: list[Store], halo: int, rows: int | None) 
         return sum(rounded(min(count + 2 * halo, length) * store.row_bytes) for store in stores)
 
     def overlapped_bytes(count: int) -> int:
-        shared = sum(table.size_class(min(2 * halo, length) * store.row_bytes) for store in stores if store.reads)
-        return (2 * _AHEAD + 1) * tile_bytes(count) + shared
+        """The body's tile, and for each array the blocks that are going up or coming down, and a halo to pass on."""
+        total = 0
+        for store in stores:
+            block = table.size_class(min(count + 2 * halo, length) * store.row_bytes)
+            total += (1 + _AHEAD * (store.reads + store.writes)) * block
+            total += store.reads * table.size_class(min(2 * halo, length) * store.row_bytes)
+        return total
 
     def most_rows(budget: int, cost: Callable[[int], int]) -> int:
         """They leave the body room for one more tile."""

@@ -13,22 +13,26 @@ import _thread
 import os
 import queue
 import threading
-from collections import deque
-from typing import NamedTuple
 
 from cudrv._locks import helpers
 from cudrv._signals import reraise_if_signalled, tolerating
-from cudrv._streams.order import Order, Used
+from cudrv._streams.order import History, Order, Used
 from cudrv._streams.pool import Streams
 from cudrv._streams.timeline import Resources, Timeline, poll
 from cudrv._transfer.ring import SKEW, Pinned, Slot
 from cudrv._transfer.staging import Chunk, Piece, chunks, gather, scatter
 
-CHUNK_BYTES = 4 << 20
+# Each call in a lane hands the GIL over, which on a slow host takes 35 us, so chunks are as large as lanes can share.
+CHUNK_BYTES = 8 << 20
+_LEAST_CHUNK = 2 << 20
 _MAX_LANES = 16
-_BY_DRIVER = (False, True)
-_ALTERNATE = True
 _LONGEST_WAIT = 0.05  # before looking again, in case another waiter was interrupted while it had the latch
+
+
+def _chunk_size(total: int) -> int:
+    """Equal parts, enough for half of the lanes: the others have the opposite direction."""
+    count = max(-(-total // CHUNK_BYTES), min(total // _LEAST_CHUNK, _MAX_LANES // 2))
+    return min(-(-total // (count * 4096)) * 4096, CHUNK_BYTES)
 
 
 class Copy(Timeline):
@@ -38,7 +42,7 @@ class Copy(Timeline):
         super().__init__(Resources(streams.driver, streams.events, streams.batches, None), 0, streams.home.number)
         self.tick = self.completed = 1  # until it is submitted, there is nothing to wait for
         self.ptr, self.upload = ptr, upload
-        self.chunks = chunks(pieces, CHUNK_BYTES)
+        self.chunks = chunks(pieces, _chunk_size(sum(piece.nbytes for piece in pieces)))
         self.earlier: list[tuple[Timeline, int, int]] = []  # the work that comes first, each with its event
         self.seen = False  # by the thread that watches
         self.cancelled = True  # no chunk is begun while this is set
@@ -85,10 +89,9 @@ class Copy(Timeline):
                 self._latch.release()
 
 
-class _Trip(NamedTuple):
-    copy: Copy
-    chunk: Chunk
-    slot: Slot
+def unfinished_work(block: Used) -> History:
+    """Its `others`, without the copies that have ended: nothing else would ever take those out."""
+    return {other: ticks for other, ticks in (block.others or {}).items() if ticks[1] > other.completed}
 
 
 class Background:
@@ -98,8 +101,7 @@ class Background:
         self._driver, self._order = streams.driver, order
         self._submitted: queue.SimpleQueue[Copy | None] = queue.SimpleQueue()
         self._watching = threading.Lock()  # held by the one thread that watches
-        self._chunks: tuple[deque[tuple[Copy, Chunk]], ...] = (deque(), deque())  # down, up
-        self._tickets: queue.SimpleQueue[bool] = queue.SimpleQueue()  # one for each queued chunk; False ends a lane
+        self._chunks: queue.SimpleQueue[tuple[Copy, Chunk] | None] = queue.SimpleQueue()
         self._memory: list[Pinned] = []
         self._streams: list[int] = []
         self._lanes = 0
@@ -127,7 +129,7 @@ class Background:
                 timeline.wait(tick)
             else:
                 copy.earlier.append((timeline, tick, event))
-        unfinished = {other: ticks for other, ticks in (block.others or {}).items() if ticks[1] > other.completed}
+        unfinished = unfinished_work(block)
         try:
             copy.completed, copy.cancelled = 0, False
             block.readable_on = block.writable_on = None
@@ -144,7 +146,7 @@ class Background:
         helpers.add(threading.get_ident())
         if self._watching.acquire(blocking=False):
             self._release_copies()
-            self._tickets.put(False)
+            self._chunks.put(None)
         helpers.discard(threading.get_ident())
 
     def _release_copies(self) -> None:
@@ -166,7 +168,7 @@ class Background:
             if not copy.cancelled:
                 if not copy.may_begin():
                     return False
-                self._grow(2 * len(copy.chunks) - 1)
+                self._grow(2 * len(copy.chunks))
         except Exception as error:
             reraise_if_signalled(error)
             copy.fail(error)
@@ -174,88 +176,51 @@ class Background:
             copy.count_finished(len(copy.chunks))
             return True
         for chunk in copy.chunks:
-            self._chunks[copy.upload].append((copy, chunk))
-            self._tickets.put(True)
+            self._chunks.put((copy, chunk))
         return True
 
     def _grow(self, wanted: int) -> None:
         """With too little memory or no more threads, one lane will do."""
         for number in range(self._lanes, min(wanted, _MAX_LANES, len(os.sched_getaffinity(0)))):
             with tolerating(*(MemoryError, RuntimeError) if number else ()):
-                while len(self._streams) < 2 * number + 2:
+                if len(self._streams) == number:
                     self._streams.append(self._driver.create_stream())
                 if len(self._memory) == number:
-                    self._memory.append(Pinned(self._driver, SKEW + 2 * CHUNK_BYTES))
-                address, (first, second) = self._memory[number].address + SKEW, self._streams[-2:]
-                slots = [Slot(address, first), Slot(address + CHUNK_BYTES, second)]
-                _thread.start_new_thread(self._serve, (slots, bool(number % 2)))
+                    self._memory.append(Pinned(self._driver, SKEW + CHUNK_BYTES))
+                _thread.start_new_thread(self._serve, (Slot(self._memory[number].address + SKEW, self._streams[-1]),))
                 self._lanes += 1
             if self._lanes == number:
                 return
 
     # The lanes
 
-    def _serve(self, slots: list[Slot], upload: bool) -> None:
-        """One slot is on the bus while the host copies to or from the other."""
+    def _serve(self, slot: Slot) -> None:
+        """One slot is enough. The host's copy takes most of the time, and other lanes use the bus meanwhile."""
         helpers.add(threading.get_ident())
-        earlier: _Trip | None = None
-        while True:
-            trip = None
-            with tolerating(queue.Empty):
-                if not self._tickets.get(block=earlier is None):
-                    break
-                slots.reverse()
-                self._begin(trip := _Trip(*self._take(upload), slots[0]))
-                if _ALTERNATE:
-                    upload = not trip.copy.upload
-            if earlier is not None:
-                self._end(earlier)
-            earlier = trip
-        if earlier is not None:
-            self._end(earlier)
-        self._tickets.put(False)  # for the next one
+        while (task := self._chunks.get()) is not None:
+            copy, chunk = task
+            try:
+                if not copy.cancelled:
+                    (self._upload if copy.upload else self._download)(copy.ptr, chunk, slot)
+            except Exception as error:
+                reraise_if_signalled(error)
+                copy.fail(error)
+                with tolerating(Exception):  # the slot and the block must be idle before either is used again
+                    self._driver.synchronize_stream(slot.stream)
+            copy.count_finished(1)
+        self._chunks.put(None)  # for the next one
         helpers.discard(threading.get_ident())
 
-    def _take(self, upload: bool) -> tuple[Copy, Chunk]:
-        """A chunk in that direction, or else in the other. A ticket says that there is one."""
-        while True:
-            with tolerating(IndexError):
-                return self._chunks[upload if self._chunks[upload] else not upload].popleft()
+    def _upload(self, ptr: int, chunk: Chunk, slot: Slot) -> None:
+        piece, start, nbytes = chunk
+        gather(piece, start, nbytes, slot.address)
+        self._driver.upload(ptr + piece.offset + start, slot.address, nbytes, slot.stream)
+        self._driver.synchronize_stream(slot.stream)
 
-    def _begin(self, trip: _Trip) -> None:
-        copy, (piece, start, nbytes), slot = trip
-        if copy.cancelled:
-            return
-        try:
-            if copy.upload:
-                if not (
-                    _BY_DRIVER[0]
-                    and piece.array is None
-                    and self._driver.copy_on_host(slot.address, piece.address + start, nbytes, slot.stream)
-                ):
-                    gather(piece, start, nbytes, slot.address)
-                self._driver.upload(copy.ptr + piece.offset + start, slot.address, nbytes, slot.stream)
-            else:
-                self._driver.download(slot.address, copy.ptr + piece.offset + start, nbytes, slot.stream)
-        except Exception as error:
-            reraise_if_signalled(error)
-            copy.fail(error)
-
-    def _end(self, trip: _Trip) -> None:
-        copy, (piece, start, nbytes), slot = trip
-        try:
-            unload = not (copy.upload or copy.cancelled)
-            if unload and _BY_DRIVER[1] and piece.array is None:
-                unload = not self._driver.copy_on_host(piece.address + start, slot.address, nbytes, slot.stream)
-                if not unload:
-                    copy.count_finished(1)
-                    return
-            self._driver.synchronize_stream(slot.stream)
-            if unload:
-                scatter(piece, start, nbytes, slot.address)
-        except Exception as error:
-            reraise_if_signalled(error)
-            copy.fail(error)
-            with tolerating(Exception):  # the slot and the block must be idle before either is used again
-                self._driver.synchronize_stream(slot.stream)
-        copy.count_finished(1)
+    def _download(self, ptr: int, chunk: Chunk, slot: Slot) -> None:
+        """Where the driver can make the host's copy, that one call also waits for the bus."""
+        (piece, start, nbytes), driver = chunk, self._driver
+        driver.download(slot.address, ptr + piece.offset + start, nbytes, slot.stream)
+        if piece.array is not None or not driver.copy_on_host(piece.address + start, slot.address, nbytes, slot.stream):
+            driver.synchronize_stream(slot.stream)
+            scatter(piece, start, nbytes, slot.address)

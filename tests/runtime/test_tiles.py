@@ -229,7 +229,7 @@ def test_memory_does_not_grow_with_the_array(state):
                 gc.collect()
                 records = [each for each in gc.get_objects() if type(each) is background.Copy]
                 break
-    assert tile.stop - tile.start == 8 and cudrv.stats().peak_bytes == 3 * 8 * KIB
+    assert tile.stop - tile.start == 8 and cudrv.stats().peak_bytes == 2 * 8 * KIB
     assert len([copy for copy in records if copy.driver is state._runtime.driver]) < 10
 
 
@@ -317,10 +317,10 @@ def test_resident_arrays(kind, flags):
 
 
 @pytest.mark.parametrize(
-    ("source_chunk", "target_chunk", "rows"), [(4, 6, 12), (5, 7, 14), (1, 25, 25), (3, 40, 20), (100, 4, 36)]
+    ("source_chunk", "target_chunk", "rows"), [(4, 6, 12), (5, 7, 14), (1, 25, 25), (3, 40, 20), (100, 4, 24)]
 )
 def test_tiles_follow_chunks(source_chunk, target_chunk, rows):
-    cudrv.configure(memory_limit=4 * 2 * 20 * 4 * KIB)
+    cudrv.configure(memory_limit=(6 * 20 + 2) * 4 * KIB)
     source, target = Dataset(numbers(100, 1024), (source_chunk, 64)), Dataset(numbers(100, 1024), (target_chunk, 64))
     for tile in cudrv.tiles(cudrv.readonly(source), cudrv.writeonly(target), halo=1):
         window(*tile, 1)
