@@ -96,7 +96,7 @@ class Copies:
             _trace.emit(kind, key=buffer.key, sizes=sizes, stream=timeline.number, seconds=seconds, direct=locked)
 
     def _move(self, buffer: Buffer, extents: list[Interval], timeline: Timeline, upload: bool, summed: bool) -> None:
-        """Between a buffer's block and its own host side. If `summed`, the checksums are kept up on the way."""
+        """Between a buffer's block and its own host side. If `summed`, checksums are taken or verified on the way."""
         host = self.host_of(buffer)
         if extents and buffer.external:
             self._order.wait_for_context(buffer)
@@ -110,11 +110,15 @@ class Copies:
                 ):
                     self.transfer.page_lock(host, buffer.address, buffer.nbytes)
                     host.whole_moves = 0  # after a refusal, do not ask again at once
-            piece = Piece(low - buffer.address, high - low, low, None, host.checksums if summed else None)
+            piece, sums = Piece(low - buffer.address, high - low, low), host.checksums if summed else None
+            began = time.perf_counter()
             if self.transfer.is_page_locked(host):
-                host.in_flight, began = True, time.perf_counter()
-                self.transfer.copy_page_locked(buffer, piece, upload)
+                host.in_flight = True
+                self.transfer.copy_page_locked(buffer, piece, upload, sums)
                 self.count(buffer, [piece], timeline, upload, began, locked=True)
+            elif sums is not None:
+                self.transfer.copy_summed(buffer, piece, timeline, upload, sums)
+                self.count(buffer, [piece], timeline, upload, began)
             else:
                 self.copy(buffer, [piece], timeline, upload)
         if upload and extents and buffer.external:
@@ -171,10 +175,11 @@ class Copies:
             extents, _owners = self._covered_extents(buffer)
             parts = extents if self.checking else [part for low, high in wanted for part in clip(extents, low, high)]
             buffer.writable_on = None  # an array may now become current, and the next write must undo that
-            if host.checksums is not None:
-                host.checksums.renewing = not leaving
             self._move(buffer, without(parts, self.edited(buffer)), self._home, upload=False, summed=True)
             self._note_mismatch(host)
+            if host.checksums is not None and not leaving:
+                self.settle(buffer)
+                self.record_checksums(buffer, parts)
             if (rest_is_current or parts == extents) and buffer.managed and not buffer.pinned_by(PinKind.EXPORT):
                 buffer.mark_clean()
         elif leaving:

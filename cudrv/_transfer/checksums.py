@@ -5,17 +5,30 @@ would miss a sort or a swap. The range is cut into cells, and the threads that c
 A checksum is removed before its bytes change and recorded afterwards, so an interrupt cannot cause a false alarm.
 """
 
+from bisect import bisect_left, bisect_right
 from itertools import pairwise
+from operator import itemgetter
 
 from xxhash import xxh3_64
 
 from cudrv._host import bytes_at
 
+_FIRST_NEIGHBOUR = 16 << 10
 
-def _hash(address: int, nbytes: int) -> int:
+Entry = tuple[int, int, int]
+
+
+def _hash(low: int, high: int) -> int:
     hasher = xxh3_64()
-    hasher.update(bytes_at(address, nbytes).data)  # unlike the one-shot function, this always releases the GIL
+    hasher.update(bytes_at(low, high - low).data)  # unlike the one-shot function, this always releases the GIL
     return hasher.intdigest()
+
+
+def _beside(near: int, far: int) -> list[Entry]:
+    """Checksums from a hole out to an end. They double in size, so that the next hole nearby costs little."""
+    distances = [_FIRST_NEIGHBOUR << step for step in range((abs(far - near) // _FIRST_NEIGHBOUR).bit_length())]
+    cuts = sorted({near, far, *(near + (distance if near < far else -distance) for distance in distances)})
+    return [(low, high, _hash(low, high)) for low, high in pairwise(cuts)]
 
 
 class Checksums:
@@ -23,9 +36,8 @@ class Checksums:
 
     def __init__(self, start: int, cell_bytes: int) -> None:
         self._start, self.cell_bytes = start, cell_bytes
-        self._cells: dict[int, list[tuple[int, int, int]]] = {}  # each has disjoint extents, with their hashes
+        self._cells: dict[int, list[Entry]] = {}  # each has sorted extents, with their hashes
         self.mismatch = False
-        self.renewing = True  # a download records what it brings; it need not if the device's copy is about to go
 
     def cut(self, low: int, high: int) -> list[tuple[int, int]]:
         """An extent, in parts that each lie in one cell."""
@@ -39,27 +51,27 @@ class Checksums:
             cells.setdefault((low - self._start) // self.cell_bytes, []).append((low, high))
         return list(cells.values())
 
-    def record(self, low: int, high: int, copy: int = 0) -> None:
-        """`copy` is the address of a copy of the bytes, which is read in their place."""
-        self.forget(low, high)
-        self._cells[(low - self._start) // self.cell_bytes].append((low, high, _hash(copy or low, high - low)))
+    def _meeting(self, low: int, high: int) -> tuple[list[Entry], slice]:
+        entries = self._cells.setdefault((low - self._start) // self.cell_bytes, [])
+        return entries, slice(bisect_right(entries, low, key=itemgetter(1)), bisect_left(entries, (high,)))
+
+    def record(self, low: int, high: int) -> None:
+        entries, met = self._meeting(low, high)
+        entries[met] = [(low, high, _hash(low, high))]
 
     def forget(self, low: int, high: int) -> None:
         """Drop every checksum that covers any of these bytes, without reading them."""
-        cell = (low - self._start) // self.cell_bytes
-        self._cells[cell] = [entry for entry in self._cells.get(cell, ()) if entry[1] <= low or high <= entry[0]]
+        entries, met = self._meeting(low, high)
+        del entries[met]
 
     def remove(self, low: int, high: int) -> None:
         """Verify these bytes, which are about to change. Their neighbours stay covered."""
-        cell, kept = (low - self._start) // self.cell_bytes, []
-        for start, end, recorded in self._cells.get(cell, ()):
-            if end <= low or high <= start:
-                kept.append((start, end, recorded))
-                continue
-            kept += [(a, b, _hash(a, b - a)) for a, b in ((start, low), (high, end)) if a < b]
-            if _hash(start, end - start) != recorded:
+        entries, met = self._meeting(low, high)
+        if found := entries[met]:
+            kept = [*_beside(low, min(found[0][0], low)), *_beside(high, max(found[-1][1], high))]
+            if any(_hash(start, end) != recorded for start, end, recorded in found):
                 self.mismatch = True
-        self._cells[cell] = kept
+            entries[met] = kept
 
     def verify(self, low: int, high: int) -> None:
         self.remove(low, high)

@@ -17,7 +17,7 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,13 +27,16 @@ from cudrv._errors import OutOfMemoryError
 from cudrv._host import address_of
 from cudrv._locks import helpers, under
 from cudrv._signals import reraise_if_signalled, signalled
-from cudrv._transfer.staging import Chunk, Piece, chunks, gather, gathered, scatter, scattered, will_scatter
+from cudrv._transfer.staging import Chunk, Piece, chunks, gather, scatter
 
 SLOT_BYTES = 4 << 20
 _MAX_LANES = 12
 _LEAST_CHUNK = 512 << 10
-_GROUPS_WORTH_SHARING = 4
+_LARGEST_SHARE = 3 * SLOT_BYTES  # whole chunks in both directions
+_WORTH_SHARING = 2 << 20
 SKEW = 2048  # large arrays start near a page boundary, and a copy between like page offsets is slower
+
+Reader = Callable[[int, int], None]  # it is given the two ends of some host memory
 
 
 class Pinned:
@@ -62,9 +65,9 @@ class _Lane:
 
 
 class _Job:
-    """Work that the lanes share. `serve` gets a lane's items, each with a slot. Emptying `work` ends the job."""
+    """Work that the lanes share. `serve` gets the items that a lane takes, and its slots. Emptying `work` ends it."""
 
-    def __init__(self, work: list[Any], serve: Callable[[Iterator[tuple[Any, Slot]]], object]) -> None:
+    def __init__(self, work: list[Any], serve: Callable[[Iterator[Any], Iterator[Slot]], object]) -> None:
         self.work, self._serve = deque(work), serve
         self.errors: list[Exception] = []
 
@@ -79,7 +82,7 @@ class _Job:
 
     def run(self, lane: _Lane) -> None:
         try:
-            self._serve(zip(self._taken(), itertools.cycle(lane.slots)))
+            self._serve(self._taken(), itertools.cycle(lane.slots))
         except Exception as error:
             reraise_if_signalled(error)  # or another lane's error could take its place
             self.work.clear()
@@ -92,9 +95,7 @@ class _Copy:
 
     def upload(self, trips: Iterator[tuple[Chunk, Slot]]) -> None:
         for (piece, start, nbytes), slot in trips:
-            if self._copied(piece, slot.address, piece.address + start, nbytes, slot):
-                gathered(piece, start, nbytes, slot.address)
-            else:
+            if not self._copied(piece, slot.address, piece.address + start, nbytes, slot):
                 gather(piece, start, nbytes, slot.address)
             self._driver.upload(self._ptr + piece.offset + start, slot.address, nbytes, slot.stream)
 
@@ -111,10 +112,7 @@ class _Copy:
 
     def _unload(self, chunk: Chunk, slot: Slot) -> None:
         piece, start, nbytes = chunk
-        will_scatter(piece, start, nbytes)
-        if self._copied(piece, piece.address + start, slot.address, nbytes, slot):
-            scattered(piece, start, nbytes, slot.address)
-        else:
+        if not self._copied(piece, piece.address + start, slot.address, nbytes, slot):
             scatter(piece, start, nbytes, slot.address)
 
     def _copied(self, piece: Piece, destination: int, source: int, nbytes: int, slot: Slot) -> bool:
@@ -130,9 +128,10 @@ def _lanes_for(nbytes: int) -> int:
     return max(min(len(os.sched_getaffinity(0)), _MAX_LANES, math.isqrt(nbytes // _LEAST_CHUNK)), 1)
 
 
-def chunk_size(nbytes: int, upload: bool) -> int:
-    largest = SLOT_BYTES if upload else SLOT_BYTES * 3 // 4  # always the driver's, and quicker to start and end
-    return min(max(nbytes // (2 * _lanes_for(nbytes)) & -4096, _LEAST_CHUNK), largest)
+def share_size(nbytes: int) -> int:
+    """How much a lane should take at once if it has more to do than copy: a large part, and as many as any other."""
+    lanes = _lanes_for(nbytes)
+    return math.ceil(nbytes / (lanes * math.ceil(nbytes / (lanes * _LARGEST_SHARE))) / 4096) * 4096
 
 
 class Ring:
@@ -178,24 +177,37 @@ class Ring:
         except (OutOfMemoryError, RuntimeError) as error:
             reraise_if_signalled(error)
 
-    def copy(self, ptr: int, pieces: list[Piece], upload: bool) -> bool:
-        """False, with nothing done, if not even one lane can be made."""
-        total, checksums = sum(piece.nbytes for piece in pieces), pieces[0].checksums
-        size = chunk_size(total, upload) if checksums is None else checksums.cell_bytes
-        copy = _Copy(self._driver, ptr, by_driver=size < SLOT_BYTES)
-        return self._share(_Job(chunks(pieces, size), copy.upload if upload else copy.download), total)
+    def copy(self, ptr: int, pieces: list[Piece], upload: bool, prepare: Reader | None = None) -> bool:
+        """False, with nothing done, if not even one lane can be made.
 
-    def for_each(self, action: Callable[[int, int], None], groups: list[list[tuple[int, int]]]) -> None:
+        With `prepare`, each piece goes whole to one lane, which first calls that on its addresses.
+        """
+        total = sum(piece.nbytes for piece in pieces)
+        largest = SLOT_BYTES if upload else SLOT_BYTES * 3 // 4  # always the driver's, and quicker to start and end
+        size = min(max(total // (2 * _lanes_for(total)) & -4096, _LEAST_CHUNK), largest)
+        copy = _Copy(self._driver, ptr, by_driver=size < SLOT_BYTES)
+
+        def prepared(taken: Iterator[Piece], read: Reader) -> Iterator[Chunk]:
+            for piece in taken:
+                read(piece.address, piece.address + piece.nbytes)
+                yield from chunks([piece], size)
+
+        def serve(taken: Iterator[Any], slots: Iterator[Slot]) -> None:
+            trips = zip(taken if prepare is None else prepared(taken, prepare), slots, strict=False)
+            (copy.upload if upload else copy.download)(trips)
+
+        return self._share(_Job(chunks(pieces, size) if prepare is None else pieces, serve), total)
+
+    def for_each(self, read: Reader, groups: list[list[tuple[int, int]]]) -> None:
         """Read extents of host memory side by side. Those of one group go to one thread."""
 
-        def serve(trips: Iterator[tuple[list[tuple[int, int]], object]]) -> None:
-            for group, _ in trips:
-                for extent in group:
-                    action(*extent)
+        def serve(taken: Iterable[list[tuple[int, int]]], _slots: object = None) -> None:
+            for extent in itertools.chain.from_iterable(taken):
+                read(*extent)
 
         total = sum(high - low for group in groups for low, high in group)
-        if len(groups) < _GROUPS_WORTH_SHARING or not self._share(_Job(groups, serve), total):
-            serve((group, None) for group in groups)
+        if len(groups) < 2 or total < _WORTH_SHARING or not self._share(_Job(groups, serve), total):
+            serve(groups)
 
     def _share(self, job: _Job, nbytes: int) -> bool:
         self._grow(wanted := _lanes_for(nbytes))

@@ -8,8 +8,6 @@ Callers hold the state's lock.
 """
 
 import os
-from collections.abc import Callable
-from itertools import pairwise
 
 import numpy as np
 
@@ -21,20 +19,19 @@ from cudrv._streams.pool import Streams
 from cudrv._streams.timeline import Timeline
 from cudrv._transfer.background import Background
 from cudrv._transfer.checksums import Checksums
-from cudrv._transfer.ring import Ring, chunk_size
+from cudrv._transfer.ring import Reader, Ring, share_size
 from cudrv._transfer.slots import SLOT_BYTES, Slot, Slots
 from cudrv._transfer.staging import Piece, chunks, gather, scatter
 
 SMALL_BYTES = SLOT_BYTES
 _PAGE = 4096
-_CELLS_IN_A_PART = 24  # two for each of the ring's lanes
 _LOCKED_SHARE = 4  # at most a quarter of the host's memory is page-locked
 
 
 def _extent(pieces: list[Piece]) -> tuple[int, int]:
     """Pieces come in order of offset, but may overlap."""
     end = 0
-    for offset, nbytes, _, _, _ in pieces:
+    for offset, nbytes, _, _ in pieces:
         if offset + nbytes > end:
             end = offset + nbytes
     return pieces[0].offset, end - pieces[0].offset
@@ -70,12 +67,23 @@ class Transfer:
 
     @staticmethod
     def new_checksums(address: int, nbytes: int) -> Checksums:
-        """Its cells are the ring's chunks, so each is read once for both the copy and the hash."""
-        return Checksums(address, nbytes if nbytes <= SMALL_BYTES else chunk_size(nbytes, upload=False))
+        """A cell is what one lane takes, since each call there waits for the GIL."""
+        return Checksums(address, nbytes if nbytes <= SMALL_BYTES else share_size(nbytes))
 
-    def in_cells(self, sums: Checksums, action: Callable[[int, int], None], extents: list[tuple[int, int]]) -> None:
+    def in_cells(self, sums: Checksums, action: Reader, extents: list[tuple[int, int]]) -> None:
         """Apply one of `sums`' methods to host memory that no copy is passing through."""
         self._ring.for_each(action, sums.by_cell(extents))
+
+    def copy_summed(self, block: Used, piece: Piece, timeline: Timeline, upload: bool, sums: Checksums) -> None:
+        """An upload records the checksums of its source. A download first verifies those of its destination."""
+        low, high, prepare = piece.address, piece.address + piece.nbytes, sums.record if upload else sums.remove
+        if piece.nbytes > max(SMALL_BYTES, sums.cell_bytes):
+            self._order.wait_for(block, writes=upload)
+            cells = [Piece(piece.offset + start - low, end - start, start) for start, end in sums.cut(low, high)]
+            if self._ring.copy(block.ptr, cells, upload, prepare):
+                return
+        self.in_cells(sums, prepare, [(low, high)])
+        (self.upload if upload else self.download)(block, [piece], timeline)
 
     def upload(self, block: Used, pieces: list[Piece], timeline: Timeline) -> None:
         """Bytes of the block that lie between the pieces may be overwritten."""
@@ -171,27 +179,20 @@ class Transfer:
             self._lockable += nbytes
             del self._locked[holder]
 
-    def copy_page_locked(self, block: Used, piece: Piece, upload: bool) -> None:
-        """The checksums are taken while the bus works: a download goes in parts, each as soon as it is verified."""
-        timeline, sums = self._copy_streams[not upload], piece.checksums
-        low, high = piece.address, piece.address + piece.nbytes
-        self._order.begin(timeline, [(block, upload)])
-        cuts = [low, high]
+    def copy_page_locked(self, block: Used, piece: Piece, upload: bool, sums: Checksums | None) -> None:
+        """An upload's checksums are taken while the bus works."""
+        timeline, extent = self._copy_streams[not upload], (piece.address, piece.address + piece.nbytes)
         if sums is not None and not upload:
-            cuts = [start for start, _ in sums.cut(low, high)[::_CELLS_IN_A_PART]] + [high]
-        for start, end in pairwise(cuts):
-            if sums is not None and not upload:
-                self.in_cells(sums, sums.remove, [(start, end)])
-            # The bus carries a tenth more where the host's side is aligned, and NumPy's arrays start just past a page.
-            aligned = min(start + -start % _PAGE, end)
-            for address, nbytes in ((start, aligned - start), (aligned, end - aligned)):
-                ptr = block.ptr + piece.offset + address - low
-                if nbytes and upload:
-                    self._driver.upload(ptr, address, nbytes, timeline.handle)
-                elif nbytes:
-                    self._driver.download(address, ptr, nbytes, timeline.handle)
+            self.in_cells(sums, sums.remove, [extent])
+        self._order.begin(timeline, [(block, upload)])
+        # The bus carries a tenth more where the host's side is aligned, and NumPy's arrays start just past a page.
+        head = min(-piece.address % _PAGE, piece.nbytes)
+        for start, nbytes in ((0, head), (head, piece.nbytes - head)):
+            ptr, address = block.ptr + piece.offset + start, piece.address + start
+            if nbytes and upload:
+                self._driver.upload(ptr, address, nbytes, timeline.handle)
+            elif nbytes:
+                self._driver.download(address, ptr, nbytes, timeline.handle)
         timeline.mark()
-        if sums is not None and (upload or sums.renewing):
-            if not upload:
-                timeline.wait(timeline.tick)
-            self.in_cells(sums, sums.record, [(low, high)])
+        if sums is not None and upload:
+            self.in_cells(sums, sums.record, [extent])

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from cudrv._host import Array, alias_of, bytes_at, copy_bytes
-from cudrv._transfer.checksums import Checksums
 
 
 class Piece(NamedTuple):
@@ -16,7 +15,6 @@ class Piece(NamedTuple):
     nbytes: int
     address: int
     array: Array | None = None  # set where the elements must be packed: strided, or byte-swapped
-    checksums: Checksums | None = None  # set for held memory
 
 
 Chunk = tuple[Piece, int, int]  # a piece, and the start and size of a part of it
@@ -47,28 +45,10 @@ def _pairs(array: Array, start: int, nbytes: int, slot: int) -> Iterator[tuple[A
         packed = packed[slab.size :]
 
 
-def gathered(piece: Piece, start: int, nbytes: int, slot: int) -> None:
-    if piece.checksums is not None:
-        for low, high in piece.checksums.cut(piece.address + start, piece.address + start + nbytes):
-            piece.checksums.record(low, high, copy=slot + low - piece.address - start)
-
-
-def will_scatter(piece: Piece, start: int, nbytes: int) -> None:
-    if piece.checksums is not None:
-        for part in piece.checksums.cut(piece.address + start, piece.address + start + nbytes):
-            piece.checksums.remove(*part)
-
-
-def scattered(piece: Piece, start: int, nbytes: int, slot: int) -> None:
-    if piece.checksums is not None and piece.checksums.renewing:
-        gathered(piece, start, nbytes, slot)
-
-
 def gather(piece: Piece, start: int, nbytes: int, slot: int) -> None:
     """Copy part of a piece into a slot. A large copy of either kind releases the GIL."""
     if piece.array is None:
         copy_bytes(slot, piece.address + start, nbytes)
-        gathered(piece, start, nbytes, slot)
     else:
         for slab, packed in _pairs(piece.array, start, nbytes, slot):
             np.copyto(packed, slab)
@@ -76,22 +56,16 @@ def gather(piece: Piece, start: int, nbytes: int, slot: int) -> None:
 
 def scatter(piece: Piece, start: int, nbytes: int, slot: int) -> None:
     if piece.array is None:
-        will_scatter(piece, start, nbytes)
         copy_bytes(piece.address + start, slot, nbytes)
-        scattered(piece, start, nbytes, slot)
     else:
         for slab, packed in _pairs(piece.array, start, nbytes, slot):
             np.copyto(slab, packed)
 
 
 def chunks(pieces: list[Piece], size: int) -> list[Chunk]:
-    """Each piece in parts of at most `size` bytes. An element is never split, nor a cell between two threads."""
+    """Each piece in parts of at most `size` bytes. An element is never split."""
     parts = []
     for piece in pieces:
-        if piece.checksums is not None and piece.checksums.cell_bytes <= size:
-            cells = piece.checksums.cut(piece.address, piece.address + piece.nbytes)
-            parts += [(piece, low - piece.address, high - low) for low, high in cells]
-            continue
         unit = 1 if piece.array is None else piece.array.itemsize
         step = max(size // unit, 1) * unit
         parts += [(piece, start, min(step, piece.nbytes - start)) for start in range(0, piece.nbytes, step)]
