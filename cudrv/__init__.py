@@ -9,7 +9,16 @@ Only what defines a kernel is imported at once. The rest follows on first need, 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from cudrv._errors import BoundsError, CompileError, CudaError, Error, NoDeviceError, OutOfMemoryError, RaceError
+from cudrv._errors import (
+    BoundsError,
+    CompileError,
+    CompileWarning,
+    CudaError,
+    Error,
+    NoDeviceError,
+    OutOfMemoryError,
+    RaceError,
+)
 from cudrv._launch.kernel import Kernel
 from cudrv._launch.module import Module, kernel, module
 from cudrv._version import __version__
@@ -30,6 +39,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BoundsError",
     "CompileError",
+    "CompileWarning",
     "CudaError",
     "DeviceArray",
     "Error",

@@ -50,3 +50,9 @@ class CompileError(Error):
     def __init__(self, message: str, log: str = "") -> None:
         super().__init__(message)
         self.log = log
+
+
+class CompileWarning(UserWarning):
+    """The compiler found something in a kernel that usually means a bug."""
+
+    __module__ = "cudrv"

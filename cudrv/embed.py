@@ -22,7 +22,7 @@ def write(
     arch: Iterable[str],
     options: Iterable[str] = (),
     include_dirs: Iterable[str | os.PathLike[str]] = (),
-    compiler: str = "nvrtc",
+    compiler: str | None = None,
     include_source: bool = True,
     check: bool = False,
 ) -> bool:

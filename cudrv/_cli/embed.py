@@ -26,7 +26,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add("-I", "--include-dir", action="append", default=[], metavar="DIR", help="where your headers are")
     add("-D", "--define", action="append", default=[], metavar="NAME[=VALUE]", help="define a macro")
     add("--option", action="append", default=[], help="a compiler option, as in --option=--use_fast_math")
-    add("--compiler", choices=("nvrtc", "nvcc"), default="nvrtc", help="default: nvrtc")
+    add("--compiler", choices=("nvrtc", "nvcc"), help="default: nvrtc, or nvcc for a source that needs it")
     add("--no-source", action="store_true", help="leave out the source, which the simulator needs if there is no PTX")
     add("--check", action="store_true", help="write nothing, and exit with 1 if the output is out of date")
     parser.set_defaults(func=_embed)

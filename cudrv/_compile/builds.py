@@ -9,14 +9,15 @@ import _thread
 import os
 import threading
 import time
-import warnings
 import weakref
 from collections import deque
+from collections.abc import Iterator
 
 from cudrv import _config, _trace
-from cudrv._compile import process, snapshot
+from cudrv._compile import process, snapshot, toolkit
 from cudrv._compile.model import Binary, Request, Target
-from cudrv._errors import CompileError
+from cudrv._compile.request import AUTOMATIC
+from cudrv._errors import CompileError, CompileWarning
 from cudrv._locks import helpers
 from cudrv._signals import reraise_if_signalled
 
@@ -38,7 +39,7 @@ class Build:
         self._job = job
         self._cache_dir = _config.cache_dir()
         self._outcome: Binary | tuple[str, str] | None = None  # a failure is its message and log
-        self._warnings: list[str] = []
+        self._warnings: list[Warning] = []
         self._finished = threading.Event()
 
     @classmethod
@@ -61,8 +62,8 @@ class Build:
             self._finished.wait(0.1)
         with _lock:
             pending, self._warnings = self._warnings, []
-        for message in pending:
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        for warning in pending:
+            _trace.warn_user(warning)
         if isinstance(self._outcome, Binary):
             return self._outcome
         raise CompileError(*self._outcome)
@@ -92,6 +93,8 @@ class Build:
         cached = False
         try:
             outcome, cached = self._obtain(request, target)
+            if "warning" in outcome.log:
+                self._heed(request, outcome.log)
         except CompileError as error:
             reraise_if_signalled(error)
             outcome = (str(error), error.log)
@@ -106,7 +109,7 @@ class Build:
                     "build",
                     names=list(request.names),
                     arch=target.arch,
-                    compiler=request.compiler,
+                    compiler=(isinstance(outcome, Binary) and outcome.compiler) or request.compiler,
                     cached=cached,
                     failed=not isinstance(outcome, Binary),
                     seconds=time.perf_counter() - began,
@@ -124,37 +127,43 @@ class Build:
         from cudrv._compile import cache  # here, off the main thread and out of `import cudrv`
 
         disk = cache.Cache(self._cache_dir)
-        # In this order, a change of the environment meanwhile cannot let an unrepeatable build be stored.
-        identity = _identity(request, target) if request.certain else ""
-        cacheable = repeatable(request, target)
-        if cacheable:
+        tried: dict[str, str] = {}
+        for compiler, identity in _cache_identities(request, target):
+            tried[compiler] = identity
             if binary := disk.load(cache.key(request, identity)):
                 with _lock:
                     _cache_hits += 1
                 return binary, True
-        elif _trace.on:
+        if not tried and _trace.on:
             _trace.emit("cache/bypass", names=list(request.names))
         with _lock:
             _compiles += 1
         binary = target.build(request)
-        if cacheable:
-            try:
-                # A compiler that was replaced during the build leaves it unclear which one ran.
-                if _identity(request, target) == identity:
-                    disk.store(cache.key(request, identity), binary)
-            except OSError as error:
-                reraise_if_signalled(error)
-                self._warn_once(self._cache_dir, error)
+        compiler = request.for_nvcc().compiler if binary.compiler == "nvcc" else request.compiler
+        try:
+            # A compiler that was replaced during the build leaves it unclear which one ran.
+            if compiler in tried and (compiler, tried[compiler]) in _cache_identities(request, target):
+                disk.store(cache.key(request, tried[compiler]), binary)
+        except OSError as error:
+            reraise_if_signalled(error)
+            self._warn_once(self._cache_dir, error)
         return binary, False
+
+    def _heed(self, request: Request, log: str) -> None:
+        with process.undisturbed():
+            from cudrv._compile import diagnostics
+
+        self._warnings += [CompileWarning(_harmless(message)) for message in diagnostics.likely_bugs(request, log)]
 
     def _warn_once(self, directory: str, error: OSError) -> None:
         with _lock:
             if directory not in _unwritable:
                 _unwritable.add(directory)
-                self._warnings.append(
+                message = (
                     f"Kernels cannot be cached in {directory} ({error.strerror}), so every run compiles them "
                     "again. Set CUDRV_CACHE_DIR to a writable directory with free space."
                 )
+                self._warnings.append(RuntimeWarning(message))
 
 
 def _harmless(text: str) -> str:
@@ -178,11 +187,31 @@ def _identity(request: Request, target: Target) -> str:
     return " ".join([target.identity(request), *_environment(request, target)])
 
 
+def _cache_identities(request: Request, target: Target) -> Iterator[tuple[str, str]]:
+    """Each `compiler` whose build of the request may be cached, with all else that decides that build.
+
+    An automatic request has two places in the cache. nvcc is looked for only if NVRTC's is empty.
+    """
+    # In this order, a change of the environment meanwhile cannot let an unrepeatable build be stored.
+    identity = _identity(request, target) if request.certain else ""
+    if not repeatable(request, target):
+        return
+    yield request.compiler, identity
+    if request.compiler == AUTOMATIC and toolkit.find_nvcc():
+        try:
+            identity += _identity(request.for_nvcc(), target)
+        except OSError as error:  # an nvcc that cannot be read must not stop NVRTC
+            reraise_if_signalled(error)
+            return
+        if repeatable(request.for_nvcc(), target):
+            yield "nvcc", identity
+
+
 def start(request: Request, target: Target) -> Build:
     """The build of `request` for `target`, which is begun unless somebody already holds it."""
     # Where a build reads more than the request holds, an equal request that was made later needs its own.
-    shared = bool(request.nonce) or repeatable(request, target)
-    job = (request, target, _environment(request, target), 0 if shared else id(request))
+    shared = bool(request.nonce) or repeatable(request.for_nvcc(), target)
+    job = (request, target, _environment(request.for_nvcc(), target), 0 if shared else id(request))
     with _lock:
         build = _table.get(job)
         if build is None:

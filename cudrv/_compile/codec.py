@@ -19,6 +19,8 @@ from cudrv._compile.model import (
     Variable,
 )
 
+_TEXTS = ("compiler", "log", "ptx")
+
 
 def describe(binary: Binary) -> dict[str, Any]:
     """Everything but the image, as JSON values."""
@@ -36,6 +38,7 @@ def describe(binary: Binary) -> dict[str, Any]:
         "prints": binary.prints,
         "has_statics": binary.has_statics,
         **({"checks": binary.checks} if binary.checks else {}),
+        **{field: text for field in _TEXTS if (text := getattr(binary, field))},
     }
 
 
@@ -76,6 +79,5 @@ def restore(image: bytes, description: dict[str, Any]) -> Binary:
         for name, (symbol, element, shape, constant) in description["variables"].items()
     }
     facts = description["stateful"], description["prints"], description.get("has_statics", True)
-    return Binary(
-        image, kernels, variables, *facts, _checks(*description["checks"]) if "checks" in description else None
-    )
+    checks = _checks(*description["checks"]) if "checks" in description else None
+    return Binary(image, kernels, variables, *facts, checks, **{field: description.get(field, "") for field in _TEXTS})

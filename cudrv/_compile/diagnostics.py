@@ -1,4 +1,4 @@
-"""Turns a compiler's log into a CompileError about the user's own files.
+"""Turns a compiler's log into a CompileError, or warnings, about the user's own files.
 
 It reads the two common forms, `file(3): error: ...` and `file:3:7: error: ...`, from a unit that `staging`
 made. Whatever is located in our own text is dropped, or restated in the user's terms.
@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from cudrv._compile import declarations, probe, staging
+from cudrv._compile import declarations, hints, probe, staging
 from cudrv._compile.model import Request
 from cudrv._errors import CompileError
 
 _HEADING = re.compile(
     r"(?P<file>\S.*?)(?:\((?P<line>\d+)\)|:(?P<gnu>\d+)(?::\d+)?): "
-    r"(?P<severity>(?:[a-z-]+ )?error|warning|note|remark)(?: #[\w-]+)?: (?P<text>.*)"
+    r"(?P<severity>(?:[a-z-]+ )?error|warning|note|remark)(?: #(?P<number>\d+)?[\w-]*)?: (?P<text>.*)"
 )
 _OURS = re.compile(rf"{staging.OURS}|{probe.PREFIX}|cudrv_source|cudrv_header_|__nv_name_map")
 _NOISE = re.compile(
@@ -23,6 +23,16 @@ _NOISE = re.compile(
     r"|In file included from|\s+from .*[:,]$|.*: (In|At) .*:$|\s*$"
 )
 _MOST_SHOWN = 10
+_LIKELY_BUGS = {
+    *(39, 179),  # a division by zero
+    *(62, 63),  # a shift that is negative or too large
+    175,  # a subscript out of range
+    *(181, 224),  # printf's arguments do not match its format
+    187,  # = where == was meant
+    549,  # a variable that is used before it is set
+    940,  # a missing return
+    1056,  # a pointer to a local variable is returned
+}
 
 
 class Diagnostic(NamedTuple):
@@ -31,6 +41,7 @@ class Diagnostic(NamedTuple):
     severity: str
     text: str
     details: list[str]
+    number: int = 0  # as --diag-suppress takes it
 
     @property
     def ours(self) -> bool:
@@ -45,8 +56,8 @@ def parse(log: str) -> list[Diagnostic]:
     found: list[Diagnostic] = []
     for line in log.split("\n"):
         if match := _HEADING.fullmatch(line):
-            number = int(match["line"] or match["gnu"])
-            found.append(Diagnostic(match["file"], number, match["severity"], match["text"], []))
+            at, number = int(match["line"] or match["gnu"]), int(match["number"] or 0)
+            found.append(Diagnostic(match["file"], at, match["severity"], match["text"], [], number))
         elif _NOISE.match(line):
             continue
         elif found and line[0].isspace():
@@ -64,8 +75,14 @@ def blames_user(log: str) -> bool:
     return any(not d.ours and (d.file or not any(other.ours for other in errors)) for d in errors)
 
 
+def _files(request: Request) -> dict[str, tuple[str, list[str]]]:
+    """The path and lines of each of the user's files, by the name that the log gives it. The source comes last."""
+    texts = [*(header for header in request.headers if header[0] != request.path), (request.label, request.source)]
+    return {staging.spelling(path): (path, text.rstrip().split("\n")) for path, text in texts}
+
+
 def _show(diagnostic: Diagnostic, files: dict[str, tuple[str, list[str]]]) -> list[str]:
-    file, line, severity, text, details = diagnostic
+    file, line, severity, text, details, _ = diagnostic
     details = [detail for detail in details if not _OURS.search(detail) and "cudrv_" not in detail]
     if text.startswith("At end of source: "):
         file = next(reversed(files))  # the source itself
@@ -81,19 +98,15 @@ def _show(diagnostic: Diagnostic, files: dict[str, tuple[str, list[str]]]) -> li
     return [f"{file}:{line}: {severity}: {text}", *details]
 
 
-def _hint(request: Request, log: str) -> str:
-    missing = re.search(r'open source file "(.+?)"|(?:^|error: )([^:\n]+): No such file|\'(.+?)\' file not found', log)
-    if missing:
-        from cudrv._compile import toolkit
-
-        return toolkit.header_advice(missing[1] or missing[2] or missing[3], request.compiler)
-    if re.search(r"host (functions|variables) are not allowed|considered (a )?host (function|variable)", log):
-        return 'NVRTC takes device code only. Mark it `__device__`, or pass compiler="nvcc" for host code.'
-    if re.search(r"device-side kernel launch|kernel launch from __device__", log):
-        return "A launch from a kernel is dynamic parallelism, which cudrv does not support. Launch it from Python."
-    if re.search(r'identifier "u?int(8|16|32|64|ptr)_t" is undefined', log):
-        return "Add `#include <cstdint>`."
-    return ""
+def likely_bugs(request: Request, log: str) -> list[str]:
+    """A message for each warning about the user's own files that usually means a bug."""
+    files = _files(request)
+    return [
+        "\n".join(_show(found._replace(details=[]), files))
+        + f'\nIf that is intended, pass options=["--diag-suppress={found.number}"].'
+        for found in {each[:4]: each for each in parse(log)}.values()  # a template repeats its own for each instance
+        if found.number in _LIKELY_BUGS and found.severity == "warning" and found.file in files
+    ]
 
 
 def _bad_name(request: Request, name: str, reason: str, known: Iterable[str]) -> str:
@@ -115,8 +128,7 @@ def _bad_name(request: Request, name: str, reason: str, known: Iterable[str]) ->
 def compile_error(request: Request, log: str, compiler: str, known: Iterable[str] = ()) -> CompileError:
     """The error for a failed compile. `known` adds kernels that the compiler is known to have found."""
     found = parse(log)
-    texts = [*(header for header in request.headers if header[0] != request.path), (request.label, request.source)]
-    files = {staging.spelling(path): (path, text.rstrip().split("\n")) for path, text in texts}
+    files = _files(request)
     theirs = [diagnostic for diagnostic in found if not diagnostic.ours]
     cleaned = "\n".join(line for diagnostic in theirs for line in _show(diagnostic, files))
     title = f"{compiler} could not compile {request.label}:"
@@ -129,7 +141,7 @@ def compile_error(request: Request, log: str, compiler: str, known: Iterable[str
                 lines += _show(diagnostic, files)
         if errors > _MOST_SHOWN:
             lines.append(f"... and {errors - _MOST_SHOWN} more errors, in this exception's `log`.")
-        return CompileError("\n".join([*lines, _hint(request, log)]).rstrip(), cleaned)
+        return CompileError("\n".join([*lines, hints.for_log(request, log)]).rstrip(), cleaned)
     first = next((diagnostic for diagnostic in found if diagnostic.fatal), None)
     if first is None:
         return CompileError(f"{title} it stopped without naming an error.\n{cleaned}".rstrip(), cleaned)
@@ -139,7 +151,7 @@ def compile_error(request: Request, log: str, compiler: str, known: Iterable[str
         name = request.names[min(first.line, len(request.names)) - 1]
         return CompileError(f"{probe.not_a_kernel(name)} ({first.text})", cleaned)
     if re.search("open source file|No such file|file not found", first.text):
-        return CompileError(f"{title} {first.text}\n{_hint(request, first.text)}", cleaned)
+        return CompileError(f"{title} {first.text}\n{hints.for_log(request, first.text)}", cleaned)
     last = request.source.rstrip().split("\n")
     return CompileError(
         f"{title}\n{request.label}:{len(last)}: error: the source ends too early\n    {last[-1].strip()}\n"

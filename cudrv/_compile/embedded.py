@@ -53,7 +53,7 @@ def unpack(text: str) -> tuple[Any, bytes]:
 def pack_binary(binary: "Binary") -> str:
     from cudrv._compile import codec
 
-    return _pack(codec.describe(binary), binary.image)
+    return _pack(codec.describe(binary._replace(log="", ptx="")), binary.image)
 
 
 def unpack_binary(text: str) -> "Binary":

@@ -17,6 +17,7 @@ from cudrv._compile import arch as arches
 from cudrv._compile import builds, compilers, cuda, declarations, embedded, pipeline
 from cudrv._compile.arch import Arch
 from cudrv._compile.model import Request
+from cudrv._compile.request import AUTOMATIC
 from cudrv._errors import CompileError
 from cudrv._signals import reraise_if_signalled, tolerating
 
@@ -114,14 +115,17 @@ def _to_build(request: Request) -> Request:
 
 
 def _digest(request: Request, archs: list[Arch], with_source: bool) -> str:
+    if request.compiler == AUTOMATIC:  # a module that NVRTC built is the same, whether or not it was named
+        request = request._replace(compiler="nvrtc")
     inputs = [list(embedded.request_fields(_portable(request)).values()), list(map(str, archs)), with_source]
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
 
-def _code(request: Request, archs: list[Arch]) -> dict[str, str]:
+def _code(request: Request, archs: list[Arch]) -> tuple[dict[str, str], tuple[int, int]]:
+    """The packed binaries, and the version of the newest compiler that made one."""
     newest = Arch(archs[-1].number, virtual=True)
     started = {arch: builds.start(request, cuda.CudaTarget(str(arch))) for arch in [*archs, newest]}
-    code = {}
+    code, versions = {}, []
     for arch, build in started.items():
         try:
             binary = build.wait()
@@ -132,12 +136,14 @@ def _code(request: Request, archs: list[Arch]) -> dict[str, str]:
                 continue
             raise
         # A target falls back on older PTX, which is right for a device in hand but not for a typing error.
-        supported = compilers.for_request(request).architectures()
+        compiler = compilers.for_request(request._replace(compiler=binary.compiler))
+        versions.append(compiler.version())
+        supported = compiler.architectures()
         if arch.number not in supported:
             known = ", ".join(str(Arch(number, virtual=arch.virtual)) for number in supported)
-            raise CompileError(f"{request.compiler} cannot build for {arch}. It knows {known}.")
+            raise CompileError(f"{binary.compiler} cannot build for {arch}. It knows {known}.")
         code[str(arch)] = embedded.pack_binary(binary)
-    return code
+    return code, max(versions)
 
 
 def _literal(packed: str | None) -> str:
@@ -161,10 +167,11 @@ def _render(data: dict[str, Any], kernels: dict[str, str]) -> str:
 
 
 def module_text(request: Request, kernels: dict[str, str], archs: list[Arch], with_source: bool) -> str:
+    code, version = _code(_to_build(request), archs)
     data = {
         "inputs": _digest(request, archs, with_source),
-        "code": _code(_to_build(request), archs),
-        "cuda": list(compilers.for_request(request).version()),
+        "code": code,
+        "cuda": list(version),
         "source": embedded.pack_request(_portable(request)) if with_source else None,
     }
     return _render(data, kernels)

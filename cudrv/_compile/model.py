@@ -233,6 +233,9 @@ class Binary(NamedTuple):
     prints: bool  # a kernel calls printf or assert
     has_statics: bool = True  # some function has a static variable, or that is not known
     checks: Checks | None = None
+    compiler: str = ""  # "nvrtc" or "nvcc", whichever built it, if that is known
+    log: str = ""  # this and the next are left out of embedded modules
+    ptx: str = ""
 
 
 class Target(Protocol):

@@ -27,7 +27,7 @@ _answers: dict[tuple[str, str], str] = {}
 def _program() -> str:
     path = toolkit.find_nvcc()
     if path is None:
-        raise CompileError(f'nvcc was not found; only compiler="nvcc" needs it. {toolkit.GET_NVCC}')
+        raise CompileError(f'nvcc was not found; only compiler="nvcc" and host code need it. {toolkit.GET_NVCC}')
     return path
 
 
@@ -38,7 +38,8 @@ def identity() -> str:
         start = file.read(4096)
     if start.startswith(b"#!"):  # a wrapper, which stays the same when the real one is upgraded
         programs += re.findall(r"/[\w./+-]*/nvcc\b", start.decode(errors="replace"))
-    return repr([*map(toolkit.stamp, programs), *map(os.environ.get, process.NVCC_VARIABLES)])
+    wheels = toolkit.header_stamps(toolkit.wheel_directories())
+    return repr([*map(toolkit.stamp, programs), *wheels, *map(os.environ.get, process.NVCC_VARIABLES)])
 
 
 def _ask(option: str) -> str:
@@ -93,16 +94,18 @@ def _options(given: Sequence[str]) -> tuple[list[str], str]:
 
 
 def _link_directories(stage: staging.Stage) -> tuple[list[str], dict[str, str]]:
-    """The stage's -I options with only plain names in them, and the directory that each new name stands for."""
+    """The options for include directories, with only plain names in them, and what each new name stands for."""
     options, links = [], {}
-    for index, option in enumerate(stage.options):
-        directory = option.removeprefix("-I")
+    users = [("-I", option.removeprefix("-I")) for option in stage.options]
+    # These are searched last of all, so that they only fill the gaps in nvcc's own toolkit.
+    wheels = [("-Xcompiler=-idirafter,", directory) for directory in toolkit.wheel_directories(version()[0])]
+    for index, (flag, directory) in enumerate(users + wheels):
         if not re.fullmatch(r"[\w./+-]+", directory, re.ASCII):
             link = f"cudrv_directory_{index}"
             os.symlink(directory, os.path.join(stage.directory, link))
             links[link + os.sep] = staging.spelling(directory) + os.sep
             directory = link
-        options.append(f"-I{directory}")
+        options.append(flag + directory)
     return options, links
 
 
@@ -156,8 +159,7 @@ def translate(request: Request, after: str, arch: Arch) -> Output:
         module = ptx.read(text)
         rows = (module.variables[_address_row(index)].initializer for index in range(len(request.names)))
         symbols = tuple(row.relocations[0].symbol if row.relocations else "" for row in rows)
-        ours = (variable for name, variable in module.variables.items() if name.startswith(probe.PREFIX))
-        lean = module.rewritten((variable.span, "") for variable in ours).encode()
+        lean = probe.without_rows(module).encode()
         if arch.virtual:
             return Output(log, lean + b"\0", text, symbols)
         with open(listing, "wb") as stripped:

@@ -96,13 +96,29 @@ def _with_shims(unit: staging.Unit, directories: list[str]) -> Iterator[staging.
 
 
 def translate(request: Request, after: str, arch: Arch) -> Output:
+    """A header that the source lacks is added only after a failure, so it cannot spoil a source that builds."""
+    with process.undisturbed():
+        from cudrv._compile import implicit
+
+    added: list[str] = []
+    output = _translate(request, "", after, arch)
+    while not output.image and (more := [h for h in implicit.headers_for(request, output.log) if h not in added]):
+        added += more
+        again = _translate(request, "".join(f"#include <{header}>\n" for header in added), after, arch)
+        if not again.image and implicit.clashes(again.log):
+            break
+        output = again
+    return output
+
+
+def _translate(request: Request, includes: str, after: str, arch: Arch) -> Output:
     with process.undisturbed():
         from cudrv._compile import nvrtc_pool, shims
 
     found = library()
     given, macros = staging.macros(request.options)
     home = "" if nvrtc_pool.has_children() else request.home  # only a child can change its directory
-    unit = staging.unit(request, probe.DECLARATIONS + macros, after, directory=_NOWHERE, home=home)
+    unit = staging.unit(request, probe.DECLARATIONS + includes + macros, after, directory=_NOWHERE, home=home)
     options = [f"-arch={arch}", *_as_nvrtc_spells(given), *unit.options]
     if version() >= (12, 9):
         options += ["--no-cache"]  # NVRTC's own cache would start the driver

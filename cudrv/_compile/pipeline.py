@@ -3,7 +3,19 @@
 import re
 
 from cudrv._compile import arch as arches
-from cudrv._compile import compilers, declarations, diagnostics, nvrtc, probe, process, ptx, symbols, toolkit, usage
+from cudrv._compile import (
+    compilers,
+    declarations,
+    diagnostics,
+    fallback,
+    nvrtc,
+    probe,
+    process,
+    ptx,
+    symbols,
+    toolkit,
+    usage,
+)
 from cudrv._compile.arch import Arch
 from cudrv._compile.compilers import Compiler
 from cudrv._compile.model import Binary, CType, Entry, Request, Variable
@@ -14,6 +26,10 @@ _OLDEST_IN_CUDA_12 = 50
 
 
 def build(request: Request, device: Arch, driver_version: int | None) -> tuple[Binary, ptx.Module]:
+    return fallback.with_either(request, lambda each: _build(each, device, driver_version))
+
+
+def _build(request: Request, device: Arch, driver_version: int | None) -> tuple[Binary, ptx.Module]:
     compiler = compilers.for_request(request)
     options, asked = split_arch(request.options)
     if not any(re.match(r"--?std\b", option) for option in options):
@@ -44,7 +60,9 @@ def build(request: Request, device: Arch, driver_version: int | None) -> tuple[B
     variables, stateful = _variables(compiler, request, arch, users := _users(request, module))
     has_statics = len(users) > len({variable.symbol for variable in variables.values()})
     prints = any(name in module.functions for name in ("vprintf", "__assertfail", "__assert_fail"))
-    return Binary(output.image, kernels, variables, stateful, prints, has_statics), module
+    binary = Binary(output.image, kernels, variables, stateful, prints, has_statics)
+    listing = probe.without_rows(module).rstrip("\0")
+    return binary._replace(compiler=compiler.NAME.lower(), log=output.log, ptx=listing), module
 
 
 def _words(module: ptx.Module, row: str) -> list[int]:

@@ -4,16 +4,20 @@
 `extern "C"` row of 64-bit words for each kernel and variable: a count, then that many words. Read a row from
 the PTX, and decode it with `signature` or `variable`.
 
-The probe includes no header. It knows CUDA's vector and half types by declaring `struct float4;` and so on.
+The probe includes no header. It knows CUDA's half types and their like by declaring `struct __half;` and so on.
 Every identifier starts with `cudrv_`, out of the way of the user's macros.
 """
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from cudrv._compile import declarations
 from cudrv._compile.model import CType, Kind, Parameter, Request, Variable, pointer_type, view_type
 from cudrv._errors import CompileError
+
+if TYPE_CHECKING:
+    from cudrv._compile import ptx
 
 PREFIX = "cudrv_probe_"
 
@@ -33,8 +37,8 @@ _SCALARS: list[tuple[str, Kind, int]] = [
     *((name, "uint", 1) for name in ("char16_t", "char32_t")),
     *((name, "float", 1) for name in ("float", "double")),
 ]
+_VECTORS = [(f"{stem}{lanes}", kind, lanes) for stem, kind in _LANES.items() for lanes in (1, 2, 3, 4)]
 _STRUCTS: list[tuple[str, Kind, int]] = [
-    *((f"{stem}{lanes}", kind, lanes) for stem, kind in _LANES.items() for lanes in (1, 2, 3, 4)),
     *((f"{stem}4_{alignment}a", _LANES[stem], 4) for stem in _WIDE for alignment in (16, 32)),
     ("__half", "float", 1),
     ("__half2", "float", 2),
@@ -49,7 +53,7 @@ _UNNAMED: list[tuple[str, Kind, int]] = [
     ("complex<float>", "complex", 1),
     ("complex<double>", "complex", 1),
 ]
-_TYPES = _UNNAMED + _SCALARS + _STRUCTS
+_TYPES = _UNNAMED + _SCALARS + _VECTORS + _STRUCTS
 KNOWN = {name: (kind, lanes) for name, kind, lanes in _TYPES}
 
 # A type takes three words. The first holds its place in _TYPES, these flags, its pointer depth and its
@@ -59,7 +63,7 @@ _CONST, _REFERENCE, _ENUM, _VOLATILE, _DEPTH, _ALIGNMENT = 1 << 8, 1 << 9, 1 << 
 _INNERMOST_CONST, _RANK, _ROW = 1 << 12, 1 << 24, 1 << 40
 
 # The table begins with these. NVRTC and nvcc need them before the source instead: a later redeclaration hides
-# a type from the templates above it.
+# a type from the templates above it. The vector types are built in, and NVRTC's own templates use them.
 DECLARATIONS = "#ifndef CUDRV_DECLARED\n#define CUDRV_DECLARED\n{}\n#endif\n".format(
     " ".join(f"struct {name};" for name, _, _ in _STRUCTS)
 )
@@ -162,6 +166,11 @@ def table(kernels: Sequence[str], variables: Sequence[str] = ()) -> str:
     return _TEMPLATES.replace("@NAMED@", "\n".join(named)).replace("$", "cudrv_") + "".join(
         f'#line 1 "{row}"\nextern "C" {{ __device__ {ctype} {row} = {{}}; }}\n' for row, ctype in rows.items()
     )
+
+
+def without_rows(module: "ptx.Module") -> str:
+    """The module's text, without the probe."""
+    return module.rewritten((each.span, "") for name, each in module.variables.items() if name.startswith(PREFIX))
 
 
 def _ctype(flags: int, size: int, count: int, depth: int, struct: CType | None = None) -> CType:

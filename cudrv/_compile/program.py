@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from cudrv import _config
 from cudrv._compile import snapshot, sources
-from cudrv._compile.request import Request
+from cudrv._compile.request import AUTOMATIC, Request
 from cudrv._signals import reraise_if_signalled
 
 if TYPE_CHECKING:
@@ -98,10 +98,10 @@ def from_source(
     names: Iterable[str],
     options: Iterable[str] = (),
     include_dirs: Iterable[str | os.PathLike[str]] = (),
-    compiler: str = "nvrtc",
+    compiler: str | None = None,
 ) -> SourceProgram:
     """Reads the source and its headers now. Later edits do not reach the program."""
-    if compiler not in COMPILERS:
+    if compiler is not None and compiler not in COMPILERS:
         raise ValueError(f"{compiler!r} is not a compiler. {_config.suggest(str(compiler), COMPILERS)}")
     text, path = _text(source)
     directories = _strings(include_dirs, "include_dirs")
@@ -109,4 +109,4 @@ def from_source(
         if os.path.isfile(directory):
             raise ValueError(f"include_dirs holds the file {directory}. Give the directory that it is in.")
     flags = tuple(option.strip() for option in _strings(options, "options"))
-    return SourceProgram(snapshot.take(text, path, _names(names), flags, directories, compiler))
+    return SourceProgram(snapshot.take(text, path, _names(names), flags, directories, compiler or AUTOMATIC))

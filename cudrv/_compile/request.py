@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+AUTOMATIC = "auto"  # the `compiler` of a request that names none: NVRTC, or else nvcc
+
 
 class Request(NamedTuple):
     """One translation unit, as it stood when the user asked for it."""
@@ -23,3 +25,7 @@ class Request(NamedTuple):
     def label(self) -> str:
         """What messages and `__FILE__` call the source."""
         return self.path or "<kernel>"
+
+    def for_nvcc(self) -> "Request":
+        """What an automatic request falls back on. Any other stays as it is."""
+        return self._replace(compiler="nvcc") if self.compiler == AUTOMATIC else self

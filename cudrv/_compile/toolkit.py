@@ -180,11 +180,21 @@ def _header_set(directories: Iterable[str], major: int | None = None) -> HeaderS
     return HeaderSet(tuple(present), major, None) if present and major else None
 
 
-def _header_sets(library: Library) -> Iterator[HeaderSet | None]:
+def _wheel_sets() -> Iterator[HeaderSet | None]:
     for root in _wheel_roots():
         yield _header_set([os.path.join(root, "cu13", "include")], 13)
         parts = ("cuda_runtime", "cuda_cccl", "cuda_nvcc", "curand")
         yield _header_set((os.path.join(root, part, "include") for part in parts), 12)
+
+
+def wheel_directories(major: int | None = None) -> list[str]:
+    """The include directories that our extras installed, for that major version or for any."""
+    sets = (found for found in _wheel_sets() if found and major in (None, found.major))
+    return [directory for found in sets for directory in found.directories]
+
+
+def _header_sets(library: Library) -> Iterator[HeaderSet | None]:
+    yield from _wheel_sets()
     for root in (os.path.dirname(os.path.dirname(library.path)), *_toolkit_roots()):
         yield _header_set([os.path.join(root, _TARGET, "include")]) or _header_set([f"{root}/include"])
 
@@ -214,24 +224,11 @@ def header_stamps(directories: Iterable[str]) -> list[str]:
     return [stamp(path) for path in paths if os.path.exists(path)]
 
 
+def headers_command() -> str:
+    """Installs the headers that go with the `cuda.bindings` in use."""
+    return install_command(_bindings_major() or max(PACKAGES))
+
+
 def missing_headers(directories: Sequence[str]) -> list[str]:
     """What cannot be included with only these."""
     return [need for part, need in _PARTS.items() if not _holds(directories, part)]
-
-
-def header_advice(name: str, compiler: str) -> str:
-    """What to do about a header that was not found."""
-    cudas = r"(cuda|cub|thrust|nv|crt|cooperative_groups)[/_.]|curand|cuComplex\.h|mma\.h|vector_types\.h"
-    if re.match(cudas, name):
-        if compiler == "nvcc":  # it reads its own toolkit's headers, and never those of a wheel
-            return f"Check the spelling of {name}. If it is one of CUDA's headers, install the whole CUDA toolkit."
-        return (
-            f"Check the spelling of {name}. `cudrv info` shows which of CUDA's headers were found. "
-            f"To get the others, run: {install_command(_bindings_major() or max(PACKAGES))}"
-        )
-    if compiler == "nvrtc" and re.fullmatch(r"[a-z_]+|sys/.*|(unistd|time|pthread|omp)\.h", name):
-        return (
-            f"NVRTC has no host library, so no <{name}>. Use its counterpart in <cuda/std/...> if it has one, "
-            'or pass compiler="nvcc".'
-        )
-    return f"Check the spelling of {name}, or add its directory to include_dirs."

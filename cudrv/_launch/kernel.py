@@ -16,7 +16,7 @@ from cudrv._shape import Dims, Extent, Shape, SharedBytes, byte_count, cannot_ch
 from cudrv._signals import reraise_if_signalled
 
 if TYPE_CHECKING:  # these bring in the whole runtime, which defining a kernel does not need
-    from cudrv._compile.model import Parameter
+    from cudrv._compile.model import Binary, Parameter
     from cudrv._kernels import Attributes
     from cudrv._launch.plan import LaunchPlan, Target
 
@@ -50,8 +50,21 @@ class Kernel:
     @property
     def signature(self) -> "tuple[Parameter, ...]":
         """The parameters, as the compiler sees them."""
-        binary = self._code.binary(get_runtime()) if self._code.ahead is None else self._code.ahead.wait()
-        return binary.kernels[self._name].signature
+        return self._binary("signature").kernels[self._name].signature
+
+    @property
+    def log(self) -> str:
+        """The compiler's output. It is empty for code that was built ahead of time."""
+        return self._binary("log").log
+
+    @property
+    def ptx(self) -> str:
+        """The PTX of the kernel's whole module. It is empty for code that was built ahead of time."""
+        return self._binary("ptx").ptx
+
+    def _binary(self, wanted: str) -> "Binary":
+        """`wanted` is for the error of a template, which has no binary."""
+        return self._code.binary(get_runtime()) if self._code.ahead is None else self._code.ahead.wait()
 
     @property
     def attributes(self) -> "Attributes":

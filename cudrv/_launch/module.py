@@ -46,7 +46,7 @@ def module(
     *,
     options: Iterable[str] = (),
     include_dirs: Iterable[str | os.PathLike[str]] = (),
-    compiler: str = "nvrtc",
+    compiler: str | None = None,
 ) -> Module:
     """Several kernels from one source. See `kernel`."""
     return Module(from_source(source, names, options, include_dirs, compiler))
@@ -58,7 +58,7 @@ def kernel(
     *,
     options: Iterable[str] = (),
     include_dirs: Iterable[str | os.PathLike[str]] = (),
-    compiler: str = "nvrtc",
+    compiler: str | None = None,
 ) -> Kernel:
     """The kernel with the C++ name `name`, from text or a Path. It builds in the background.
 

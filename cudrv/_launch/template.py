@@ -175,9 +175,8 @@ class Template(Kernel):
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self._instances.request, self._instances.identity)
 
-    @property
-    def signature(self) -> NoReturn:
-        self._instances.refuse("signature")
+    def _binary(self, wanted: str) -> NoReturn:
+        self._instances.refuse(wanted)
 
     @property
     def attributes(self) -> NoReturn:

@@ -54,7 +54,8 @@ def _compile(request: Request) -> tuple[Binary, ptx.Module]:
         if missing_returns.COMPLAINT not in error.log:
             raise
         with suppress(CompileError):  # a constexpr function takes no mark, and other errors should quote none
-            return pipeline.build(missing_returns.mark(request, error.log), _DEVICE, None)
+            binary, module = pipeline.build(missing_returns.mark(request, error.log), _DEVICE, None)
+            return binary._replace(log=binary.log.replace(missing_returns.MARK, "")), module
     return pipeline.build(request, _DEVICE, None)
 
 

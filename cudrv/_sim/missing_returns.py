@@ -14,6 +14,7 @@ from cudrv._sim.translate import MISSING_RETURN
 
 REPORT = "--diag-error=940"  # makes the compiler's warning an error
 COMPLAINT = "missing return statement"
+MARK = f' asm volatile("pmevent.mask {MISSING_RETURN};"); '
 
 
 def mark(request: Request, log: str) -> Request:
@@ -40,6 +41,6 @@ def _mark_line(line: str, details: list[str]) -> str:
             and quoted.count("}") == len(pieces) - 1
             and quoted[len(caret) - 1 :][:1] == "}"
         ):
-            pieces[quoted[: len(caret) - 1].count("}")] += f' asm volatile("pmevent.mask {MISSING_RETURN};"); '
+            pieces[quoted[: len(caret) - 1].count("}")] += MARK
             break
     return "}".join(pieces)

@@ -13,6 +13,7 @@ from typing import Any
 
 from cudrv._trace.ownership import PACKAGE as PACKAGE
 from cudrv._trace.ownership import our_files
+from cudrv._trace.ownership import warn_user as warn_user
 
 Fields = dict[str, Any]  # JSON values
 Site = tuple[CodeType, int] | None  # a code object and an instruction: finding the line can wait

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import sys
+import warnings
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -17,3 +19,11 @@ class _OurFiles(dict[str, bool]):
 
 
 our_files = _OurFiles()
+
+
+def warn_user(warning: Warning) -> None:
+    """Warns at the user's own line, however deep in cudrv the caller is."""
+    level, frame = 1, sys._getframe()  # noqa: SLF001 (it is documented)
+    while frame.f_back is not None and our_files[frame.f_code.co_filename]:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(warning, stacklevel=level)

@@ -60,14 +60,19 @@ def test_an_unknown_name_lists_the_kernels(build, compiler):
         (EMPTY + "\nstruct S {}", "<kernel>:2: error: the source ends too early"),
         ('#include "nowhere.h"\n' + EMPTY, "add its directory to include_dirs"),
         ("#include <cub/nowhere.cuh>\n" + EMPTY, "pip install 'cuda-bindings"),
-        ("__global__ void k(int32_t) {}", "#include <cstdint>"),
+        ("typedef char uint64_t; __global__ void k(int32_t) {}", "#include <cstdint>"),
         ("int f() { return 1; }\n" + EMPTY, "Mark it `__device__`"),
+        ("#include <fcntl.h>\n" + EMPTY, 'Host headers need nvcc: pass compiler="nvcc"'),
+        ("#include <cudnn_nowhere.h>\n" + EMPTY, "belongs to cuDNN"),
+        ("#include <cupy/complex.cuh>\n" + EMPTY, "<cuda/std/complex>"),
+        ("__global__ void k(char* c) { *c = '\n'; }", "raw string"),
+        ("__global__ void k(int* x) { *x = half; }", '"half" is undefined'),
         ("__device__ void f(); __global__ void k() { f(); }", "Unresolved extern function"),
         ("", "It has no __global__ function"),
     ],
 )
 def test_mistakes_are_explained(build, source, expected):
-    assert expected in failure(build, source)
+    assert expected in failure(build, source, compiler="nvrtc")
 
 
 @pytest.mark.parametrize(

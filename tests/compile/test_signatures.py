@@ -181,7 +181,7 @@ def test_nvcc_takes_host_code(build, needs_nvcc):
     """
     assert str(build(source, compiler="nvcc").kernels["k"].signature[0]) == "int* x"
     with pytest.raises(CompileError, match='compiler="nvcc"'):
-        build(source)
+        build(source, compiler="nvrtc")
 
 
 def test_a_grid_of_clusters_is_noticed_and_stored(build):
