@@ -19,7 +19,7 @@ from hypothesis.stateful import precondition
 
 import cudrv
 from cudrv import _config
-from cudrv._compile import cache, staging
+from cudrv._compile import cache, staging, toolkit
 from cudrv._compile.model import Binary
 from cudrv._compile.program import from_source
 from stress.machine import Machine, count_event, first_step, listening, step
@@ -39,7 +39,8 @@ class Expander:
         self.compiles = 0
 
     def identity(self, request):
-        return str(self.version)
+        # A request with options needs "nvcc", and then only that compiler's identity tells the versions apart.
+        return "NVRTC" if request.options and request.compiler != "nvcc" else str(self.version)
 
     def build(self, request):
         self.compiles += 1
@@ -49,7 +50,8 @@ class Expander:
             return re.sub(INCLUDE, lambda match: expand(unit.headers.get(match[1], "missing")), text)
 
         words = re.sub(r"#line .*", "", expand(unit.source)).split()
-        return Binary(repr((words, request.options, self.version)).encode(), {}, {}, False, False)
+        image = repr((words, request.options, self.version)).encode()
+        return Binary(image, {}, {}, False, False, compiler="nvcc" if request.options else "nvrtc")
 
 
 def expected_words(files, path="src/main.cu"):
@@ -85,6 +87,7 @@ class Rival:
 
 
 def serve_as_rival():
+    toolkit.find_nvcc = lambda: "nvcc"
     while sys.stdin.buffer.peek(1):
         directory, limit, programs, version = pickle.load(sys.stdin.buffer)
         _config.install(_config.changed({"cache_dir": directory}))
@@ -113,6 +116,7 @@ class CacheMachine(Machine):
         self.cleanup.callback(_config.install, _config.settings())
         _config.install(_config.changed({"cache_dir": self.root / "cache"}))
         self.cleanup.enter_context(mock.patch.object(cache, "LIMIT", int((ROOM + 0.5) * cache.LEAST_CHARGE)))
+        self.cleanup.enter_context(mock.patch.object(toolkit, "find_nvcc", lambda: "nvcc"))
         for folder in ("src", "lib", "cache/kernels"):
             (self.root / folder).mkdir(parents=True)
         self.bystander = self.root / "cache/kernels/notes.kernel"

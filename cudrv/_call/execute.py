@@ -3,12 +3,8 @@
 It leases every argument or none. It holds the state's lock throughout, except while it waits for its results.
 """
 
-import itertools
 import operator
-import sys
 import time
-import traceback
-import warnings
 from typing import Any
 
 import numpy as np
@@ -51,18 +47,10 @@ def execute(memory: Residency, work: Work) -> None:
     findings: list[Exception] = []
     memory.lock.run(_Call(memory, work._replace(submit=work.checked(findings)), timeline).run)
     for warning in [each for each in findings if isinstance(each, Warning)]:
-        warnings.warn(warning, stacklevel=_users_level())
+        _trace.warn_user(warning)
     findings[:] = [each for each in findings if not isinstance(each, Warning)]
     if findings:
         raise findings.pop(0)  # a name for it here would be a cycle, which keeps the call's arrays alive
-
-
-def _users_level() -> int:
-    """The `stacklevel` at which its caller's warning names the user's own line."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))  # noqa: SLF001 (it is documented)
-    return 1 + sum(
-        1 for _ in itertools.takewhile(lambda each: each.f_code.co_filename.startswith(_trace.PACKAGE), frames)
-    )
 
 
 def call_fields(memory: Residency, name: str, spans: list[Span], timeline: Timeline, launches: int) -> dict[str, Any]:

@@ -58,6 +58,13 @@ MUTANTS = [
     ),
     # Others.
     Mutant(
+        "nvcc's build outlives its nvcc",
+        "cache",
+        "_compile/builds.py",
+        'if binary.compiler == "nvcc" else',
+        "if False else",
+    ),
+    Mutant(
         "the limit ignores the nursery",
         "law",
         "_table.py",
