@@ -1,6 +1,5 @@
 """With no compiler named, a source builds if either compiler can build it."""
 
-import gc
 import runpy
 
 import numpy as np
@@ -18,12 +17,18 @@ int main() { int* x; cudaMalloc(&x, 4); k<<<1, 1>>>(x); }
 
 @pytest.fixture
 def runs(monkeypatch):
-    """The names of the compilers that have run, in order."""
+    """The names of the compilers that have run on this file's sources, in order. Others' builds may still be going."""
     seen = []
 
     def watch(compiler):
         translate = compiler.translate
-        monkeypatch.setattr(compiler, "translate", lambda *args: (seen.append(compiler.NAME), translate(*args))[1])
+
+        def watched(request, *rest):
+            if "k(int* x) { *x = " in request.source:
+                seen.append(compiler.NAME)
+            return translate(request, *rest)
+
+        monkeypatch.setattr(compiler, "translate", watched)
 
     watch(nvrtc)
     watch(nvcc)
@@ -38,10 +43,9 @@ def test_a_whole_program_runs(state, needs_nvrtc, needs_nvcc):
 def test_the_cache_remembers_nvcc_until_it_changes(build, needs_nvcc, runs, monkeypatch):
     first = build(PROGRAM)
     assert (first.compiler, runs) == ("nvcc", ["NVRTC", "nvcc"])
-    gc.collect()
-    compiles, _ = builds.counters()
+    monkeypatch.setattr(builds, "_table", type(builds._table)())  # so that only the disk remembers
     assert build(PROGRAM) == first
-    assert (builds.counters()[0], len(runs)) == (compiles, 2)
+    assert len(runs) == 2
     monkeypatch.setattr(toolkit, "find_nvcc", lambda: None)
     monkeypatch.setattr(builds, "_table", type(builds._table)())
     with pytest.raises(cudrv.CompileError, match=r"Host code needs nvcc, which was not found\. Install the CUDA"):
