@@ -23,7 +23,8 @@ from cudrv._held.retyping import Held, Stale, original_of
 from cudrv._host import address_of, bounds_of, set_writeable
 from cudrv._signals import tolerating
 
-_FACTS = ("shape", "size", "dtype", "ndim", "nbytes", "itemsize", "strides", "flags", "base", "device")
+_FACTS = ("shape", "size", "dtype", "ndim", "nbytes", "itemsize", "strides", "device")
+_OWNERSHIP = ("flags", "base")
 _VIEWING_ATTRIBUTES = ("T", "mT", "real", "imag")
 _ADDRESSES = ("flat", "data", "ctypes")
 _VIEWING_METHODS = ("reshape", "ravel", "view", "transpose", "swapaxes", "squeeze", "getfield", "diagonal", "astype")
@@ -50,10 +51,14 @@ Operand = tuple[Any, Any, Member]  # a held array, its ordinary form, and its re
 
 
 def _unwrapped(value: Any, operands: list[Operand]) -> Any:
+    """A container is copied only if it has a held array in it, since a callback may add to the user's own."""
+    found = len(operands)
     if type(value) in (tuple, list):
-        return type(value)(_unwrapped(item, operands) for item in value)
+        items = [_unwrapped(item, operands) for item in value]
+        return type(value)(items) if len(operands) > found else value
     if type(value) is dict:
-        return {name: _unwrapped(item, operands) for name, item in value.items()}
+        named = {name: _unwrapped(item, operands) for name, item in value.items()}
+        return named if len(operands) > found else value
     if type(value) not in original_of or (member := by_array.get(id(value))) is None:
         return value
     operands.append((value, plain := ordinary(value), member))
@@ -65,8 +70,10 @@ def _is_view(result: Any, plain: Any) -> bool:
         return all(_is_view(item, plain) for item in result)
     if not issubclass(type(result), np.ndarray) or (result.base is None and result is not plain):
         return False
-    if result is plain or result.base is plain or not result.size:
+    if result is plain or result.base is plain:
         return True
+    if not plain.size:
+        return not result.size
     low, high = bounds_of(plain)
     return low <= address_of(result) < high
 
@@ -78,8 +85,10 @@ def _wrapped(result: Any, operands: list[Operand], read_only: bool = False) -> A
     for array, plain, _ in operands:
         if result is plain:
             return array
-    for _, plain, member in operands if issubclass(type(result), np.ndarray) else ():
+    for array, plain, member in operands if issubclass(type(result), np.ndarray) else ():
         if _is_view(result, plain):
+            if retyping.types_for(result) is None:  # it will never be able to fetch
+                _current(array)
             guards.join_view_of(result, member, read_only)
             break
     return result
@@ -121,8 +130,15 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
+def _alias(array: Any) -> Any:
+    member = by_array.get(id(array))
+    return array if member is None or (alias := member.alias()) is None else alias
+
+
 def _attribute(name: str) -> property:
     get = operator.attrgetter(name)
+    if name in _OWNERSHIP:
+        return property(lambda array: get(_alias(array)))
     if name in _FACTS:
         return property(lambda array: get(ordinary(array)))
     return property(lambda array: _call(get, name, name in _VIEWING_ATTRIBUTES, False, (array,), {}))
@@ -173,8 +189,9 @@ class _Both:
 
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Any:
         # SciPy's in-place routines name a dtype, and would silently write to a copy of a read-only result.
+        subok = issubclass(type(self), Stale)  # NumPy is converting it, and knows whether it wants the subclass
         view = _current(self) if dtype is None else _thawed_view(self)
-        return np.array(np.ndarray.view(view, np.ndarray), dtype, copy=copy)
+        return np.array(np.ndarray.view(view), dtype, copy=copy, subok=subok)
 
     def __dlpack__(self: Any, /, **options: Any) -> Any:
         """Older consumers cannot be given a read-only array."""
@@ -202,12 +219,14 @@ class _Both:
     def __array_finalize__(self: Any, parent: Any) -> None:
         """C code has derived this from a held array, and may not have finished. So it becomes an ordinary array."""
         kind = original_of[type(self)]
-        retyping.retype(self, kind)
-        if (member := by_array.get(id(self.base))) is not None and member.types is not None:
-            retyping.set_base(self, member.alias())
-            guards.expose(member, None)
+        if id(self) not in by_array:  # otherwise a subclass's own code has called this, on a finished array
+            retyping.detach_attributes(self)
+            retyping.retype(self, kind)
+            if (member := by_array.get(id(self.base))) is not None and member.types is not None:
+                retyping.set_base(self, member.alias())
+                guards.expose(member, None)
         if kind is not np.ndarray:
-            kind.__array_finalize__(self, ordinary(parent))
+            kind.__array_finalize__(ordinary(self), ordinary(parent))
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if name not in ("shape", "strides", "dtype"):
@@ -250,7 +269,9 @@ def _stale_attribute(array: Any, name: str) -> Any:
     """One that ndarray lacks, or that would give NumPy the memory without our knowing."""
     if name in ("__array_interface__", "__array_struct__"):
         raise AttributeError(f"An out-of-date array has no {name}. Use cudrv.peek(a) in its place.")
-    getattr(ordinary(array), name)  # asking whether it has one must not fetch
+    # Asking whether it has one must not fetch, and a property must not be computed from old values.
+    if not hasattr(type(plain := ordinary(array)), name):
+        getattr(plain, name)
     plain = _current(array)
     return getattr(plain if issubclass(type(array), Stale) else array, name)
 
@@ -259,7 +280,7 @@ def install() -> None:
     public = [name for name in dir(np.ndarray) if name[0] != "_" and callable(getattr(np.ndarray, name))]
     special = [f"__{name}__" for name in _OPERATORS]
     contents: dict[str, Any] = {name: _method(name) for name in (*public, *special, *_BLIND_METHODS)}
-    contents |= {name: _attribute(name) for name in (*_FACTS, *_VIEWING_ATTRIBUTES, *_ADDRESSES)}
+    contents |= {name: _attribute(name) for name in (*_FACTS, *_OWNERSHIP, *_VIEWING_ATTRIBUTES, *_ADDRESSES)}
     own = {name: value for name, value in vars(_Both).items() if callable(value) or isinstance(value, property)}
     for kind in (Held, Stale):
         # Assigning to a type's `__class__` would change its metaclass, so this goes straight into its dictionary.
@@ -267,5 +288,6 @@ def install() -> None:
         for name, value in (contents | own | {"__hash__": None}).items():
             setattr(kind, name, value)
     Stale.__getattr__ = _stale_attribute
+    Stale.__new__ = staticmethod(lambda kind, *args, **kwargs: original_of[kind](*args, **kwargs))  # for type(a)(...)
     if sys.version_info >= (3, 12):
         Held.__buffer__ = lambda array, flags: _current(array).__buffer__(flags)

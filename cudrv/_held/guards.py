@@ -135,6 +135,7 @@ def _add(array: Array, guard: Guard, was_writeable: bool, current: bool, edit: o
     try:
         by_array[id(array)] = _by_alias[id(alias)] = member
         if member.types is not None:
+            retyping.detach_attributes(array)
             retyping.hand_over(array, alias, array, member.types[not current])
     finally:
         if member.types is not None and type(array) is member.kind:

@@ -8,8 +8,8 @@ Each such array has an alias: an ordinary ndarray over the same elements, which 
 over the array's base, or its ownership of the memory, and becomes its base. NumPy then makes the alias the base of any
 ordinary view, such as `np.asarray` gives. We cannot reach those views, but the alias's reference count reveals them.
 
-Every change is one statement with no call in it, so that neither a signal nor another thread can split it. References
-are moved and never copied, which keeps the counts right; a cell object brings one in and takes one out.
+The stores of a change are on one line with no call in it, so that no signal, other thread or debugger can split them.
+References are moved and never copied, which keeps the counts right; a cell object brings one in and takes one out.
 """
 
 import ctypes
@@ -27,6 +27,12 @@ _OWNDATA = 0x4
 _TP_DEALLOC, _TP_MEMBERS, _T_PYSSIZET, _READONLY, _BASETYPE = 52, 72, 19, 1, 1 << 10
 # What moves an instance's fields: a managed dict or weak reference list, inline values, and a header for the collector.
 _LAYOUT_FLAGS = 1 << 4 | 1 << 3 | 1 << 2 | 1 << 14
+# A subclass may not replace the first two, and NumPy defers to the rest only if their owner is an ndarray.
+_OBSTACLES = {
+    "__del__", "__init_subclass__", "__radd__", "__rsub__", "__rmul__", "__rmatmul__", "__rtruediv__", "__rfloordiv__",
+    "__rmod__", "__rdivmod__", "__rpow__", "__rlshift__", "__rrshift__", "__rand__", "__ror__", "__rxor__", "__eq__",
+    "__ne__", "__lt__", "__le__", "__gt__", "__ge__",
+}  # fmt: skip
 # C code that insists on an ndarray prints this.
 _STALE_NAME = b"cudrv.out-of-date array: use peek(a) in its place"
 
@@ -88,7 +94,8 @@ POSSIBLE = _can_retype()
 
 @functools.cache
 def _types_for_subclass(kind: type) -> tuple[type, type] | None:
-    if type(kind) is not type or any({"__del__", "__init_subclass__"} & {*vars(base)} for base in kind.__mro__[:-1]):
+    added = [base for base in kind.__mro__ if base not in np.ndarray.__mro__]
+    if type(kind) is not type or any(_OBSTACLES & {*vars(base)} for base in added):
         return None
     stale = type(Stale.__name__, (Stale,), {})
     if _layout_of(stale) != _layout_of(kind):
@@ -111,6 +118,17 @@ def _carrier(kind: type) -> CellType | None:
     return None if original_of.get(kind, kind) is np.ndarray else CellType(kind)
 
 
+def detach_attributes(array: object) -> None:
+    """Before its first change of type. Python 3.14 keeps them inside the instance, in an order that its class decides.
+
+    Replacing the dictionary moves them out for good.
+    """
+    if original_of.get(type(array), type(array)) is not np.ndarray:
+        attributes = object.__getattribute__(array, "__dict__")
+        object.__setattr__(array, "__dict__", attributes.copy())
+        object.__setattr__(array, "__dict__", attributes)
+
+
 def retype(array: object, kind: type) -> None:
     at, cell = word_of(array) + _TYPE, _carrier(kind)
     carried, new = at if cell is None else word_of(cell) + _CONTENTS, id(kind)
@@ -127,14 +145,8 @@ def hand_over(giver: Array, taker: Array, array: Array, kind: type) -> None:
     type_at, type_cell = word_of(array) + _TYPE, _carrier(kind)
     type_carried, type_word = type_at if type_cell is None else word_of(type_cell) + _CONTENTS, id(kind)
     old, new, carried, w = word_of(giver), word_of(taker), word_of(_cell := CellType(taker)) + _CONTENTS, WORDS
-    (
-        w[old + _BASE], w[new + _BASE], w[carried],
-        w[old + _ALLOCATOR], w[new + _ALLOCATOR],
-        w[old + _FLAGS], w[new + _FLAGS],
-        w[type_carried], w[type_at],
-    ) = (
-        w[carried], w[old + _BASE], w[new + _BASE],
-        w[new + _ALLOCATOR], w[old + _ALLOCATOR],
-        w[old + _FLAGS] & ~_OWNDATA, w[new + _FLAGS] | w[old + _FLAGS] & _OWNDATA,
-        w[type_at], type_word,
+    a, b, c = old + _BASE, new + _BASE, carried
+    d, e, f, g = old + _ALLOCATOR, new + _ALLOCATOR, old + _FLAGS, new + _FLAGS
+    w[a], w[b], w[c], w[d], w[e], w[f], w[g], w[type_carried], w[type_at] = (
+        w[c], w[a], w[b], w[e], w[d], w[f] & ~_OWNDATA, w[g] | w[f] & _OWNDATA, w[type_at], type_word,
     )  # fmt: skip

@@ -1,6 +1,7 @@
 """A host read of a held array gives what the calls so far have left."""
 
 import copy
+import functools
 import gc
 import hashlib
 import importlib
@@ -308,6 +309,105 @@ def test_a_subclass_keeps_its_attributes():
         inc(a)
         a.tag = "during"
     assert a.tag == "during"
+
+
+def test_a_subclass_keeps_its_type_base_and_flags_while_it_is_held(a):
+    def facts():
+        return a.flags.owndata, id(a.base), np.asanyarray(a).__class__, type(np.asarray(a))
+
+    before = facts()
+    with cudrv.run(a):
+        inc(a)
+        assert facts() == before
+
+
+def test_attributes_keep_their_names_whatever_order_they_were_set_in():
+    class Ordered(Tagged):
+        def __array_finalize__(self, parent):
+            self.first, self.second = 1, 2
+
+    attributes = vars(a := ramp().view(Ordered))
+    with cudrv.run(a):
+        derived = np.array(a, subok=True)
+        inc(a)
+        a.third = 3
+        assert (a.second, a.first, derived.second, derived.first) == (2, 1, 2, 1)
+    assert vars(a) is attributes and attributes == {"first": 1, "second": 2, "third": 3}
+
+
+def test_a_property_is_never_computed_from_old_values():
+    class Summed(np.ndarray):
+        total = functools.cached_property(lambda self: int(self.sum()))
+
+    with cudrv.run(a := ramp(N).view(Summed)):
+        inc(a)
+        assert a.total == (ramp(N) + 1).sum()
+
+
+def test_a_subclass_may_finalize_an_array_again():
+    (other := ramp().view(Tagged)).tag = "other"
+    with cudrv.run(a := ramp().view(Tagged).copy()):
+        inc(a)
+        a.__array_finalize__(other)
+        assert (a.tag, a[1]) == ("other", 2)
+    assert a.flags.owndata
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+def test_a_subclass_keeps_its_own_reflected_operators():
+    with cudrv.run(a := np.matrix(ramp(4).reshape(2, 2))):
+        inc(a)
+        assert (np.ones((2, 2)) * a).tolist() == [[4, 6], [4, 6]]
+
+
+def test_a_view_that_cannot_be_retyped_begins_current():
+    with cudrv.run(a := ramp()):
+        inc(a)
+        view = a.view(Slotted)
+        assert view[1] == 2
+        inc(a)
+        assert view[1] == 3
+
+
+def test_the_type_of_an_out_of_date_array_makes_ordinary_arrays():
+    with cudrv.run(a := ramp()):
+        inc(a)
+        made = type(a)((2, 3), DTYPE)
+        with pytest.raises(TypeError, match="shape"):
+            type(a)()
+    assert type(made) is np.ndarray and made.shape == (2, 3)
+
+
+def test_a_callback_gets_the_users_own_list():
+    with cudrv.run(a := ramp(4).reshape(2, 2)):
+        inc(a)
+        np.apply_along_axis(lambda row, sums: sums.append(row.sum()) or 0, 1, a, sums := [])
+    assert sums == [3, 7]
+
+
+def test_an_empty_copy_is_not_frozen():
+    with cudrv.run(a := ramp(4).reshape(2, 2)):
+        assert a[:, []].flags.writeable and not a[:, :0].flags.writeable
+
+
+def test_a_debugger_never_sees_an_array_half_retyped():
+    a, states = ramp(), set()
+
+    def trace(frame, _event, _argument):
+        if frame.f_code is not retyping.hand_over.__code__:
+            return None
+        base, flags = (retyping.WORDS[retyping.word_of(a) + word] for word in (retyping._BASE, retyping._FLAGS))
+        states.add((type(a) is np.ndarray, not base, bool(flags & retyping._OWNDATA)))
+        return trace
+
+    earlier = sys.gettrace()
+    try:
+        sys.settrace(trace)
+        with cudrv.run(a):
+            pass
+    finally:
+        sys.settrace(earlier)
+    assert states == {(True,) * 3, (False,) * 3}
 
 
 def test_a_shape_can_be_assigned_and_the_memory_cannot_be_replaced():
