@@ -89,7 +89,7 @@ def _wrapped(result: Any, operands: list[Operand], read_only: bool = False) -> A
         if _is_view(result, plain):
             if retyping.types_for(result) is None:  # it will never be able to fetch
                 _current(array)
-            guards.join_view_of(result, member, read_only)
+            guards.join_view_of(result, member, read_only and not result.flags.writeable)
             break
     return result
 

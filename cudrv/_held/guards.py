@@ -133,13 +133,13 @@ def _add(array: Array, guard: Guard, was_writeable: bool, current: bool, edit: o
     if member.types is not None and not member.is_owner and type(array.base) is np.ndarray:
         retyping.set_base(array, guard.owner())  # or NumPy would pass over the alias, to that base
     try:
-        by_array[id(array)] = _by_alias[id(alias)] = member
+        _by_alias[id(alias)] = by_array[id(array)] = member
         if member.types is not None:
             retyping.detach_attributes(array)
             retyping.hand_over(array, alias, array, member.types[not current])
     finally:
         if member.types is not None and type(array) is member.kind:
-            del by_array[id(array)]
+            by_array.pop(id(array), None)
     return member
 
 
@@ -181,8 +181,10 @@ def join_view_of(view: Array, parent: Member, read_only: bool) -> None:
 
 def _remove(member: Member) -> None:
     array, alias = member.array(), member.alias()
+    if array is not None and by_array.get(id(array)) is not member:  # it has left, and may have another guard by now
+        return
     _set_flags(member, member.writeable)
-    if array is not None and alias is not None and by_array.get(id(array)) is member:
+    if array is not None and alias is not None:
         if type(array) is not member.kind:
             retyping.hand_over(alias, array, array, member.kind)
         del by_array[id(array)]

@@ -6,6 +6,7 @@ import gc
 import hashlib
 import importlib
 import io
+import itertools
 import operator
 import os
 import pickle
@@ -408,6 +409,28 @@ def test_a_debugger_never_sees_an_array_half_retyped():
     finally:
         sys.settrace(earlier)
     assert states == {(True,) * 3, (False,) * 3}
+
+
+def test_an_interrupt_at_any_line_of_joining_leaves_the_array_as_it_was():
+    def trace(frame, event, _argument):
+        if frame.f_code is not guards._add.__code__:
+            return None
+        if event == "line" and next(lines) == last:
+            raise KeyboardInterrupt
+        return trace
+
+    a, earlier = ramp(), sys.gettrace()
+    for last in itertools.count():
+        lines = itertools.count()
+        try:
+            sys.settrace(trace)
+            with cudrv.run(a):
+                break
+        except KeyboardInterrupt:
+            assert (type(a), a.base, a.flags.owndata, a.flags.writeable) == (np.ndarray, None, True, True), last
+        finally:
+            sys.settrace(earlier)
+    assert last > 10
 
 
 def test_a_shape_can_be_assigned_and_the_memory_cannot_be_replaced():

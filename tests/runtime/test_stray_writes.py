@@ -127,6 +127,23 @@ def test_writes_to_an_ordinary_view_kept_from_modify_take_effect(hold):
     assert_array_equal(seen(d)[:3], [6, 7, 3])
 
 
+def test_a_writeable_window_can_be_written_in_modify():
+    with cudrv.run(a := ramp()), cudrv.modify(a) as view:
+        np.lib.stride_tricks.sliding_window_view(view, 2, writeable=True)[0, 0] = 5
+    assert a[0] == 5
+
+
+def test_an_edit_from_an_earlier_hold_does_not_thaw_a_later_one():
+    cudrv.use(a := ramp())
+    _ordinary = np.asarray(a)
+    with cudrv.modify(a):
+        cudrv.free(a)
+        cudrv.use(a)
+    with pytest.raises(ValueError, match="read-only"):
+        np.ndarray.fill(cudrv.peek(a), 0)  # as C code would
+    cudrv.free(a)
+
+
 def test_a_file_gets_the_results_of_a_run_that_is_never_left(python, tmp_path):
     result = python("""
         import cudrv, numpy as np
