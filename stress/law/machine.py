@@ -256,7 +256,7 @@ class LawMachine(Mistakes, Machine):
         both = [each if isinstance(each, View) else self.resident(each) for each in (x, y)]
         if any(self.slots[view.slot].kind == "foreign" for view in both):
             return
-        for pair in layouts[:1] * _WARM + layouts[1:]:
+        for pair in layouts[:1] * _WARM + layouts[1:] + [("dense",) * 2, ("reversed",) * 2] * (form != "lists") * 2:
             arranged = [view._replace(layout=layout) for view, layout in zip(both, pair, strict=True)]
             x, y = (descriptors.part_for(form, self.slots[view.slot], view) for view in arranged)
             general = reached["general path"]
