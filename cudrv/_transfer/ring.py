@@ -124,13 +124,14 @@ class _Copy:
         return False
 
 
-def _lanes_for(nbytes: int) -> int:
-    return max(min(len(os.sched_getaffinity(0)), _MAX_LANES, math.isqrt(nbytes // _LEAST_CHUNK)), 1)
+def _lanes_for(nbytes: int, hashing: bool) -> int:
+    most = _MAX_LANES * 4 // 3 if hashing else _MAX_LANES  # hashing lengthens the time between waits for the GIL
+    return max(min(len(os.sched_getaffinity(0)), most, math.isqrt(nbytes // _LEAST_CHUNK)), 1)
 
 
 def share_size(nbytes: int) -> int:
     """How much a lane should take at once if it has more to do than copy: a large part, and as many as any other."""
-    lanes = _lanes_for(nbytes)
+    lanes = _lanes_for(nbytes, hashing=True)
     return math.ceil(nbytes / (lanes * math.ceil(nbytes / (lanes * _LARGEST_SHARE))) / 4096) * 4096
 
 
@@ -183,8 +184,9 @@ class Ring:
         With `prepare`, each piece goes whole to one lane, which first calls that on its addresses.
         """
         total = sum(piece.nbytes for piece in pieces)
+        lanes = _lanes_for(total, hashing=prepare is not None)
         largest = SLOT_BYTES if upload else SLOT_BYTES * 3 // 4  # always the driver's, and quicker to start and end
-        size = min(max(total // (2 * _lanes_for(total)) & -4096, _LEAST_CHUNK), largest)
+        size = min(max(total // (2 * lanes) & -4096, _LEAST_CHUNK), largest)
         copy = _Copy(self._driver, ptr, by_driver=size < SLOT_BYTES)
 
         def prepared(taken: Iterator[Piece], read: Reader) -> Iterator[Chunk]:
@@ -196,7 +198,7 @@ class Ring:
             trips = zip(taken if prepare is None else prepared(taken, prepare), slots, strict=False)
             (copy.upload if upload else copy.download)(trips)
 
-        return self._share(_Job(chunks(pieces, size) if prepare is None else pieces, serve), total)
+        return self._share(_Job(chunks(pieces, size) if prepare is None else pieces, serve), lanes)
 
     def for_each(self, read: Reader, groups: list[list[tuple[int, int]]]) -> None:
         """Read extents of host memory side by side. Those of one group go to one thread."""
@@ -206,11 +208,11 @@ class Ring:
                 read(*extent)
 
         total = sum(high - low for group in groups for low, high in group)
-        if len(groups) < 2 or total < _WORTH_SHARING or not self._share(_Job(groups, serve), total):
+        if len(groups) < 2 or total < _WORTH_SHARING or not self._share(_Job(groups, serve), _lanes_for(total, True)):
             serve(groups)
 
-    def _share(self, job: _Job, nbytes: int) -> bool:
-        self._grow(wanted := _lanes_for(nbytes))
+    def _share(self, job: _Job, wanted: int) -> bool:
+        self._grow(wanted)
         if not (lanes := self._lanes[: min(wanted, self._helpers + 1)]):
             return False
         try:

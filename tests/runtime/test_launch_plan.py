@@ -214,7 +214,7 @@ def test_a_finalizer_that_launches_in_a_copying_thread_is_refused(monkeypatch):
         real(job, lane)
 
     monkeypatch.setattr(ring._Job, "run", run)
-    monkeypatch.setattr(ring, "_lanes_for", lambda nbytes: 2)
+    monkeypatch.setattr(ring, "_lanes_for", lambda nbytes, hashing: 2)
     cudrv.asarray(np.zeros(8 << 20, np.uint8))
     assert (outcomes, d[0]) == ([cudrv.Error], 3)
 
