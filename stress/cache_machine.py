@@ -109,8 +109,8 @@ def dismiss_rivals():
 class CacheMachine(Machine):
     must_reach = ("cache/damaged", "cache/prune")
 
-    @first_step(earlier_builds=st.sampled_from([0, ROOM, ROOM + 1]))
-    def start(self, earlier_builds):
+    @first_step(earlier_builds=st.sampled_from([0, ROOM, ROOM + 1]), options=st.sampled_from([(), ("-G",)]))
+    def start(self, earlier_builds, options):
         self.root = Path(self.cleanup.enter_context(tempfile.TemporaryDirectory()))
         self.cleanup.enter_context(listening(count_event))
         self.cleanup.callback(_config.install, _config.settings())
@@ -127,7 +127,7 @@ class CacheMachine(Machine):
         self.recent = []  # builds that must still be on disk, least recently used first
         self.edit(path="src/main.cu", word=0, includes=[True, True, False])
         self.edit(path="lib/a.h", word=0, includes=[True, True, False])
-        self.define(options=())
+        self.define(options=options)
         for version in range(earlier_builds):  # few programs would fill the cache by themselves
             self.version = version
             self.build(pick=0)
