@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from cudrv._compile import embedded, program
+from cudrv._compile import embedded, inputs
 from cudrv._signals import tolerating
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ def write(
     options: Iterable[str] = (),
     include_dirs: Iterable[str | os.PathLike[str]] = (),
     compiler: str | None = None,
+    link: Iterable[str | os.PathLike[str]] = (),
     include_source: bool = True,
     check: bool = False,
 ) -> bool:
@@ -37,11 +38,12 @@ def write(
     from cudrv._compile import generate
 
     attributes = generate.attributes(kernels)
-    request = program.from_source(source, attributes.values(), options, include_dirs, compiler).request
+    request = inputs.request_for(source, attributes.values(), options, include_dirs, compiler, link)
     archs = generate.architectures(arch, request)
     path = os.path.realpath(os.path.expanduser(output))
-    inputs = [request.path, *(header for header, _ in request.headers)]
-    if path in map(os.path.realpath, filter(None, inputs)):
+    files = [each.label for each in (request, *request.linked)]
+    files += [header for each in request.sources for header, _ in each.headers]
+    if path in map(os.path.realpath, files):
         raise ValueError(f"The output {output} is one of the inputs. Give another path, such as kernels.py.")
     old = None
     with tolerating(FileNotFoundError), open(path, encoding="utf-8", errors="replace") as file:

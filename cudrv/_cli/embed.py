@@ -27,6 +27,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     add("-D", "--define", action="append", default=[], metavar="NAME[=VALUE]", help="define a macro")
     add("--option", action="append", default=[], help="a compiler option, as in --option=--use_fast_math")
     add("--compiler", choices=("nvrtc", "nvcc"), help="default: nvrtc, or nvcc for a source that needs it")
+    add("--link", action="append", default=[], metavar="FILE", help="a source, PTX, object or library; repeatable")
     add("--no-source", action="store_true", help="leave out the source, which the simulator needs if there is no PTX")
     add("--check", action="store_true", help="write nothing, and exit with 1 if the output is out of date")
     parser.set_defaults(func=_embed)
@@ -45,6 +46,7 @@ def _embed(args: argparse.Namespace) -> int:
         options=[*(f"-D{macro}" for macro in args.define), *args.option],
         include_dirs=args.include_dir,
         compiler=args.compiler,
+        link=[Path(file) for file in args.link],
         include_source=not args.no_source,
         check=args.check,
     )

@@ -180,7 +180,8 @@ def _environment(request: Request, target: Target) -> tuple[str, ...]:
 
 def repeatable(request: Request, target: Target) -> bool:
     """Whether the request holds every file of the user's that its build will read."""
-    return request.certain and not any(map(snapshot.reads_files, _environment(request, target)))
+    certain = all(each.certain for each in request.sources)
+    return certain and not any(map(snapshot.reads_files, _environment(request, target)))
 
 
 def _identity(request: Request, target: Target) -> str:

@@ -14,7 +14,7 @@ Importing a generated module unpacks nothing, so what unpacking needs is importe
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cudrv._compile.request import Request
+from cudrv._compile.request import CodeFile, Request
 from cudrv._errors import CompileError
 from cudrv._signals import reraise_if_signalled
 
@@ -64,8 +64,19 @@ def unpack_binary(text: str) -> "Binary":
 
 
 def request_fields(request: Request) -> dict[str, Any]:
-    """Those that format 1 has."""
-    return {field: value for field, value in request._asdict().items() if field != "home"}
+    """Those that format 1 has. It has `linked` only where something is."""
+    fields = {field: value for field, value in request._asdict().items() if field not in ("home", "linked", "prebuilt")}
+    if request.linked:
+        fields["linked"] = [request_fields(each) if isinstance(each, Request) else each for each in request.linked]
+    return fields
+
+
+def _restore_request(fields: dict[str, Any]) -> Request:
+    request = Request(**{field: _tuples(value) for field, value in fields.items()})
+    linked: Any = request.linked
+    return request._replace(
+        linked=tuple(_restore_request(each) if isinstance(each, dict) else CodeFile(*each) for each in linked)
+    )
 
 
 def pack_request(request: Request) -> str:
@@ -103,7 +114,7 @@ class EmbeddedProgram(NamedTuple):
                 f"The embedded module has code for {', '.join(self.code)} but no PTX and no source, so it cannot run "
                 f"on the simulator. {_REGENERATE} without --no-source."
             )
-        return Request(**{field: _tuples(value) for field, value in unpack(self.source)[0].items()})
+        return _restore_request(unpack(self.source)[0])
 
     def _choose(self, target: "Target") -> str:
         from cudrv._compile import arch

@@ -102,11 +102,19 @@ def _portable(request: Request) -> Request:
         links=tuple((relative(at), forced.get(spelt, spelt), relative(to)) for at, spelt, to in request.links),
         preincludes=tuple(forced.get(spelt, spelt) for spelt in request.preincludes),
         nonce="",
+        linked=tuple(
+            _portable(each) if isinstance(each, Request) else each._replace(label=os.path.basename(each.label))
+            for each in request.linked
+        ),
     )
 
 
 def _to_build(request: Request) -> Request:
     """As `_portable`, but an uncertain request still reaches its directories, by their relative names."""
+    if request.linked:
+        pairs = zip(request.linked, _portable(request).linked, strict=True)
+        linked = tuple(_to_build(each) if isinstance(each, Request) else portable for each, portable in pairs)
+        return _to_build(request._replace(linked=()))._replace(linked=linked)
     if request.certain:
         return _portable(request)
     home = _home(request)
@@ -131,8 +139,8 @@ def _code(request: Request, archs: list[Arch]) -> tuple[dict[str, str], tuple[in
             binary = build.wait()
         except CompileError as error:
             reraise_if_signalled(error)
-            # Code that needs one device's own instructions has no form for newer devices.
-            if arch not in archs and archs[-1].suffix:
+            # Code that needs one device's own instructions has no form for newer devices, nor has machine code.
+            if arch not in archs and (archs[-1].suffix or request.needs_linker):
                 continue
             raise
         # A target falls back on older PTX, which is right for a device in hand but not for a typing error.

@@ -2,7 +2,7 @@
 
 import re
 
-from cudrv._compile import implicit, toolkit
+from cudrv._compile import implicit, symbols, toolkit
 from cudrv._compile.request import AUTOMATIC, Request
 
 HOST_CODE = r"host (functions|variables) are not allowed|considered (a )?host (function|variable)|__host__ function is"
@@ -61,6 +61,14 @@ def _missing_header(request: Request, name: str) -> str:
     return f"Check the spelling of {name}, or add its directory to include_dirs."
 
 
+def undefined(names: list[str]) -> str:
+    """For symbols that are used, but are in none of the files."""
+    return (
+        f"Nothing defines {', '.join(dict.fromkeys(map(symbols.demangle, names)))}. Pass the source, PTX, object or "
+        "static library that does in link=[...]. Build an object with `nvcc -rdc=true`, for this GPU's architecture."
+    )
+
+
 def for_log(request: Request, log: str) -> str:
     """Empty where there is nothing to add."""
     missing = re.search(r'open source file "(.+?)"|(?:^|error: )([^:\n]+): No such file|\'(.+?)\' file not found', log)
@@ -74,5 +82,7 @@ def for_log(request: Request, log: str) -> str:
     if re.search(HOST_CODE, log):
         return f"NVRTC takes device code only. Mark it `__device__` if it is that. Host code needs {_use_nvcc(request)}"
     if re.search(r"device-side kernel launch|kernel launch from __device__", log):
-        return "A launch from a kernel is dynamic parallelism, which cudrv does not support. Launch it from Python."
+        return 'A launch from a kernel is dynamic parallelism, which needs options=["-rdc=true"] and a GPU.'
+    if unresolved := re.findall(r"Unresolved extern function '(.+?)'", log):
+        return undefined(unresolved)
     return " ".join(f"Add `#include <{header}>`." for header in implicit.headers_for(request, log))

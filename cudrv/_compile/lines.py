@@ -18,7 +18,8 @@ def with_lines(request: Request) -> Request:
 
 class Lines:
     def __init__(self, request: Request) -> None:
-        files = () if request.compiler == embedded.PREBUILT else (*request.headers, (request.label, request.source))
+        sources = () if request.compiler == embedded.PREBUILT else request.sources
+        files = [file for each in sources for file in (*each.headers, (each.label, each.source))]
         self._files = {staging.spelling(path): (path, text.split("\n")) for path, text in files}
 
     def _file_of(self, source: ptx.SourceLine) -> tuple[str, list[str]] | None:

@@ -1,5 +1,6 @@
 """What goes into a build and what comes out. All of it is immutable and pickles."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -170,6 +171,7 @@ class PointerUse(NamedTuple):
     writes: bool = False
     escapes: bool = False  # it goes where it was not followed, so more may happen through it
     widest: int = 1  # the bytes of its widest access, which faults unless its address is a multiple of them
+    unseen: bool = False  # the code is not known, so it may also write through the pointers that this leads to
 
 
 class Usage(NamedTuple):
@@ -201,6 +203,10 @@ class Variable(NamedTuple):
     shape: tuple[int, ...]
     constant: bool  # in `__constant__` memory
     fixed: bool = False  # const and not volatile, so the compiler may have put its value in the code
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.element.size
 
 
 class Site(NamedTuple):

@@ -26,10 +26,22 @@ _OLDEST_IN_CUDA_12 = 50
 
 
 def build(request: Request, device: Arch, driver_version: int | None) -> tuple[Binary, ptx.Module]:
-    return fallback.with_either(request, lambda each: _build(each, device, driver_version))
+    if request.prebuilt or request.needs_linker:
+        with process.undisturbed():
+            from cudrv._compile import linking, prebuilt
+
+        return prebuilt.build(request, device) if request.prebuilt else linking.build(request, device)
+    return build_unit(request, device, driver_version)
 
 
-def _build(request: Request, device: Arch, driver_version: int | None) -> tuple[Binary, ptx.Module]:
+def build_unit(
+    request: Request, device: Arch, driver_version: int | None, partial: bool = False
+) -> tuple[Binary, ptx.Module]:
+    """Compiles one source. If it is `partial`, it need only declare its kernels."""
+    return fallback.with_either(request, lambda each: _build(each, device, driver_version, partial))
+
+
+def _build(request: Request, device: Arch, driver_version: int | None, partial: bool) -> tuple[Binary, ptx.Module]:
     compiler = compilers.for_request(request)
     options, asked = split_arch(request.options)
     if not any(re.match(r"--?std\b", option) for option in options):
@@ -51,9 +63,12 @@ def _build(request: Request, device: Arch, driver_version: int | None) -> tuple[
 
         found = structs.describe(compiler, request, arch, wanted)
     for index, (name, symbol) in enumerate(zip(request.names, output.symbols, strict=True)):
-        if symbol not in entries:
+        if symbol not in entries and not (partial and symbol):
             raise probe.not_a_kernel(name)
         signature = probe.signature(request, name, rows[index], found[index])
+        if symbol not in entries:
+            kernels[name] = Entry(symbol, signature)
+            continue
         code = entries[symbol]
         clustered = "blocksareclusters" in code.directives
         kernels[name] = Entry(symbol, signature, clustered, usage.analyse(module, code, signature))

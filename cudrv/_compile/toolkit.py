@@ -22,8 +22,9 @@ PACKAGES = {
         *(f"nvidia-cuda-{part}-cu12>=12.4" for part in ("nvrtc", "runtime", "nvcc")),
         "nvidia-cuda-cccl-cu12>=12.8",
         "nvidia-curand-cu12>=10.3.5",
+        "nvidia-nvjitlink-cu12>=12.4",
     ),
-    13: ("cuda-bindings>=13,<14", "cuda-toolkit[nvrtc,cudart,cccl,crt,curand]>=13,<14"),
+    13: ("cuda-bindings>=13,<14", "cuda-toolkit[nvrtc,cudart,cccl,crt,curand,nvjitlink]>=13,<14"),
 }
 
 
@@ -146,6 +147,13 @@ def _library_directories() -> Iterator[str]:
     yield from filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
     layouts = ("lib64", "lib", f"{_TARGET}/lib", f"lib/{os.uname().machine}-linux-gnu")
     yield from (os.path.join(root, layout) for root in _toolkit_roots() for layout in layouts)
+
+
+def find_device_runtime() -> str | None:
+    """The library behind a launch from a kernel. Wheels come before toolkits, as for NVRTC."""
+    part = "cuda_runtime" if _bindings_major() == 12 else "cu13"
+    directories = [*(os.path.join(root, part, "lib") for root in _wheel_roots()), *_library_directories()]
+    return next(filter(os.path.isfile, (os.path.join(each, "libcudadevrt.a") for each in directories)), None)
 
 
 def _bindings_major() -> int | None:

@@ -23,6 +23,16 @@ def analyse(module: ptx.Module, kernel: ptx.Function, signature: Sequence[Parame
     return Usage()
 
 
+def unseen(signature: Sequence[Parameter], dynamic_shared: bool) -> Usage:
+    """For code with no PTX: it reads and writes through all that may be a pointer, whatever is declared const."""
+    words = [(each.position, 0) for each in signature if each.pointer]
+    for each in signature:
+        if not each.pointer and each.element.kind == "struct":
+            words += [(each.position, offset) for offset in range(0, each.element.size - 7, 8)]
+    uses = (PointerUse(*word, reads=True, writes=True, escapes=True, unseen=True) for word in sorted(words))
+    return Usage(tuple(uses), dynamic_shared)
+
+
 def _analyse(module: ptx.Module, kernel: ptx.Function, signature: Sequence[Parameter]) -> Usage:
     flow = flow_of(module, kernel, signature)
     instructions = (each for function in reachable(module, kernel) for each in instructions_of(function))

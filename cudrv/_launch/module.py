@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from cudrv import _config
-from cudrv._compile.program import Program, SourceProgram, from_source
+from cudrv._compile.inputs import request_for
+from cudrv._compile.program import Program, SourceProgram
 from cudrv._launch.boot import get_runtime
 from cudrv._launch.code import Code
 from cudrv._launch.kernel import Kernel
@@ -47,9 +48,11 @@ def module(
     options: Iterable[str] = (),
     include_dirs: Iterable[str | os.PathLike[str]] = (),
     compiler: str | None = None,
+    link: Iterable[str | os.PathLike[str]] = (),
+    declaration: str | os.PathLike[str] | None = None,
 ) -> Module:
     """Several kernels from one source. See `kernel`."""
-    return Module(from_source(source, names, options, include_dirs, compiler))
+    return Module(SourceProgram(request_for(source, names, options, include_dirs, compiler, link, declaration)))
 
 
 def kernel(
@@ -59,14 +62,18 @@ def kernel(
     options: Iterable[str] = (),
     include_dirs: Iterable[str | os.PathLike[str]] = (),
     compiler: str | None = None,
+    link: Iterable[str | os.PathLike[str]] = (),
+    declaration: str | os.PathLike[str] | None = None,
 ) -> Kernel:
     """The kernel with the C++ name `name`, from text or a Path. It builds in the background.
 
     A source with one kernel needs no name. Template arguments that the name leaves out are deduced at each call.
+    `link` holds other sources, and compiled code. A cubin, a fatbin or PTX as the source needs a C++ `declaration`.
     """
     if not isinstance(name, str | None):
         raise TypeError(f"name must be one kernel's name, not a {type(name).__name__}. For several, use cudrv.module.")
-    request = from_source(source, ["unnamed" if name is None else name], options, include_dirs, compiler).request
+    names = ["unnamed" if name is None else name]
+    request = request_for(source, names, options, include_dirs, compiler, link, declaration)
     if name is None:
         from cudrv._compile.declarations import only_kernel
 

@@ -27,13 +27,9 @@ from cudrv._transfer.staging import Piece
 _MOST_BYTES_IN_A_TURN = 1 << 20
 
 
-def _nbytes(variable: Variable) -> int:
-    return math.prod(variable.shape) * variable.element.size
-
-
 def can_take_turns(binary: Binary) -> bool:
     """A function's static variable has no name by which it could be saved."""
-    nbytes = sum(_nbytes(variable) for variable in binary.variables.values() if not variable.fixed)
+    nbytes = sum(variable.nbytes for variable in binary.variables.values() if not variable.fixed)
     return nbytes <= _MOST_BYTES_IN_A_TURN and not (binary.stateful and binary.has_statics)
 
 

@@ -108,6 +108,8 @@ class KernelParameter:
             if ctype.kind == "pointer" and ctype.target:
                 declared = Parameter(self.position, name, ctype.target, True, ctype.const)
             use = None if offset is None else self.usage.of(self.position, self.use.offset + offset)
+            if self.use.unseen:
+                use = self.use
             self._parts[suffix] = KernelParameter(declared, self.kernel, self.runtime, use=use, usage=self.usage)
         return self._parts[suffix]
 

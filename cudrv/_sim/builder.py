@@ -48,6 +48,8 @@ def _compile(request: Request) -> tuple[Binary, ptx.Module]:
         binary = embedded.unpack_binary(request.source)
         return binary, ptx.read(binary.image.decode(errors="replace"))
     request = for_simulator(request)
+    if request.prebuilt or request.needs_linker:
+        return pipeline.build(request, _DEVICE._replace(virtual=True), None)
     try:
         return pipeline.build(request._replace(options=(missing_returns.REPORT, *request.options)), _DEVICE, None)
     except CompileError as error:

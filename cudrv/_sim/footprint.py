@@ -1,18 +1,15 @@
 """What a kernel needs of a multiprocessor: from its PTX and, where there is one, its cubin."""
 
-import struct
 from collections.abc import Iterator, Sequence
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
+from cudrv._compile import nv_info
 from cudrv._sim import devices, elf
 
 if TYPE_CHECKING:  # a cache hit imports this module, and has no use for the reader
     from cudrv._compile import ptx
 
-# A record of a cubin's .nv.info sections is a format, an attribute, and a value or a length with data.
-_RECORD = struct.Struct("<BBH")
-_FORMAT_WITH_DATA = 4
 _FRAME_SIZE, _REGISTERS = 0x11, 0x2F
 _USUAL_REGISTERS = 32
 
@@ -26,14 +23,7 @@ class Footprint(NamedTuple):
 
 
 def _records(cubin: elf.File, name: str) -> Iterator[tuple[int, list[int]]]:
-    data = cubin.sections[name].data if name in cubin.sections else b""
-    offset = 0
-    while offset < len(data):
-        form, attribute, length = _RECORD.unpack_from(data, offset)
-        offset += _RECORD.size
-        if form == _FORMAT_WITH_DATA:
-            yield attribute, list(struct.unpack_from(f"<{length // 4}I", data, offset))
-            offset += length
+    return nv_info.records(cubin.sections[name].data if name in cubin.sections else b"")
 
 
 def measure(kernels: Sequence[tuple["ptx.Function", int]], cubin: elf.File) -> Iterator[Footprint]:

@@ -103,5 +103,5 @@ def test_bad_textures_are_refused(shape, dtype, settings, words):
 
 def test_a_variable_that_points_to_an_undefined_one_is_refused():
     source = "extern __device__ int absent; __device__ int* p = &absent; __global__ void k(int* x) { *x = *p; }"
-    with pytest.raises(cudrv.CompileError, match=r"cannot initialise a variable.* absent, which is not defined"):
+    with pytest.raises(cudrv.CompileError, match=r"Nothing defines absent.*link="):
         cudrv.kernel(source, "k", options=["-rdc=true"]).compile()
