@@ -227,7 +227,7 @@ sweep = Row(
     "Update 16 x 128 MiB in place, under a limit of 512 MiB",
     rounds=7,
     patience=3,
-    targets=[Target("cudrv", ("CuPy",), 1 / 4), Target("cudrv", (BOTH_WAYS,), 1 / 0.8, goal=True)],
+    targets=[Target("cudrv", ("CuPy",), 1 / 5), Target("cudrv", (BOTH_WAYS,), 1 / 0.8, goal=True)],
     nbytes=ARRAYS * EACH * 4,
 )
 

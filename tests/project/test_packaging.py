@@ -54,7 +54,8 @@ def test_the_wheel_is_complete_and_runs(source, root, tmp_path):
         metadata = email.message_from_bytes(archive.read(about["METADATA"]))
     assert "LICENSE" in about
     required = [re.match(r"[\w-]+", line)[0] for line in metadata.get_all("Requires-Dist") if "extra" not in line]
-    assert sorted(required) == ["charset-normalizer", "cuda-bindings", "cuda-pathfinder", "numpy", "pyelftools"]
+    expected = ["charset-normalizer", "cuda-bindings", "cuda-pathfinder", "numpy", "pyelftools", "xxhash"]
+    assert sorted(required) == expected
     check_installed(wheel, source, root)
 
 
