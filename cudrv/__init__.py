@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from cudrv._api.tracing import memory_summary, tracing
     from cudrv._array.device_array import DeviceArray, asarray, empty, zeros
     from cudrv._array.like import empty_like, zeros_like
+    from cudrv._array.texture import Texture
     from cudrv._graph import capture
     from cudrv._marshal.promises import packed, readonly, writeonly
     from cudrv._tiles.api import tiles
@@ -49,6 +50,7 @@ __all__ = [
     "OutOfMemoryError",
     "RaceError",
     "Stream",
+    "Texture",
     "__version__",
     "asarray",
     "capture",
@@ -89,6 +91,7 @@ _LATE = (
     "_api.tracing",
     "_array.device_array",
     "_array.like",
+    "_array.texture",
     "_graph",
     "_marshal.promises",
     "_tiles.api",

@@ -60,6 +60,7 @@ class Settings(NamedTuple):
     cache_dir: str | None = None  # None is the user's cache directory
     flags: frozenset[str] = frozenset()
     trace: str | None = None
+    heap_size: Limit | None = None  # None leaves the context's as it is
 
 
 def show_bytes(nbytes: int) -> str:
@@ -90,7 +91,7 @@ def parse_device(value: object) -> DeviceChoice:
     return DeviceChoice(bool(match[1]), None if ordinal is None else int(ordinal))
 
 
-def parse_limit(value: object) -> Limit | None:
+def parse_limit(value: object, what: str = "a memory limit") -> Limit | None:
     if value is None:
         return None
     text = str(value).strip().lower()
@@ -100,7 +101,7 @@ def parse_limit(value: object) -> Limit | None:
     if match and match[2] in _UNITS and (nbytes := int(float(match[1]) * _UNITS[match[2]])) > 0:
         return Limit(nbytes)
     raise ValueError(
-        f"{value!r} is not a memory limit. Give a positive number of bytes, a size such as '8GiB' "
+        f"{value!r} is not {what}. Give a positive number of bytes, a size such as '8GiB' "
         "or '8 gb', or a share of the device such as '50%'."
     )
 
@@ -123,6 +124,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "cache_dir": _parse_path,
     "flags": _parse_flags,
     "trace": _parse_path,
+    "heap_size": lambda value: parse_limit(value, "a size"),
 }
 VARIABLES = {f"CUDRV_{name.upper()}": name for name in _PARSERS}
 

@@ -130,6 +130,7 @@ class KernelTable:
             ) from None
         entry.loaded = Loaded(handle, binary, self._memory.streams.home)
         self._driver.prints |= binary.prints
+        self._driver.allocating_kernels.update(name for name, each in binary.kernels.items() if each.usage.allocates)
         if _trace.on:
             _trace.emit("module/load", name=entry.name)
         return entry.loaded

@@ -17,13 +17,14 @@ from cudrv._driver import libcuda
 from cudrv._driver.abi import Library
 from cudrv._driver.api import Api
 from cudrv._driver.driver import DriverMemory
-from cudrv._errors import CudaError
+from cudrv._errors import CudaError, OutOfMemoryError
 from cudrv._residency import journal, snapshot
 from cudrv._residency.residency import Residency, open_states
-from cudrv._signals import tolerating
+from cudrv._signals import reraise_if_signalled, tolerating
 from cudrv._trace import sinks
 
 _EXIT_PATIENCE = 2.0  # seconds to wait at exit for a daemon thread to leave its call
+_HEAP_ROUNDING = 2 << 20
 
 runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
 orphans: list[Callable[[], None]] = []  # each closes a runtime that was dropped
@@ -57,6 +58,8 @@ class Runtime:
         weakref.finalize(self, orphans.append, self.close).atexit = False
         if _trace.on:
             memory.journal.note("state", total=memory.lru.total, chunk=memory.table.chunk)
+        self._heap_size: _config.Limit | None = None
+        self._former_heap_bytes = 0  # the context's own, before the setting replaced it
         self.apply(settings)
         _process.at_forked_exit(finish_all)
         self.kernels.start_waiting()
@@ -64,10 +67,39 @@ class Runtime:
     def apply(self, settings: _config.Settings) -> None:
         memory, limit = self.memory, settings.memory_limit
         memory.lock.run(memory.set_limit, sys.maxsize if limit is None else limit.bytes_of(self.device.total_memory))
+        memory.lock.run(self._set_heap_size, settings.heap_size)
         memory.lock.run(memory.set_checking, not settings.flags.isdisjoint(("check", "check-host")))
         self.checks = settings.flags & _config.KERNEL_CHECKS
         (memory.obstacles.add if self.checks else memory.obstacles.discard)(CHECKED)
         memory.lock.run(memory.streams.set_gathering, "eager" not in settings.flags and not _process.is_watched())
+
+    def _set_heap_size(self, size: _config.Limit | None) -> None:
+        """The heap belongs to the context, so without the setting it is left as another library may have made it."""
+        if size == self._heap_size:
+            return
+        present = self.driver.heap_size()
+        if self._heap_size is None:
+            self._former_heap_bytes = present
+        wanted = self._former_heap_bytes if size is None else size.bytes_of(self.device.total_memory)
+        # The driver rounds the size up, and refuses any change once a kernel has used the heap.
+        if not 0 <= present - wanted < _HEAP_ROUNDING:
+            try:
+                self.memory.lru.retry(lambda: self.driver.set_heap_size(wanted))
+            except (CudaError, OutOfMemoryError) as error:
+                reraise_if_signalled(error)
+                self.driver.check_alive()
+                if size is not None and wanted > present:  # a heap that is too large does no harm
+                    error.args = (
+                        f"heap_size cannot change from {_config.show_bytes(present)} to {size}: {error} Set it before "
+                        "the first launch of a kernel that calls malloc or new, to a size that fits on the device.",
+                    )
+                    raise
+        if size is not None and (given := self.driver.heap_size()) < wanted:  # the driver caps it, and says nothing
+            self.driver.set_heap_size(present)
+            raise OutOfMemoryError(
+                f"heap_size is {size}, but this device allows a heap of at most {_config.show_bytes(given)}. Set less."
+            )
+        self._heap_size = size
 
     def __repr__(self) -> str:
         return f"<State on device {self.device.ordinal}, {self.device.name}>"

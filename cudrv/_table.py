@@ -83,6 +83,7 @@ class Table:
         self.size_class = functools.lru_cache(4096)(functools.partial(_size_class, self.chunk))
         self.entries: dict[int, Entry] = {}  # by key: those with a pointer
         self.blocks: dict[int, int] = {}  # sizes, by pointer
+        self.reserved: dict[object, int] = {}  # sizes of memory that is no block but counts as live, by its owner
         self.index: Index[Entry] = Index()
         self.nursery = FreeLists()
         self.queue: deque[Any] = deque()
@@ -164,6 +165,19 @@ class Table:
         self._release(ptr)
         if _trace.on:
             _trace.emit("nursery/release", size=size)
+
+    def reserve(self, owner: object, size: int) -> None:
+        """Count memory that the device gives in another way. It is within the limit."""
+        self.reserved[owner] = size
+        self.live_bytes += size
+        self.held_bytes += size
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes)
+
+    def unreserve(self, owner: object) -> None:
+        size = self.reserved[owner]
+        del self.reserved[owner]
+        self.live_bytes -= size
+        self.held_bytes -= size
 
     def insert_unmanaged(self, entry: Entry, ptr: int) -> None:
         entry.ptr, entry.size, entry.managed = ptr, 0, False

@@ -10,8 +10,9 @@ def audit_table(table, blocks):
     places = Counter(entries + nursery)
     assert places == Counter(blocks.items()), f"blocks {blocks}, but entries {entries} and nursery {nursery}"
     assert table.blocks == blocks, f"the table lists {table.blocks}, but has allocated {blocks}"
-    assert table.live_bytes == sum(size for _, size in entries), "live bytes differ from a recount"
-    assert table.held_bytes == sum(blocks.values()), "live plus nursery bytes differ from a recount"
+    reserved = sum(table.reserved.values())
+    assert table.live_bytes == reserved + sum(size for _, size in entries), "live bytes differ from a recount"
+    assert table.held_bytes == reserved + sum(blocks.values()), "live plus nursery bytes differ from a recount"
     assert table.nursery.size() == sum(size for _, size in nursery), "nursery bytes differ from a recount"
     assert table.peak_bytes >= table.held_bytes, "the peak is below the present"
 
@@ -21,7 +22,8 @@ def audit_state(state, blocks):
     audit_table(state._runtime.memory.table, blocks)
     lru = state._runtime.memory.lru
     assert not lru.leases, "a lease outlived its call"
-    assert lru.pinned_bytes == sum(entry.size for entry in lru.pinned), "pinned bytes differ from a recount"
+    pinned = sum(lru.table.reserved.values()) + sum(entry.size for entry in lru.pinned)
+    assert lru.pinned_bytes == pinned, "pinned bytes differ from a recount"
     for entry in state._runtime.memory.table.entries.values():
         if entry.managed and entry.size:
             assert entry in lru.order or entry in lru.pinned, "a block is not pinned, yet could never be evicted"

@@ -52,10 +52,11 @@ class _Changes(TypedDict, total=False):
     cache_dir: str | os.PathLike[str] | None
     flags: str | Iterable[str] | None
     trace: str | os.PathLike[str] | None
+    heap_size: int | str | None
 
 
 def configure(**changes: Unpack[_Changes]) -> None:
-    """Change `device`, `memory_limit`, `cache_dir`, `flags` or `trace`. None restores the default.
+    """Change `device`, `memory_limit`, `cache_dir`, `flags`, `trace` or `heap_size`. None restores the default.
 
     If any value is refused, nothing changes.
     """

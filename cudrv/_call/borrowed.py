@@ -30,6 +30,8 @@ def record_in_their_capture(memory: Residency, work: Work, timeline: Timeline) -
         return False
     if work.spans or not all(array.reuse_ordered for array, _ in work.borrowed):
         problem = "takes an array that is not that library's. Convert it first, as with torch.from_dlpack"
+    elif work.has_textures:
+        problem = "takes a Texture, which that graph would not keep alive. Use cudrv.capture instead"
     elif len(timelines) > 1:
         problem = "would go on a stream other than the capturing one. Leave out stream="
     elif work.variables or work.code is None:

@@ -45,3 +45,4 @@ class Work(NamedTuple):
     promises: Mapping[Span, int] | None = None  # those to verify; see `PromiseCheck`
     # While kernels are checked, this gives what to use for `submit`, which then adds errors and warnings to the list.
     checked: Callable[[list[Exception]], Submit] | None = None
+    has_textures: bool = False  # which `submit` keeps alive

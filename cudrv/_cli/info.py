@@ -122,6 +122,7 @@ def _settings() -> Iterator[Row]:
         "cache_dir": _config.cache_dir(),
         "flags": ",".join(sorted(settings.flags)),
         "trace": settings.trace,
+        "heap_size": settings.heap_size,
     }
     for variable, name in _config.VARIABLES.items():
         default = "" if os.environ.get(variable, "").strip() else " (default)"

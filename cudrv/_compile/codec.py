@@ -54,8 +54,9 @@ def _ctype(values: list[Any]) -> CType:
     )
 
 
-def _usage(pointers: list[list[Any]], dynamic_shared: bool, confined: bool = False) -> Usage:
-    return Usage(tuple(PointerUse(*use) for use in pointers), dynamic_shared, confined)
+def _usage(pointers: list[list[Any]], *rest: Any) -> Usage:
+    usage = Usage(tuple(PointerUse(*use) for use in pointers), *rest)
+    return usage._replace(samplers=tuple(usage.samplers))
 
 
 def _checks(sites: list[list[Any]], words: list[list[int]], follows: bool, *names: list[str]) -> Checks:

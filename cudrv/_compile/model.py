@@ -180,6 +180,8 @@ class Usage(NamedTuple):
     pointers: tuple[PointerUse, ...] = ()
     dynamic_shared: bool = False  # it uses an `extern __shared__` array
     confined: bool = False  # it follows no address that it finds in memory or is given as a number
+    samplers: tuple[str, ...] = ()  # the functions with which it reads textures, such as "tex2D"
+    allocates: bool = False  # it calls `malloc` or `new`
 
     def of(self, position: int, offset: int = 0) -> PointerUse:
         found = (use for use in self.pointers if (use.position, use.offset) == (position, offset))

@@ -1,4 +1,4 @@
-"""Finds what a kernel's code does with its pointers and its shared memory."""
+"""Finds what a kernel's code does with its pointers, its shared memory, its textures and the heap."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,16 @@ from cudrv._compile import ptx
 from cudrv._compile.dataflow import Flow, Word, instructions_of, reachable
 from cudrv._compile.model import CType, Parameter, PointerUse, Usage
 from cudrv._signals import tolerating
+
+_SAMPLERS = {
+    "1d": "tex1D",
+    "2d": "tex2D",
+    "3d": "tex3D",
+    "a1d": "tex1DLayered",
+    "a2d": "tex2DLayered",
+    "cube": "texCubemap",
+    "acube": "texCubemapLayered",
+}
 
 
 def flow_of(module: ptx.Module, kernel: ptx.Function, signature: Sequence[Parameter]) -> Flow:
@@ -35,7 +45,7 @@ def unseen(signature: Sequence[Parameter], dynamic_shared: bool) -> Usage:
 
 def _analyse(module: ptx.Module, kernel: ptx.Function, signature: Sequence[Parameter]) -> Usage:
     flow = flow_of(module, kernel, signature)
-    instructions = (each for function in reachable(module, kernel) for each in instructions_of(function))
+    instructions = [each for function in reachable(module, kernel) for each in instructions_of(function)]
     operands = ptx.leaves(operand for instruction in instructions for operand in instruction.operands)
     names = {each.name for each in operands if isinstance(each, ptx.Symbol)}
     variables = [module.variables[name] for name in names & module.variables.keys()]
@@ -43,7 +53,14 @@ def _analyse(module: ptx.Module, kernel: ptx.Function, signature: Sequence[Param
         _pointer_uses(flow, signature),
         any(variable.space == "shared" and not variable.size for variable in variables),
         all(_is_confined(flow if each is kernel else Flow(module, each)) for each in reachable(module, kernel)),
+        tuple(sorted({_sampler(each) for each in instructions if each.opcode in ("tex", "tld4")})),
+        "malloc" in names,
     )
+
+
+def _sampler(instruction: ptx.Instruction) -> str:
+    geometry = next(filter(None, map(_SAMPLERS.get, instruction.modifiers)), instruction.name)
+    return "tex1Dfetch" if geometry == "tex1D" and instruction.modifiers[-1] == "s32" else geometry
 
 
 def _is_confined(flow: Flow) -> bool:

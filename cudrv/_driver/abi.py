@@ -99,6 +99,12 @@ class DeviceAttribute(IntEnum):
     WARP_SIZE = 10
     CLOCK_RATE = 13
     MULTIPROCESSOR_COUNT = 16
+    MAXIMUM_TEXTURE1D_WIDTH = 21
+    MAXIMUM_TEXTURE2D_WIDTH = 22
+    MAXIMUM_TEXTURE2D_HEIGHT = 23
+    MAXIMUM_TEXTURE3D_WIDTH = 24
+    MAXIMUM_TEXTURE3D_HEIGHT = 25
+    MAXIMUM_TEXTURE3D_DEPTH = 26
     COMPUTE_CAPABILITY_MAJOR = 75
     COMPUTE_CAPABILITY_MINOR = 76
     COOPERATIVE_LAUNCH = 95
@@ -123,7 +129,13 @@ class FunctionAttribute(IntEnum):
 # These keep the header's names, by which the tests find them in cuda.bindings.
 CU_LAUNCH_ATTRIBUTE_COOPERATIVE = 2
 CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4
+CU_LIMIT_MALLOC_HEAP_SIZE = 2
+CU_MEMORYTYPE_HOST = 1
 CU_MEMORYTYPE_DEVICE = 2
+CU_MEMORYTYPE_ARRAY = 3
+CU_RESOURCE_TYPE_ARRAY = 0
+CU_TRSF_READ_AS_INTEGER = 1
+CU_TRSF_NORMALIZED_COORDINATES = 2
 CU_POINTER_ATTRIBUTE_CONTEXT = 1
 CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9
 CU_POINTER_ATTRIBUTE_RANGE_START_ADDR = 11
@@ -137,6 +149,11 @@ CU_EVENT_DISABLE_TIMING = 2
 CU_MEMHOSTALLOC_PORTABLE = 1
 CU_MEMHOSTREGISTER_PORTABLE = 1
 CU_MEMHOSTREGISTER_READ_ONLY = 8
+
+# CUarray_format by dtype, and CUfilter_mode and CUaddress_mode in the order of their numbers.
+TEXEL_FORMATS = {"float32": 32, "float16": 16, "int8": 8, "int16": 9, "int32": 10, "uint8": 1, "uint16": 2, "uint32": 3}
+FILTER_MODES = ("nearest", "linear")
+ADDRESS_MODES = ("wrap", "clamp", "mirror", "border")
 
 
 class LaunchAttribute(ctypes.Structure):
@@ -196,7 +213,10 @@ class CopyEnd(ctypes.Structure):
         ("memoryType", c_int),
         ("host", c_void_p),
         ("device", c_uint64),
-        ("unused", c_size_t * 4),
+        ("array", c_void_p),
+        ("reserved", c_void_p),
+        ("pitch", c_size_t),
+        ("height", c_size_t),
     )
 
 
@@ -210,6 +230,31 @@ class CopyNode(ctypes.Structure):
         ("Height", c_size_t),
         ("Depth", c_size_t),
     )
+
+
+class ArrayDescriptor(ctypes.Structure):
+    """CUDA_ARRAY3D_DESCRIPTOR"""
+
+    _fields_ = (
+        ("Width", c_size_t),
+        ("Height", c_size_t),
+        ("Depth", c_size_t),
+        ("Format", c_int),
+        ("NumChannels", c_uint),
+        ("Flags", c_uint),
+    )
+
+
+class ResourceDescriptor(ctypes.Structure):
+    """CUDA_RESOURCE_DESC, with the one member of its union that we use."""
+
+    _fields_ = (("resType", c_int), ("hArray", c_void_p), ("reserved", c_int * 30), ("flags", c_uint))
+
+
+class TextureDescriptor(ctypes.Structure):
+    """CUDA_TEXTURE_DESC. What follows the flags stays zero: the settings for mipmaps, and the border's colour."""
+
+    _fields_ = (("addressMode", c_uint * 3), ("filterMode", c_int), ("flags", c_uint), ("unused", c_int * 21))
 
 
 def handle_reference(handle: int) -> object:
@@ -237,6 +282,8 @@ PROTOTYPES: dict[str, tuple[Any, ...] | None] = {
     "cuCtxPushCurrent_v2": (_handle,),
     "cuCtxPopCurrent_v2": (_out_handle,),
     "cuCtxSynchronize": (),
+    "cuCtxGetLimit": (_out_size, c_int),
+    "cuCtxSetLimit": (c_int, c_size_t),
     "cuCtxRecordEvent": (_handle, _handle),
     "cuCtxWaitEvent": (_handle, _handle),
     "cuMemAlloc_v2": (POINTER(_device_ptr), c_size_t),
@@ -254,6 +301,11 @@ PROTOTYPES: dict[str, tuple[Any, ...] | None] = {
     "cuMemsetD16Async": (_device_ptr, c_ushort, c_size_t, _handle),
     "cuMemsetD32Async": (_device_ptr, c_uint, c_size_t, _handle),
     "cuPointerGetAttribute": (POINTER(c_uint64), c_int, _device_ptr),
+    "cuArray3DCreate_v2": (_out_handle, POINTER(ArrayDescriptor)),
+    "cuArrayDestroy": (_handle,),
+    "cuMemcpy3DAsync_v2": (POINTER(CopyNode), _handle),
+    "cuTexObjectCreate": (POINTER(c_uint64), POINTER(ResourceDescriptor), POINTER(TextureDescriptor), c_void_p),
+    "cuTexObjectDestroy": (c_uint64,),
     "cuStreamCreate": (_out_handle, c_uint),
     "cuStreamDestroy_v2": (_handle,),
     "cuStreamQuery": (_handle,),

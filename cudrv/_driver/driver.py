@@ -31,6 +31,7 @@ class Driver:
         # The text and code rather than the exception, whose frames would keep the user's arrays alive.
         self.fault: tuple[str, int] | None = None
         self.prints = False  # some loaded kernel calls printf
+        self.allocating_kernels: set[str] = set()  # those that call malloc or new
         self._functions = api.functions
         self._push = api.functions["cuCtxPushCurrent_v2"]
         self._pop = api.functions["cuCtxPopCurrent_v2"]
@@ -66,10 +67,21 @@ class Driver:
             self.fault = (
                 f"The GPU reported {self.api.explain(status)}. The last kernels launched, newest last: "
                 f"{kernels}. CUDA cannot recover from this: the process must restart. "
-                "To find the faulty line, run again with CUDRV_FLAGS=check.",
+                f"{self._heap_advice()}To find the faulty line, run again with CUDRV_FLAGS=check.",
                 status,
             )
         return CudaError(*self.fault, sticky=True)
+
+    def _heap_advice(self) -> str:
+        """A graph's name lists its kernels."""
+        recent = [name.removeprefix("a graph of ") for name in self._recent_kernels.copy()]
+        names = [name for name in self.allocating_kernels.copy() if any(f", {name}," in f", {r}," for r in recent)]
+        if not names:
+            return ""
+        return (
+            f"In {', '.join(sorted(names))} there is a malloc or a new, which gives a null pointer once the heap is "
+            "full. The heap has 8 MiB unless the setting heap_size (CUDRV_HEAP_SIZE) gives it more. "
+        )
 
     def _bound(self, symbol: str, *args: object) -> int:
         return self.in_context(self._functions[symbol], *args)
@@ -160,6 +172,13 @@ class Driver:
         free, total = c_size_t(), c_size_t()
         self.call("cuMemGetInfo_v2", free, total)
         return free.value, total.value
+
+    def heap_size(self) -> int:
+        self.call("cuCtxGetLimit", size := c_size_t(), abi.CU_LIMIT_MALLOC_HEAP_SIZE)
+        return size.value
+
+    def set_heap_size(self, nbytes: int) -> None:
+        self.call("cuCtxSetLimit", abi.CU_LIMIT_MALLOC_HEAP_SIZE, nbytes)
 
     def host_malloc(self, nbytes: int) -> int | None:
         address = c_void_p()

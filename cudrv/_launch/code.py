@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from cudrv._compile.program import Program
 from cudrv._launch.boot import define
+from cudrv._launch.values import Place, overwrite
 
 if TYPE_CHECKING:  # these bring in the whole runtime, which defining a kernel does not need
     from cudrv._compile.builds import Build
@@ -30,7 +31,9 @@ def _holder_for_copies(original: bytes) -> Holder:
 class Code:
     """`original` names the module that this is an unpickled copy of, and `values` are those that were set in it."""
 
-    def __init__(self, program: Program, original: bytes | None = None, values: dict[str, bytes] | None = None) -> None:
+    def __init__(
+        self, program: Program, original: bytes | None = None, values: dict[Place, bytes] | None = None
+    ) -> None:
         self.program = program
         self.ahead: Build | None = None  # for an architecture that the user named
         self._name = original or os.urandom(16)
@@ -57,9 +60,9 @@ class Code:
             variables.inherit(self._values)
         return variables
 
-    def set(self, runtime: "Runtime", name: str, value: object) -> None:
+    def set(self, runtime: "Runtime", name: str, value: object, offset: int | None) -> None:
         """The value reaches every other state too, unless the variable has been set there."""
-        symbol, data = self.variables_in(runtime).set(name, value)
-        self._values[symbol] = data
+        place, data = self.variables_in(runtime).set(name, value, offset)
+        overwrite(self._values, place, data)
         for variables in list(self._variables.values()):
-            variables.inherit({symbol: data})
+            variables.inherit({place: data})

@@ -162,21 +162,24 @@ class Kernel:
         grid_stride: bool = False,
         stream: object = None,
         uses: Iterable[object] = NOTHING,
+        cooperative: bool = False,
     ) -> Launcher:
         """Cover `n` (x first) with threads, or an array with one for each element and its last axis on x.
 
         The block size is chosen by occupancy, unless it is given.
         With `grid_stride` the grid is capped at what fills the device. `shared` may be a function of the number
-        of threads in a block.
+        of threads in a block. A `cooperative` grid must fit on the device at once, as it does with `grid_stride`.
         """
         if type(n) is not int and type(n) is not tuple:
             n = extent_of(n)
-        key = None if callable(shared) else ("over", n, block, shared, grid_stride)
+        key = None if callable(shared) else ("over", n, block, shared, grid_stride, cooperative)
         if (launcher := self._recall(key)) is None:
             if shared is None:
                 self._plan().check_needs_no_shared()
                 shared = 0
-            shape = self._cover(extent := dims(n, "n"), block, shared, grid_stride)
+            shape = self._cover(extent := dims(n, "n"), block, shared, grid_stride)._replace(
+                cooperative=bool(cooperative)
+            )
             launcher = self._launcher(key, shape._replace(covers=extent[: len(n)]) if isinstance(n, tuple) else shape)
         return launcher if stream is None and uses is NOTHING else _with_options(launcher, stream, uses)
 

@@ -36,9 +36,12 @@ class Module:
         """A copy of a variable, as the launches so far leave it."""
         return self._code.variables_in(get_runtime()).get(symbol)
 
-    def set(self, symbol: str, array: object) -> None:
-        """Write a whole variable, for the launches that follow. The value goes with the module when it is pickled."""
-        self._code.set(get_runtime(), symbol, array)
+    def set(self, symbol: str, array: object, *, offset: int | None = None) -> None:
+        """Write a variable, for the launches that follow. The value goes with the module when it is pickled.
+
+        With an `offset`, which counts its elements in C order, only as many are written as `array` has.
+        """
+        self._code.set(get_runtime(), symbol, array, offset)
 
 
 def module(

@@ -66,7 +66,7 @@ class Occupancy:
             if math.prod(shape.grid) > most:
                 raise ValueError(
                     f"A cooperative grid must fit on the device at once: {math.prod(shape.grid)} blocks were asked "
-                    f"for, and {most} of this size fit. Use a grid-stride loop."
+                    f"for, and {most} of this size fit. Use a grid-stride loop, and grid_stride=True in over."
                 )
 
     def _check_cluster(self, cluster: Dims, grid: Dims) -> None:

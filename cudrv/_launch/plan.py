@@ -224,6 +224,7 @@ class Target:
             plan.code,
             promises,
             checked,
+            arguments.has_textures,
         )
         execute(plan.memory, launched)
         repeatable = not (plan.overaligned or promises or plan.memory.obstacles or capture.recordings)

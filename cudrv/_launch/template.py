@@ -233,11 +233,14 @@ class Template(Kernel):
         grid_stride: bool = False,
         stream: object = None,
         uses: Iterable[object] = NOTHING,
+        cooperative: bool = False,
     ) -> Launcher:
         extent = n if type(n) is int else extent_of(n)
         return self._dispatcher(
-            None if callable(shared) else ("over", extent, block, shared, grid_stride),
-            lambda kernel: kernel.over(extent, block=block, shared=shared, grid_stride=grid_stride),
+            None if callable(shared) else ("over", extent, block, shared, grid_stride, cooperative),
+            lambda kernel: kernel.over(
+                extent, block=block, shared=shared, grid_stride=grid_stride, cooperative=cooperative
+            ),
             stream,
             uses,
         )

@@ -5,6 +5,7 @@ copy is to run, the values of the last are saved and its own are put in their pl
 """
 
 import math
+import operator
 import weakref
 
 import numpy as np
@@ -17,6 +18,7 @@ from cudrv._compile.model import Binary, Variable
 from cudrv._foreign.host import host_array
 from cudrv._host import Array, address_of
 from cudrv._kernels import Loaded
+from cudrv._launch.values import Place, overwrite, symbol_of
 from cudrv._marshal.parameters import suits
 from cudrv._marshal.scalars import to_bytes
 from cudrv._residency.residency import Residency
@@ -33,11 +35,11 @@ def can_take_turns(binary: Binary) -> bool:
     return nbytes <= _MOST_BYTES_IN_A_TURN and not (binary.stateful and binary.has_statics)
 
 
-def _bytes_of(value: object, variable: Variable) -> bytes:
+def _bytes_of(value: object, variable: Variable, whole: bool) -> bytes:
     element = variable.element
     array = np.asarray(value) if isinstance(value, DeviceArray) else host_array(value, written=False)
     if array is None:
-        if variable.shape:
+        if variable.shape and (whole or isinstance(value, list)):
             raise TypeError(f"got {type(value).__name__}. Pass np.array(values, '{element.dtype}')")
         return to_bytes(value, element)
     native = array.dtype.newbyteorder("=")
@@ -54,13 +56,15 @@ class Variables:
         self.loaded = loaded
         self.exist = bool(loaded.binary.variables) or loaded.binary.stateful
         self.reference = weakref.ref(self)
-        self.pending: dict[str, bytes] = {}  # by symbol: values that must go up before the next use
+        self.pending: dict[Place, bytes] = {}  # values that must go up before the next use
         self._memory, self._takes_turns = memory, takes_turns
         self._set_here: set[str] = set()
 
-    def inherit(self, values: dict[str, bytes]) -> None:
+    def inherit(self, values: dict[Place, bytes]) -> None:
         """Values that were set in another state or process. It needs no lock."""
-        self.pending.update({symbol: data for symbol, data in values.items() if symbol not in self._set_here})
+        for place, data in values.copy().items():
+            if symbol_of(place) not in self._set_here:
+                overwrite(self.pending, place, data)
 
     def activate(self) -> tuple[Loaded, bool]:
         loaded = self.loaded
@@ -68,10 +72,11 @@ class Variables:
             if self._takes_turns:
                 self._take_turn()
             loaded.tenant = self.reference
-        for symbol, data in self.pending.copy().items():
-            self._upload(symbol, data)
-            if self.pending[symbol] is data:
-                del self.pending[symbol]
+        # Taking a turn adds whole values, which the parts that were set before must go on top of.
+        for place, data in sorted(self.pending.copy().items(), key=lambda item: not isinstance(item[0], str)):
+            self._upload(place, data)
+            if self.pending.get(place) is data:
+                del self.pending[place]
         return loaded, loaded.binary.stateful
 
     def _take_turn(self) -> None:
@@ -103,8 +108,9 @@ class Variables:
         )
         return data
 
-    def _upload(self, symbol: str, data: bytes) -> None:
-        piece = Piece(self._place(symbol)[0], len(data), address_of(np.frombuffer(data, np.uint8)))
+    def _upload(self, place: Place, data: bytes) -> None:
+        ptr = self._place(symbol_of(place))[0] + (0 if isinstance(place, str) else place[1])
+        piece = Piece(ptr, len(data), address_of(np.frombuffer(data, np.uint8)))
         self._memory.copies.transfer.upload(self.loaded, [piece], self._memory.streams.home)
 
     def _find(self, name: str, call: str) -> Variable:
@@ -123,8 +129,8 @@ class Variables:
         lanes = variable.element.lanes
         return data.view(variable.element.dtype).reshape(variable.shape + (lanes,) * (lanes > 1))
 
-    def set(self, name: str, value: object) -> tuple[str, bytes]:
-        """Returns the symbol and its new bytes."""
+    def set(self, name: str, value: object, offset: int | None) -> tuple[Place, bytes]:
+        """Returns what was set, and its new bytes."""
         variable = self._find(name, "Module.set")
         if variable.fixed:
             raise ValueError(
@@ -132,16 +138,27 @@ class Variables:
                 "Remove `const` or `constexpr` from its definition; `__constant__` alone keeps kernels from writing it."
             )
         try:
-            data = _bytes_of(value, variable)
+            data = _bytes_of(value, variable, offset is None)
         except (TypeError, OverflowError) as error:
             reraise_if_signalled(error)
             raise type(error)(f"{name} cannot be set: {error}.") from None
-        if len(data) != (nbytes := self._memory.lock.run(self._place, variable.symbol)[1]):
+        place: Place = variable.symbol
+        nbytes, size = self._memory.lock.run(self._place, variable.symbol)[1], variable.element.size
+        if offset is not None:
+            start = operator.index(offset) * size
+            if len(data) % size or not 0 <= start <= nbytes - len(data):
+                raise ValueError(
+                    f"{name} has {nbytes // size} elements of {variable.element.name}, so {len(data) / size:g} cannot "
+                    f"be set from offset {offset}. Give whole elements that lie inside it."
+                )
+            place = (variable.symbol, start, start + len(data))
+        elif len(data) != nbytes:
             raise ValueError(
                 f"{name} is {nbytes} bytes ({math.prod(variable.shape)} of {variable.element.name}), "
-                f"but the array is {len(data)}. Set the whole variable."
+                f"but the array is {len(data)}. Set the whole variable, or pass offset= to set a part."
             )
-        self._set_here.add(variable.symbol)
-        self.pending[variable.symbol] = data
-        self._memory.lock.run(self.activate)
-        return variable.symbol, data
+        if data:
+            self._set_here.add(variable.symbol)
+            overwrite(self.pending, place, data)
+            self._memory.lock.run(self.activate)
+        return place, data

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from cudrv._array.texture import Handle
 from cudrv._foreign.device import Borrowed
 from cudrv._marshal import kinds
 from cudrv._marshal.binding import Inside, Table, Value
@@ -48,7 +49,7 @@ class Arguments:
         self._values: list[Any] = []
         # For each span: its address goes into `_values` or a table, at some index, with some offset added.
         self._slots: list[tuple[Any, int, int]] = []
-        self.has_tables = False
+        self.has_tables = self.has_textures = False
         layouts = []
         for parameter, arg in zip(parameters, args, strict=True):
             try:
@@ -74,6 +75,7 @@ class Arguments:
         span, offset = value if type(value) is Inside else (value.span if type(value) is Table else value, 0)
         if type(span) is not Span:
             into[index] = value
+            self.has_textures |= type(value) is Handle
             return
         self._slots.append((into, index, offset))
         self.spans.append(span)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from cudrv._array.texture import Handle
 from cudrv._foreign.device import Borrowed
 from cudrv._residency.span import Span
 
@@ -20,7 +21,7 @@ class Table(NamedTuple):
     addresses: "tuple[Value, ...]"
 
 
-Value = Span | Inside | Table | int | float | bytes
+Value = Span | Inside | Table | Handle | int | float | bytes
 
 
 class Binding(NamedTuple):

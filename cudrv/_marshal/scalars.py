@@ -22,7 +22,10 @@ _BFLOAT_OVERFLOW = float.fromhex("0x1.ffp127")
 
 def _integer(value: Any, element: CType, width: int) -> int:
     if not isinstance(value, int | np.integer | np.bool_):
-        raise TypeError(f"got {_show(value)}. Pass an int" + _hint(value, "int"))
+        # The compiler does not tell a texture's handle from any other integer of its type.
+        handle = (element.kind, element.size) == ("uint", 8) and len(getattr(value, "shape", ())) > 0
+        texture = ". For a cudaTextureObject_t, pass cudrv.Texture(a)" if handle else ""
+        raise TypeError(f"got {_show(value)}. Pass an int{_hint(value, 'int')}{texture}")
     number = bool(value) if isinstance(value, np.bool_) else operator.index(value)
     if element.kind == "bool":
         low, high = 0, 1

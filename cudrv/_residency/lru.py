@@ -174,6 +174,33 @@ class LRU:
             self.pinned_bytes -= buffer.size
             self.pinned.remove(buffer)
 
+    def reserve(self, owner: object, nbytes: int) -> None:
+        """Make room under the limit for memory that is no block, such as a texture's. It counts as pinned."""
+        table, size = self.table, self.table.whole_chunks(nbytes)
+
+        def make_room() -> bool:
+            if table.held_bytes + size > table.limit:
+                table.clean(self._collect_some)
+            while size <= self.room() and table.live_bytes + size > table.limit and self._evict_oldest("pressure"):
+                pass
+            return size <= self.room() and table.live_bytes + size <= table.limit
+
+        self.insist(make_room, nbytes)
+        if table.held_bytes + size > table.limit:
+            table.purge()
+        try:
+            table.reserve(owner, size)
+        finally:
+            self.pinned_bytes += size if owner in table.reserved else 0
+
+    def unreserve(self, owner: object) -> None:
+        """Idempotent."""
+        if size := self.table.reserved.get(owner):
+            try:
+                self.table.unreserve(owner)
+            finally:
+                self.pinned_bytes -= 0 if owner in self.table.reserved else size
+
     def leased(self, buffer: Buffer) -> bool:
         return any(buffer in lease.buffers or buffer is lease.scratch for lease in self.leases)
 
@@ -282,9 +309,9 @@ class LRU:
         lines = [
             f"Out of device memory: {show_bytes(requested)} requested ({requested} bytes), "
             f"{show_bytes(table.live_bytes)} live, {show_bytes(self.pinned_bytes)} pinned down (exported, "
-            f"captured or by ptr), {show_bytes(table.held_bytes - table.live_bytes)} cached, "
+            f"captured, textures or by ptr), {show_bytes(table.held_bytes - table.live_bytes)} cached, "
             f"{show_bytes(table.remote.available_memory())} free on the device; {limit}.",
-            "Cut large arrays up with cudrv.tiles, drop exports and graphs, or raise memory_limit.",
+            "Cut large arrays up with cudrv.tiles, drop exports, graphs and textures, or raise memory_limit.",
         ]
         if largest:
             lines.append("The largest arrays on the device:")

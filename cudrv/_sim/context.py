@@ -1,6 +1,6 @@
 """A device's primary context: its streams, and its share of memory."""
 
-from cudrv._sim.devices import DeviceSpec
+from cudrv._sim.devices import HEAP_BYTES, DeviceSpec
 from cudrv._sim.native import Heap
 from cudrv._sim.work import Scheduler
 
@@ -14,4 +14,5 @@ class Context(Scheduler):
         self.handle = 0  # given at the first retain
         self.used_bytes = 0
         self.peak_bytes = 0
+        self.heap_bytes = HEAP_BYTES
         self.heap: Heap | None = None  # made when a kernel first needs it

@@ -13,6 +13,7 @@ MAX_THREADS = 1024
 MAX_BLOCK = (1024, 1024, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_CLUSTER_BLOCKS = 8
+MAX_TEXTURE = {1: (131072,), 2: (131072, 65536), 3: (16384, 16384, 16384)}  # by its axes, x first
 DEFAULT_SHARED = 48 * 1024
 OPT_IN_SHARED = 227 * 1024
 RESERVED_SHARED = 1024  # taken from every block by the system
@@ -45,6 +46,12 @@ class DeviceSpec(NamedTuple):
             DeviceAttribute.WARP_SIZE: WARP_SIZE,
             DeviceAttribute.CLOCK_RATE: self.clock_khz,
             DeviceAttribute.MULTIPROCESSOR_COUNT: self.multiprocessors,
+            DeviceAttribute.MAXIMUM_TEXTURE1D_WIDTH: MAX_TEXTURE[1][0],
+            DeviceAttribute.MAXIMUM_TEXTURE2D_WIDTH: MAX_TEXTURE[2][0],
+            DeviceAttribute.MAXIMUM_TEXTURE2D_HEIGHT: MAX_TEXTURE[2][1],
+            DeviceAttribute.MAXIMUM_TEXTURE3D_WIDTH: MAX_TEXTURE[3][0],
+            DeviceAttribute.MAXIMUM_TEXTURE3D_HEIGHT: MAX_TEXTURE[3][1],
+            DeviceAttribute.MAXIMUM_TEXTURE3D_DEPTH: MAX_TEXTURE[3][2],
             DeviceAttribute.COMPUTE_CAPABILITY_MAJOR: self.capability[0],
             DeviceAttribute.COMPUTE_CAPABILITY_MINOR: self.capability[1],
             DeviceAttribute.COOPERATIVE_LAUNCH: 1,

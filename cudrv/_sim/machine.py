@@ -8,10 +8,11 @@ from typing import TypeVar
 from cudrv._driver.abi import CU_STREAM_LEGACY, CU_STREAM_PER_THREAD, Status
 from cudrv._sim.capture import ExecutableGraph, Graph, check_legacy_usable
 from cudrv._sim.context import Context
-from cudrv._sim.devices import DeviceSpec
+from cudrv._sim.devices import HEAP_BYTES, DeviceSpec
 from cudrv._sim.memory import AddressSpace, Region
 from cudrv._sim.modules import Function, Module
 from cudrv._sim.status import Refusal
+from cudrv._sim.textures import CudaArray, TextureObject
 from cudrv._sim.work import Action, CapturedPoint, Operation, Resource, Stream
 
 
@@ -24,7 +25,7 @@ class Event:
         self.point: Operation | CapturedPoint | None = None
 
 
-Object = Stream | Event | Module | Function | Graph | ExecutableGraph
+Object = Stream | Event | Module | Function | Graph | ExecutableGraph | CudaArray | TextureObject
 T = TypeVar("T", bound=Object)
 
 # Never reused, even between simulators, so that a stale or foreign handle is always noticed.
@@ -115,7 +116,7 @@ class Machine:
         """Destroy all that a context owns, as its last release does."""
         context.abandon_work()
         context.captures.clear()
-        context.heap = None
+        context.heap, context.heap_bytes = None, HEAP_BYTES
         for handle, thing in list(self.objects.items()):
             if thing.context is context:
                 self.objects.pop(handle, None)

@@ -73,7 +73,7 @@ class Launch(Action):
         super().__init__((module, *regions))
         context, info = module.context, function.info
         if info.uses_heap and context.heap is None:
-            context.heap = native.Heap(devices.HEAP_BYTES)
+            context.heap = native.Heap(context.heap_bytes)
         self._function = function
         self._heap = heap = context.heap
         multiprocessors = context.spec.multiprocessors

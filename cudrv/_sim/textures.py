@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_DESCRIPTION = struct.Struct("=QQ4I5I")  # `Texture` in include/textures.h
+from cudrv._driver.abi import ADDRESS_MODES, FILTER_MODES
+from cudrv._sim.memory import Region
+
+_DESCRIPTION = struct.Struct("=QQ4I6I")  # `Texture` in include/textures.h
 _MARK = 0x7E87_0BEC_7E87_0BEC
 _FORMATS = ("u1", "u2", "u4", "i1", "i2", "i4", "f2", "f4")
-_FILTERS = ("nearest", "linear")
-_ADDRESS_MODES = ("wrap", "clamp", "mirror", "border")
 
 
 class Texture:
@@ -19,6 +20,7 @@ class Texture:
 
     `handle` passes for a `cudaTextureObject_t` or a `cudaSurfaceObject_t`. Layers and a cube's faces lie along the
     depth. `normalized` is for coordinates from 0 to 1, and `unit_range` reads small integers as floats up to 1.
+    A `flat` one has a single row, and clamps along y whatever `address` is.
     """
 
     def __init__(
@@ -28,6 +30,7 @@ class Texture:
         address: str = "clamp",
         normalized: bool = False,
         unit_range: bool = False,
+        flat: bool = False,
     ) -> None:
         if texels.ndim != 4 or texels.shape[3] not in (1, 2, 4) or not texels.size or not texels.flags.c_contiguous:
             raise ValueError(
@@ -37,8 +40,8 @@ class Texture:
         formats = [np.dtype(each) for each in _FORMATS]
         for name, value, known in (
             ("dtype", texels.dtype, formats),
-            ("filter", filter, _FILTERS),
-            ("address", address, _ADDRESS_MODES),
+            ("filter", filter, FILTER_MODES),
+            ("address", address, ADDRESS_MODES),
         ):
             if value not in known:
                 raise ValueError(f"A texture's {name} cannot be {value}. Choose from {', '.join(map(str, known))}.")
@@ -52,12 +55,23 @@ class Texture:
         depth, height, width, channels = texels.shape
         settings = (
             formats.index(texels.dtype),
-            _ADDRESS_MODES.index(address),
+            ADDRESS_MODES.index(address),
             filter == "linear",
             normalized,
             unit_range,
+            flat,
         )
         self._description = ctypes.create_string_buffer(
             _DESCRIPTION.pack(_MARK, texels.ctypes.data, width, height, depth, channels, *settings)
         )
         self.handle = ctypes.addressof(self._description)
+
+
+class CudaArray:
+    def __init__(self, region: Region, texels: NDArray[Any]) -> None:
+        self.context, self.region, self.texels = region.context, region, texels
+
+
+class TextureObject:
+    def __init__(self, array: CudaArray, texture: Texture) -> None:
+        self.context, self.region, self.texture = array.context, array.region, texture

@@ -16,6 +16,7 @@ from stress.device import UNBOUNDED, memory_of
 from stress.law import descriptors
 from stress.law.mistakes import Mistakes
 from stress.law.model import CHUNK, Part, View, call_may_be_refused, chunks, own_bytes, size_class
+from stress.law.textures import Textures
 from stress.law.tiles import loop_over_tiles
 from stress.law.world import HOST_READS, World, same
 from stress.machine import MALLOC_LADDER, Machine, count_event, first_step, listening, reached, step
@@ -62,7 +63,7 @@ class BlockError(Exception):
     """Raised by the program inside a `with` block."""
 
 
-class LawMachine(Mistakes, Machine):
+class LawMachine(Mistakes, Textures, Machine):
     steps_per_program = 80
     must_reach = (
         *MALLOC_LADDER,
@@ -96,6 +97,7 @@ class LawMachine(Mistakes, Machine):
         "out of memory",
         "refused",
         "bounds error",
+        "sampled texture",
     )
 
     def __init__(self, generated_launchers=True):

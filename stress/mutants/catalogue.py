@@ -242,6 +242,13 @@ MUTANTS = [
         "if not (use.writes or (",
         "if not ((use.writes and promise != READ) or (",
     ),
+    Mutant(
+        "a texture is freed under the work that reads it",
+        "law",
+        "_array/texture.py",
+        "after(memory.streams.unfinished(), free)",
+        "after([], free)",
+    ),
     Mutant("the launcher ignores its gaps", "law", "_launch/codegen.py", "        *checks,\n", ""),
     Mutant(
         "a guard allows one byte too many",

@@ -33,6 +33,8 @@ def test_constants():
         reference.CUstreamCaptureMode,
         reference.CUevent_flags,
         reference.CUmemorytype,
+        reference.CUlimit,
+        reference.CUresourcetype,
     ]
     ours = {name: value for name, value in vars(abi).items() if name.startswith("CU_")}
     theirs = {name: int(getattr(home, name)) for name in ours for home in homes if hasattr(home, name)}
@@ -85,6 +87,41 @@ def test_node_layouts():
     assert (ours.src.device, ours.dst.device, ours.WidthInBytes, ours.Depth, ours.dst.memoryType) == (1, 2, 3, 4, 2)
 
 
+def test_texture_layouts():
+    array, resource, sampling, copy = (
+        reference.CUDA_ARRAY3D_DESCRIPTOR(),
+        reference.CUDA_RESOURCE_DESC(),
+        reference.CUDA_TEXTURE_DESC(),
+        reference.CUDA_MEMCPY3D(),
+    )
+    array.Width, array.Height, array.Depth, array.NumChannels, array.Flags = 1, 2, 3, 4, 5
+    ours = abi.ArrayDescriptor.from_address(array.getPtr())
+    assert (ours.Width, ours.Height, ours.Depth, ours.NumChannels, ours.Flags) == (1, 2, 3, 4, 5)
+    kinds = {"uint": "UNSIGNED_INT", "int": "SIGNED_INT", "float32": "FLOAT", "float16": "HALF"}
+    for name, number in abi.TEXEL_FORMATS.items():
+        kind = kinds.get(name) or re.sub("[a-z]+", lambda found: kinds[found[0]], name)
+        array.Format = getattr(reference.CUarray_format, f"CU_AD_FORMAT_{kind}")
+        assert ours.Format == number, name
+
+    resource.resType, resource.res.array.hArray, resource.flags = reference.CUresourcetype(2), reference.CUarray(6), 7
+    ours = abi.ResourceDescriptor.from_address(resource.getPtr())
+    assert (ours.resType, ours.hArray, ours.flags) == (2, 6, 7)
+
+    sampling.addressMode = [
+        getattr(reference.CUaddress_mode, f"CU_TR_ADDRESS_MODE_{x}") for x in ("MIRROR", "CLAMP", "BORDER")
+    ]
+    sampling.filterMode, sampling.flags = reference.CUfilter_mode.CU_TR_FILTER_MODE_LINEAR, 8
+    sampling.borderColor = [0, 0, 0, 1]
+    ours = abi.TextureDescriptor.from_address(sampling.getPtr())
+    assert [abi.ADDRESS_MODES[mode] for mode in ours.addressMode] == ["mirror", "clamp", "border"]
+    assert (abi.FILTER_MODES[ours.filterMode], ours.flags) == ("linear", 8)
+    assert ours.unused[-13] != 0  # twelve reserved words follow the colour, so this proves the size
+
+    copy.srcHost, copy.srcPitch, copy.srcHeight, copy.dstArray = 1, 2, 3, reference.CUarray(4)
+    ours = abi.CopyNode.from_address(copy.getPtr())
+    assert (ours.src.host, ours.src.pitch, ours.src.height, ours.dst.array) == (1, 2, 3, 4)
+
+
 def test_prototypes_match_the_header():
     from cuda import pathfinder
 
@@ -93,7 +130,8 @@ def test_prototypes_match_the_header():
         pytest.skip("cuda.h is not installed")
     header = re.sub(r"/\*.*?\*/", "", (Path(directory) / "cuda.h").read_text(), flags=re.DOTALL)
     narrow = {"unsigned char": 1, "unsigned short": 2}
-    wide = r"\*|size_t|long long|CU(deviceptr|context|stream|event|module|function|graph(Exec|Node)?|occupancy\w*)\b"
+    handles = r"deviceptr|context|stream|event|module|function|array|texObject|graph(Exec|Node)?|occupancy\w*"
+    wide = rf"\*|size_t|long long|CU({handles})\b"
     for symbol, argtypes in abi.PROTOTYPES.items():
         name = symbol.removesuffix("_v2")
         if symbol == "cuDeviceGetUuid_v2":  # CUDA 12 declares it beside the older one, with no macro

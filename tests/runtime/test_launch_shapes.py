@@ -194,6 +194,19 @@ def test_a_cooperative_grid_synchronises_and_must_fit():
         shapes["mirror"].configure(10**6, 1, cooperative=True)
 
 
+def test_over_launches_a_cooperative_grid():
+    cells = cudrv.zeros(8, np.int32)
+    shapes["mirror"].over(4, block=1)  # which must not be remembered in its place
+    shapes["mirror"].over(4, block=1, cooperative=True)(cells)
+    assert np.asarray(cells)[4:].tolist() == [3, 2, 1, 0]
+    with pytest.raises(ValueError, match="grid_stride=True"):
+        shapes["mirror"].over(10**8, cooperative=True)
+    cells = np.full(1 << 16, -1, np.int32)
+    shapes["mirror"].over(10**8, grid_stride=True, cooperative=True)(cells)
+    blocks = range(cells.max() + 1)
+    assert cells[cells >= 0].tolist() == [*blocks, *reversed(blocks)]
+
+
 def test_a_cluster_must_divide_the_grid():
     if not cudrv.device().cluster_launch:
         pytest.skip("this device has no clusters")

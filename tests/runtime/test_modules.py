@@ -1,5 +1,6 @@
 """Modules and their variables, from every kind of source."""
 
+import pickle
 import runpy
 import shutil
 from pathlib import Path
@@ -97,6 +98,29 @@ def test_set_takes_any_layout_and_copies_at_once(m, convert):
     m.set("weights", value)
     value[...] = 0
     assert m.get("weights").tolist() == [[0, 1], [2, 3]]
+
+
+def test_set_writes_a_part_and_leaves_the_rest(m):
+    m.set("weights", np.float32([7, 8]), offset=1)
+    m.set("weights", 9, offset=2)
+    assert result(m["weigh"]) == 9 + 5
+    for offset, values in [(3, np.float32([0, 0])), (-1, 0), (4, 0)]:
+        with pytest.raises(ValueError, match="has 4 elements"):
+            m.set("weights", values, offset=offset)
+    with pytest.raises(TypeError, match="float64"):
+        m.set("weights", np.zeros(1), offset=0)
+    assert m.get("weights").tolist() == [[1, 7], [9, 4]]
+
+
+def test_parts_that_were_set_travel_in_their_order(m):
+    for offset, values in [(0, [5, 5]), (1, [6, 6]), (0, [7, 7])]:
+        m.set("weights", np.float32(values), offset=offset)
+    first, second = pickle.loads(pickle.dumps(m)), pickle.loads(pickle.dumps(m))
+    first.set("weights", 8, offset=3)
+    assert second.get("weights").tolist() == [[7, 7], [6, 4]]
+    assert first.get("weights").tolist() == [[7, 7], [6, 8]]
+    m.set("weights", np.zeros(4, np.float32))
+    assert not pickle.loads(pickle.dumps(m)).get("weights").any()
 
 
 def test_set_reads_a_held_array_as_the_device_has_it(m):

@@ -7,12 +7,12 @@ the call blocks on, or a `Then`; the waiting is done with the lock released.
 
 from collections.abc import Callable
 
-from cudrv._sim.api import contexts, graphs, kernels, memory, streams
+from cudrv._sim.api import contexts, graphs, kernels, memory, streams, textures
 from cudrv._sim.api.outcome import Outcome
 
 FUNCTIONS: dict[str, Callable[..., Outcome]] = {
     name: function
-    for module in (contexts, graphs, kernels, memory, streams)
+    for module in (contexts, graphs, kernels, memory, streams, textures)
     for name, function in vars(module).items()
     if name.startswith("cu")
 }

@@ -4,7 +4,7 @@ import hashlib
 import os
 from ctypes import Array, c_char, c_char_p, c_int, c_size_t, c_void_p
 
-from cudrv._driver.abi import Status
+from cudrv._driver.abi import CU_LIMIT_MALLOC_HEAP_SIZE, Status
 from cudrv._sim import devices
 from cudrv._sim.capture import check_no_capture
 from cudrv._sim.machine import Machine, handles
@@ -93,6 +93,18 @@ def cuCtxPopCurrent_v2(machine: Machine, handle: c_void_p | None) -> None:
     context = machine.thread.stack.pop()
     if handle is not None:
         handle.value = context.handle
+
+
+def cuCtxGetLimit(machine: Machine, value: c_size_t, limit: int) -> None:
+    require(limit == CU_LIMIT_MALLOC_HEAP_SIZE, Status.NOT_SUPPORTED)
+    value.value = machine.current().heap_bytes
+
+
+def cuCtxSetLimit(machine: Machine, limit: int, value: int) -> None:
+    context = machine.current()
+    require(limit == CU_LIMIT_MALLOC_HEAP_SIZE, Status.NOT_SUPPORTED)
+    require(context.heap is None)
+    context.heap_bytes = min(devices.round_up(max(value, 1), 1 << 20), context.capacity)  # a GPU too says nothing
 
 
 def cuCtxSynchronize(machine: Machine) -> Operation:

@@ -20,6 +20,7 @@ from cudrv._sim.machine import Machine
 from cudrv._sim.memory import Region
 from cudrv._sim.modules import Function, Launch, Module
 from cudrv._sim.status import Refusal, require
+from cudrv._sim.textures import TextureObject
 
 _UNREACHABLE = 1 << 54  # above every user address, and below the bits that aarch64 ignores
 
@@ -183,7 +184,8 @@ def _read_parameters(machine: Machine, function: Function, addresses: Sequence[i
     addresses = addresses[: len(sizes)]
     require(len(addresses) == len(sizes) and all(addresses))
     values = list(map(libc.read, addresses, sizes))
-    regions = []
+    named = (machine.objects.get(int.from_bytes(value, sys.byteorder)) for value in values if len(value) == 8)
+    regions = [thing.region for thing in named if isinstance(thing, TextureObject)]
     for position in function.info.pointers:
         pointer = int.from_bytes(values[position], sys.byteorder)
         region = machine.memory.find(pointer) or machine.memory.find(pointer - 1)  # or one past the end

@@ -15,7 +15,7 @@ struct Texture {  // _DESCRIPTION in textures.py
     u32 size[3], channels;
     Format format;
     AddressMode address;
-    u32 linear, normalized, unit_range;
+    u32 linear, normalized, unit_range, flat;
 
     u32 texel_bytes() const { return channels * format_bytes[format]; }
     u8* row(u64 y, u64 z) const { return texels + (z * size[1] + y) * size[0] * texel_bytes(); }
@@ -110,6 +110,7 @@ static inline f32 blend(Format format, const f32* values, const u32* weights) {
 // `layer` is the place along the depth, unless all three axes are sampled.
 static inline void sample(Texture texture, u32 axes, u32 layer, const f32* position, u32* result) {
     if (!texture.normalized && texture.address != address_border) texture.address = address_clamp;
+    if (texture.flat) axes = 1;
     s64 first[3] = {0, 0, lesser(layer, texture.size[2] - 1)};
     u32 fraction[3] = {}, weights[8];
     for (u32 axis = 0; axis < axes; axis++) {
