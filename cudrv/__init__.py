@@ -1,9 +1,14 @@
 """Call CUDA C++ kernels with plain NumPy arrays.
 
+    twice = cudrv.kernel("__global__ void twice(float* x) { x[threadIdx.x] *= 2; }")
+    a = np.ones(4, np.float32)
+    twice[1, 4](a)  # a is now all twos
+
+Start with `kernel`. `run` and `use` keep NumPy arrays on the device between calls, `empty` and `asarray` make arrays
+that live there, and `tiles` cuts up arrays that do not fit.
+
 The names in `__all__` are public, here and in `cudrv.state`, `table`, `nursery`, `remote`, `embed`, `dask` and
 `testing`. Whatever starts with an underscore is private. Importing touches no driver.
-
-Only what defines a kernel is imported at once. The rest follows on first need, or while the driver starts.
 """
 
 from importlib import import_module as _import_module

@@ -11,7 +11,17 @@ from cudrv._signals import reraise_if_signalled
 
 
 class Device(NamedTuple):
-    """A device's properties. Memory sizes are in bytes."""
+    """A device's properties, as `cudrv.device()` gives them. Memory sizes are in bytes.
+
+    Attributes:
+        ordinal, name: Its number among the visible devices, and its model.
+        compute_capability: Major and minor, such as (9, 0).
+        total_memory, multiprocessors, clock_khz, warp_size: Its size and its speed.
+        max_threads_per_block, max_block, max_grid: The largest launch. The last two give x, y and z.
+        default_shared_per_block, max_shared_per_block: A block's shared memory, without and with opting in, which
+            cudrv does for you.
+        cooperative_launch, cluster_launch: Whether it takes `cooperative=True` and `cluster=`.
+    """
 
     ordinal: int
     name: str

@@ -42,7 +42,10 @@ def _replay(recording: Recording, executable: Executable) -> Work:
 
 
 class Graph:
-    """Recorded calls. Their arrays stay in place, and held, until it is closed or dropped."""
+    """Calls that `cudrv.capture` has recorded, and that `launch` replays.
+
+    Their arrays stay at their addresses on the device, and held, until the graph is closed or dropped.
+    """
 
     def __init__(self) -> None:
         self._recording: Recording | None = None
@@ -88,7 +91,13 @@ class Graph:
         self._work = _replay(recording, executable)
 
     def launch(self, stream: object = None) -> None:
-        """Run the recorded calls, with the scalars that they had then and the arrays' present contents."""
+        """Run the recorded calls, with the scalars that they had then and the arrays' present contents.
+
+        It returns without waiting. `stream` is a `cudrv.Stream` or another library's, or None for the default one.
+
+        Raises:
+            Error: The graph is closed, or its capture has not ended.
+        """
         if self._status:
             raise Error(f"This graph {self._status}.")
         refuse_if_capturing("graph.launch")
@@ -97,7 +106,7 @@ class Graph:
             execute(self._runtime.memory, work if timeline is None else work._replace(timeline=timeline))
 
     def close(self) -> None:
-        """Let go of the arrays now. Idempotent."""
+        """Release the graph's arrays now, as dropping it would. Closing it again does nothing."""
         self._status, self._work = "is closed, or its capture failed", None
         if (recording := self._recording) is not None:
             recording.close()
@@ -108,5 +117,16 @@ class Graph:
 
 
 def capture() -> Graph:
-    """`with capture() as graph:` records this thread's or task's calls on resident arrays, without running them."""
+    """Record the calls of a `with` block as a graph, which replays them all for the price of one launch.
+
+        with cudrv.capture() as graph:  # nothing runs here
+            for _ in range(100):
+                step[grid, block](d)
+        graph.launch()
+
+    It records this thread's (or asyncio task's) launches on resident arrays, and fills and copies of DeviceArrays.
+
+    Raises:
+        Error: From a call in the block that involves the host, such as one with a plain array, or a read.
+    """
     return Graph()

@@ -34,7 +34,14 @@ def start_early(target: Target) -> list[Build]:
 
 
 class Attributes(NamedTuple):
-    """What a kernel needs of the device. Memory sizes are in bytes."""
+    """What a kernel needs of the device, as `Kernel.attributes` gives it. Memory sizes are in bytes.
+
+    Attributes:
+        registers, local_memory: What each thread uses.
+        shared_memory: What each block declares, apart from dynamic shared memory.
+        constant_memory: The `__constant__` memory that it needs.
+        max_threads_per_block: The largest block with which it can be launched.
+    """
 
     registers: int
     shared_memory: int  # static

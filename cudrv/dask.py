@@ -122,11 +122,16 @@ def _restore(own: _config.Settings) -> None:
 
 
 class DevicePlugin(WorkerPlugin):
-    """`client.register_plugin(DevicePlugin())` deals each host's GPUs out to its workers, present and future.
+    """Deals each host's GPUs out to its Dask workers, present and future.
 
-    `devices` are those to use on every host; the default is the one that CUDRV_DEVICE names, or else all.
-    `memory_limit` is for each device, and its workers split it evenly; the default is CUDRV_MEMORY_LIMIT, or
-    else 90%.
+        client.register_plugin(DevicePlugin(memory_limit="80%"))
+
+    Args:
+        devices: The ordinals to use on every host. The default is the one that CUDRV_DEVICE names, or else all.
+        memory_limit: The limit for each device, which its workers split evenly. The default is CUDRV_MEMORY_LIMIT, or
+            else 90%.
+
+    Its `name`, for `client.unregister_worker_plugin`, is "cudrv".
     """
 
     name = "cudrv"
@@ -141,7 +146,7 @@ class DevicePlugin(WorkerPlugin):
         self._serial = -1
 
     async def setup(self, worker: Worker) -> None:
-        """Dask calls this in each worker. It makes no context: the first task that needs one does."""
+        """Give `worker` its device and its share. Dask calls this. The first task that needs a context makes it."""
         if not _own_settings:  # an earlier plugin's limit may not have gone yet
             await asyncio.wrap_future(_changer().submit(lambda: None))
         settings = _own_settings[worker.id] = next(iter(_own_settings.values()), _config.settings())
@@ -155,7 +160,7 @@ class DevicePlugin(WorkerPlugin):
         self._take_share(serial, users)
 
     def teardown(self, worker: Worker) -> None:
-        """Dask calls this when the plugin is removed or replaced. The worker's own limit returns."""
+        """Give `worker` its own limit back. Dask calls this when the plugin is removed or replaced."""
         worker.stream_handlers[_SHARE_MESSAGE] = lambda serial, users: None
         if (own := _own_settings.pop(worker.id, None)) and not _own_settings:
             _change_limit(functools.partial(_restore, own))

@@ -27,13 +27,24 @@ def write(
     include_source: bool = True,
     check: bool = False,
 ) -> bool:
-    """Writes the module `output`, whose attributes are `kernels`. Needs no GPU.
+    """Build kernels into a Python module, whose attributes they are. It needs no GPU, and the module no compiler.
 
-    `source` is a `Path` or CUDA C++ text. A kernel is a C++ name or `"python_name=c++ name"`; a dict does
-    the same. The module has a cubin for each of `arch`, PTX for newer devices and, with `include_source`,
-    the source, which the simulator needs only for code that has no PTX.
+        cudrv.embed.write(Path("blur.cu"), ["blur"], "blur_kernels.py", arch=["sm_80", "sm_90"])
 
-    Returns whether `output` was up to date already. With `check`, that is all it does.
+    Args:
+        source: CUDA C++ text, or a `Path`.
+        kernels: C++ names, each of which may be written "python_name=c++ name", or a dict from the one to the other.
+        output: The file to write.
+        arch: The architectures that get a cubin. The module also has PTX, for newer devices and the simulator.
+        options, include_dirs, compiler, link: As for `cudrv.kernel`.
+        include_source: Whether to embed the source too, which the simulator needs only for code that has no PTX.
+        check: Write nothing, and only say whether `output` is up to date.
+
+    Returns:
+        Whether `output` was up to date already.
+
+    Raises:
+        CompileError: The source does not build.
     """
     from cudrv._compile import generate
 

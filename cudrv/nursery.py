@@ -52,7 +52,10 @@ class FreeLists:
 
 
 class Nursery:
-    """`release` gives a block back to the device. A nursery that is collected releases what it has."""
+    """Freed device blocks that wait to be used again, by exact size. Any thread may call it.
+
+    `release(ptr)` is called to give a block back to the device. A nursery that is collected releases all that it has.
+    """
 
     def __init__(self, release: Callable[[int], object]) -> None:
         self._release = release
@@ -60,11 +63,11 @@ class Nursery:
         weakref.finalize(self, self._lists.cleanup, release, -1).atexit = False
 
     def lookup(self, nbytes: int) -> int | None:
-        """Take the oldest block of exactly `nbytes`, if there is one."""
+        """Remove the oldest block of exactly `nbytes` and return its pointer, or return None if there is none."""
         return self._lists.lookup(nbytes)
 
     def insert(self, nbytes: int, ptr: int) -> None:
-        """Keep a block."""
+        """Keep the block of `nbytes` at `ptr` for a later `lookup`."""
         self._lists.insert(nbytes, ptr)
 
     def cleanup(self, keep: int = 0) -> None:
@@ -72,5 +75,5 @@ class Nursery:
         self._lists.cleanup(self._release, keep)
 
     def size(self) -> int:
-        """The bytes kept."""
+        """Return the total bytes of the blocks that are kept."""
         return self._lists.size()

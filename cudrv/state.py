@@ -33,9 +33,23 @@ _forked = False
 
 
 class State:
-    """One device's resources. `device` is an ordinal or "sim"; the default is the configured or best device.
+    """One device's context, memory and kernels. Most programs need only the global one, which is made for them.
 
-    While the configured device is the simulator, an ordinal means one of the simulator's.
+        with State(device=1):  # this thread's calls go to device 1
+            k[grid, block](a)
+
+    `device` is an ordinal or "sim". The default is the configured device, or else the best one. While the configured
+    device is the simulator, an ordinal means one of the simulator's. Leaving a `with` block does not close the state.
+
+    Attributes:
+        device: Its properties, as `cudrv.device()` gives them.
+        context: The handle of its CUDA context, which is the device's primary one.
+        remote: Its `cudrv.remote.RemoteMemory`.
+        memory_table: Its `cudrv.table.MemoryTable`, which shares the nursery and the limit with its arrays.
+        kernel_table: Its kernels' builds and loaded code. Only its `len` is public.
+
+    Raises:
+        NoDeviceError: There is no such device, or it is busy.
     """
 
     def __init__(self, device: int | str | None = None, *, _library_used: Library | None = None) -> None:
@@ -49,11 +63,11 @@ class State:
         self._unique = itertools.count()
 
     def fresh_var(self) -> int:
-        """The next number of the unique supply."""
+        """Return a number that this state has not given out before, counting from 0."""
         return next(self._unique)
 
     def close(self) -> None:
-        """Wait for all work, write back and thaw every held array, and free everything. Idempotent."""
+        """Wait for all work, write back and thaw every held array, and free everything. Closing again does nothing."""
         self._runtime.close()
         if _current.default is self:
             _current.default = None
@@ -74,7 +88,7 @@ class State:
 
 
 def get_state() -> State:
-    """This thread's state if it is inside `with State(...)`, and otherwise the global one."""
+    """Return the state of this thread's innermost `with State(...)`, or else the global one, making it if needed."""
     state: State = _current.local.get() or _current.default or _initialise()
     return state
 
@@ -105,18 +119,22 @@ def _initialise() -> State:
 
 
 def eval_cuda(computation: Callable[[State], T]) -> T:
-    """`computation(state)`, followed by the leak check."""
+    """Call `computation` with the current state, run the leak check, and return its result.
+
+    Raises:
+        Error: The computation entered a `cudrv.run` and never left it, or left a call's arrays in use.
+    """
     return run_cuda(computation)[0]
 
 
 def run_cuda(computation: Callable[[State], T]) -> tuple[T, State]:
-    """`eval_cuda`, and the state too."""
+    """Do as `eval_cuda(computation)` does, and return the pair of its result and the state."""
     state = get_state()
     return _run(state, computation), state
 
 
 def run_cuda_with(state: State, computation: Callable[[State], T]) -> tuple[T, State]:
-    """`run_cuda` under `state`, which becomes the global state."""
+    """Do as `run_cuda(computation)` does, under `state`, which also becomes the global state."""
     if not isinstance(state, State):
         raise TypeError(f"run_cuda_with takes a State and then a function, but got {type(state).__name__} first.")
     _current.default = state

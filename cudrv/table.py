@@ -27,7 +27,13 @@ T = TypeVar("T")
 
 
 class StableArray(NamedTuple):
-    """A name for an array's memory that is never used again, even when its address is."""
+    """A name for an array's memory that is never used again, even when its address is. See `make_stable_array`.
+
+    Attributes:
+        serial: A number that only the memory's owner has.
+        address: The host address of the first byte.
+        nbytes: The number of bytes.
+    """
 
     serial: int  # of the owner
     address: int
@@ -48,7 +54,11 @@ def _owner_of(array: Array) -> Array:
 
 
 def make_stable_array(array: Array) -> StableArray:
-    """The name of a contiguous array's bytes. Views of the same bytes get the same name."""
+    """Return the name of `array`'s bytes. Views of the same bytes get the same name, and it keeps nothing alive.
+
+    Raises:
+        ValueError: The array is not contiguous.
+    """
     owner = _owner_of(array)
     if not array.flags.forc:
         raise ValueError("Only a contiguous array has a stable name. Pass np.ascontiguousarray(array).")
@@ -59,7 +69,10 @@ def make_stable_array(array: Array) -> StableArray:
 
 
 def make_weak_array_data(array: Array, finalizer: Callable[[], object] | None = None) -> Callable[[], Array | None]:
-    """A weak reference to the owner of `array`'s memory. `finalizer` runs when that dies, in any thread."""
+    """Return a weak reference to the array that owns `array`'s memory.
+
+    `finalizer` is called with no arguments when that owner dies, in whichever thread that happens, but not at exit.
+    """
     owner = _owner_of(array)
     if finalizer is not None:
         weakref.finalize(owner, finalizer).atexit = False
@@ -76,10 +89,17 @@ class ArrayEntry(Entry):
 
 
 class MemoryTable:
-    """Device blocks for host arrays, freed when the host array is collected.
+    """Associates device blocks with host arrays, and reuses a block once its array is collected. It copies nothing.
 
-    `release` frees a block, from any thread; the default is `remote.free`. A table that is itself collected
-    releases all its blocks.
+        table = MemoryTable(cudrv.state.get_state().remote)
+        ptr = table.malloc(a)
+        assert table.lookup(a) == ptr
+
+    Args:
+        remote: The `cudrv.remote.RemoteMemory` that blocks come from.
+        release: Frees a block by its pointer, from any thread. The default is `remote.free`.
+
+    A table that is itself collected releases all its blocks.
     """
 
     def __init__(self, remote: RemoteMemory, release: Callable[[int], object] | None = None) -> None:
@@ -145,18 +165,29 @@ class MemoryTable:
             _trace.emit("free/already-removed", key=str(name))
 
     def lookup(self, array: Array) -> int | None:
-        """The pointer that goes with `array`, valid while the array lives and is not freed; or None."""
+        """Return the pointer that goes with `array`, or None. It is valid until the array dies or is freed.
+
+        Raises:
+            TypeError: The memory was entered with another dtype.
+        """
         return self._operation(lambda: self._lookup(array))
 
     def malloc(self, array: Array, n: int | None = None) -> int | None:
-        """Allocate a block of `n` elements (by default all) for `array`. None means out of memory.
+        """Return a block of `n` elements (by default all) for `array`, or None if memory is exhausted.
 
-        Nothing is copied. An array that has a large enough block already keeps it; no elements get pointer 0.
+        Nothing is copied. An array that has a large enough block already keeps it. No elements get the pointer 0.
+
+        Raises:
+            ValueError: The array has a smaller block already, or `n` is negative.
         """
         return self._operation(lambda: self._malloc(array, n))
 
     def insert_unmanaged(self, array: Array, ptr: int) -> None:
-        """Associate `array` with memory that is somebody else's: it is never reused or freed."""
+        """Associate `array` with the memory at `ptr`, which is somebody else's: it is never reused or freed.
+
+        Raises:
+            ValueError: The array has an entry already.
+        """
         self._operation(lambda: self._insert_unmanaged(array, int(ptr)))
 
     def free(self, array: Array) -> None:
@@ -164,7 +195,7 @@ class MemoryTable:
         self.free_stable(make_stable_array(array))
 
     def free_stable(self, key: StableArray) -> None:
-        """`free`, by name."""
+        """Do as `free` does, for the array whose `make_stable_array` is `key`."""
         self._operation(lambda: self._free(key))
 
     def clean(self) -> None:
@@ -176,6 +207,6 @@ class MemoryTable:
         self._operation(self._table.purge)
 
     def reclaim(self) -> None:
-        """`clean`, then `purge`."""
+        """Give back every block that no live array needs: `clean`, and then `purge`."""
         self.clean()
         self.purge()

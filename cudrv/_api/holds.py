@@ -128,12 +128,35 @@ class _Run:
 
 
 def run(*arrays: object) -> contextlib.AbstractContextManager[None]:
-    """Keep arrays on the device, and frozen on the host, for a `with` block. Results come back at its end."""
+    """Keep NumPy arrays on the device for a `with` block, so that the calls in it do not copy them.
+
+        with cudrv.run(a, b):
+            for _ in range(1000):
+                step[grid, block](a, b)
+
+    Each of `arrays` is uploaded when a kernel first needs it. Its results come back when it is read, and when the block
+    ends. Meanwhile it is frozen on the host: write to it inside `modify`. Blocks may nest.
+
+    Raises:
+        ValueError: An array is not C-contiguous, or is byte-swapped.
+        Error: At the end, if something wrote an array on the host in spite of the freeze.
+    """
     return _Run(arrays)
 
 
 def use(a: object) -> DeviceArray:
-    """Upload an array and keep it on the device, and frozen on the host, until `free` or until it dies."""
+    """Upload the NumPy array `a` now, and keep it on the device until `free(a)` or until it dies.
+
+    Calls then take `a` and its views without copying, and reading it fetches their results. Meanwhile it is frozen on
+    the host: write to it inside `modify`. For a DeviceArray that was spilled, this brings it back to the device.
+
+    Returns:
+        A DeviceArray of the same data, for other libraries. It keeps `a` alive, and dropping it ends nothing.
+
+    Raises:
+        ValueError: The array is not C-contiguous, or is byte-swapped.
+        OutOfMemoryError: It does not fit on the device.
+    """
     if isinstance(a, DeviceArray):
         span, memory = view_of(a).span(), view_of(a).runtime.memory
         if span.nbytes:
@@ -156,7 +179,14 @@ def peek(a: DeviceArray) -> Array: ...
 @overload
 def peek(a: T) -> T: ...
 def peek(a: Any) -> Any:
-    """Bring an array up to date, and return it. For a DeviceArray: its host array, or else a read-only copy."""
+    """Wait for the kernels that write the array `a`, and download their results. It stays on the device.
+
+    Reading a held array does this by itself. `peek` is for C code that insists on an ndarray: `f.write(cudrv.peek(a))`.
+
+    Returns:
+        `a` itself or, while it is exported to another library, an ordinary view of it. For a DeviceArray, the host
+        array that was given to `use` or, if there is none, a read-only copy.
+    """
     if not isinstance(a, DeviceArray):
         array = on_host(a, "peek")
         current = None if array is None else fetched(array)
@@ -170,7 +200,14 @@ def peek(a: Any) -> Any:
 
 
 def free(a: object) -> None:
-    """End `use` on all that `a` overlaps: write back, thaw, and free the device memory. Idempotent."""
+    """End `use` for all the memory that the array `a` overlaps: write its results back, thaw it, and free its block.
+
+    A DeviceArray and all its views raise from then on. Freeing a plain array, or freeing twice, does nothing. Memory
+    that a `run` also holds stays on the device until that block ends.
+
+    Raises:
+        Error: A graph or another library still has the memory.
+    """
     if isinstance(a, DeviceArray):
         if (view := view_of(a)).freed:
             return

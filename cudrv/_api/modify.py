@@ -77,5 +77,16 @@ class _Modify:
 
 
 def modify(a: object) -> contextlib.AbstractContextManager[Array]:
-    """`with modify(a) as view:` gives a current, writeable view, whose changes reach the device."""
+    """Write to a held array, or to a DeviceArray, from the host.
+
+        with cudrv.modify(a) as view:
+            view[0] = 1
+
+    The view is a writeable NumPy array with the current contents of `a`. Later kernels see its changes, and it is
+    frozen when the block ends. For a plain array nothing is copied.
+
+    Raises:
+        ValueError: The array was read-only before it was held.
+        TypeError: It is another library's device array. Pass `cudrv.asarray(a)`.
+    """
     return _Modify(a)

@@ -18,7 +18,13 @@ from cudrv._trace.tables import html_table, text_table
 
 @contextlib.contextmanager
 def tracing(file: str | os.PathLike[str]) -> Iterator[str]:
-    """Record a `with` block, in all threads, for `cudrv trace`. Gives the name of the file that it writes."""
+    """Record what cudrv does during a `with` block, in all threads, in `file`.
+
+        with cudrv.tracing("job.jsonl") as path:
+            job()
+
+    `path` is the name of the file that is written. Read it with `cudrv trace summary job.jsonl`.
+    """
     if not isinstance(file, str | os.PathLike):
         raise TypeError(f"cudrv.tracing takes the name of a file, not {type(file).__name__}.")
     writer = sinks.start(os.path.abspath(os.path.expanduser(file)), introduce)
@@ -82,7 +88,11 @@ def _take_stock(memory: Residency) -> tuple[list[tuple[_trace.Site, int, int, in
 
 
 def memory_summary() -> MemorySummary:
-    """The current state's live arrays, by the source line that made or holds them. It needs no trace."""
+    """Return what holds device memory now, by the source line that made or holds it. It needs no trace.
+
+    The result prints as a table, largest first. Its `lines` are the rows, and it also has `live_bytes`,
+    `nursery_bytes` and `limit`.
+    """
     memory = state.get_runtime().memory
     buffers, nursery_bytes, limit = memory.lock.run(_take_stock, memory)
     by_place: dict[tuple[str, int], list[list[int]]] = {}

@@ -27,7 +27,15 @@ _frame = sys._getframe  # noqa: SLF001 (`inspect` would cost more than all of `e
 
 
 class DeviceArray:
-    """An array on the device, made by `empty`, `zeros`, `asarray` or `use`. It has no arithmetic."""
+    """An array on the device. Make one with `cudrv.empty`, `zeros`, `asarray` or `use`.
+
+        d = cudrv.zeros((4, 8), np.float32)
+        k[grid, block](d[1:])  # slices are views
+        result = np.asarray(d)  # waits for the kernel, and copies
+
+    It has no arithmetic, so comparisons and operators raise TypeError. Other libraries share it through DLPack or the
+    CUDA Array Interface. It is spilled to the host when memory runs short, and freed when it is dropped.
+    """
 
     __module__ = "cudrv"
     __slots__ = ("__weakref__", "_view")
@@ -39,32 +47,37 @@ class DeviceArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
         return self._view.layout.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The NumPy dtype of the elements."""
         return self._view.layout.dtype
 
     @property
     def strides(self) -> tuple[int, ...]:
-        """In bytes, as NumPy's are."""
+        """The bytes from one element to the next along each axis."""
         return self._view.layout.strides
 
     @property
     def T(self) -> "DeviceArray":
-        """The same memory with the axes reversed."""
+        """A view with the axes reversed. It suits a `cudrv::view` parameter, and `d.T.copy()` a pointer."""
         return wrap(self._view.derive(lambda array: array.T))
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the elements take, without any gaps between them."""
         return self._view.layout.nbytes
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     def __len__(self) -> int:
@@ -73,13 +86,17 @@ class DeviceArray:
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
+        """Give `d[0]`, `d[1]` and so on: views, or NumPy scalars if there is one axis."""
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype})"
 
     def __getitem__(self, key: object) -> Any:
-        """A view or, with an integer for every axis, the element's present value."""
+        """Return a view or, if `key` has an integer for every axis, the element's present value as a NumPy scalar.
+
+        `key` is made of integers, slices, None and `...`. So `d[i, j, ...]` is a view of one element.
+        """
         index, is_element = check_index(key, self.ndim)
         view = self._view.derive(lambda array: array[index])
         if not is_element:
@@ -89,6 +106,7 @@ class DeviceArray:
         return element[()]
 
     def __setitem__(self, key: object, value: object) -> None:
+        """Copy `value`, which is a number or a host or device array, into `d[key]`, broadcasting as NumPy does."""
         index, _ = check_index(key, self.ndim)
         target = self._view.derive(lambda array: array[index])
         if isinstance(value, np.generic):  # a conversion to an array would wrap where NumPy's assignment raises
@@ -101,7 +119,11 @@ class DeviceArray:
             contents.assign(target, _adopt(target.runtime, value) if on_device(value) else value)
 
     def reshape(self, *shape: Any) -> "DeviceArray":
-        """The same memory in another shape."""
+        """Return a view with another `shape`, given as NumPy takes it. It never copies.
+
+        Raises:
+            ValueError: The sizes differ, or this is a strided view that only a copy could reshape.
+        """
         try:
             return wrap(self._view.derive(lambda array: array.reshape(*shape, copy=False)))
         except ValueError as error:
@@ -111,17 +133,22 @@ class DeviceArray:
             raise ValueError("This strided view cannot take that shape in place. Reshape d.copy().") from None
 
     def view(self, dtype: "np.typing.DTypeLike | None" = None) -> "DeviceArray":
-        """The same memory as another dtype."""
+        """Return a view of the same bytes as `dtype`. If its size differs, the last axis changes length."""
         element = self.dtype if dtype is None else np.dtype(dtype)
         return wrap(self._view.derive(lambda array: array.view(element)))
 
     def __array__(self, dtype: "np.typing.DTypeLike | None" = None, copy: bool | None = None) -> Array:
+        """Wait for the kernels that write this array, and return a NumPy copy. `np.asarray(d)` calls this."""
         if copy is False:
             raise ValueError("A DeviceArray reaches NumPy only as a copy.")
         return self._view.read().astype(self.dtype if dtype is None else dtype, copy=False)
 
     def item(self) -> Any:
-        """The one element, as a Python value."""
+        """Return the only element as a Python value, after waiting for the kernels that write it.
+
+        Raises:
+            ValueError: The array does not have exactly one element.
+        """
         if self.size != 1:
             raise ValueError(f"item needs one element, but this array has {self.size}. Index it first.")
         return self._view.read().item()
@@ -151,11 +178,11 @@ class DeviceArray:
     __hash__ = object.__hash__
 
     def fill(self, value: object) -> None:
-        """Set every element."""
+        """Set every element to `value`. This happens on the device, in order with the launches."""
         contents.fill(self._view, value)
 
     def copy(self) -> "DeviceArray":
-        """A new C-contiguous array on the same device, with the same contents."""
+        """Return a new, C-contiguous DeviceArray on the same device, with the same contents."""
         return wrap(contents.copy_of(self._view))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -163,11 +190,16 @@ class DeviceArray:
 
     @property
     def ptr(self) -> int:
-        """The device address, which from now on stays fixed. Every later launch counts as writing the array."""
+        """The device address, as an int, for storing in other data.
+
+        Once it is taken, the array is never spilled, every launch counts as writing it, and no two launches overlap.
+        That lasts until it is freed, or until it and the array that it is a view of have died.
+        """
         return self._view.pin(self._view.root or self._view, PinKind.POINTER)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Version 3 of the CUDA Array Interface. Once it is read, the array stays at its address for life."""
         return export.interface(self._view)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -181,6 +213,7 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
+        """Share the array through DLPack, as `torch.from_dlpack(d)` asks. It stays at its address while shared."""
         # PyTorch would abort the process, and DLPack gives a producer no other way to know who is asking.
         if (
             not copy
@@ -202,7 +235,12 @@ def view_of(array: DeviceArray) -> View:
 
 
 def empty(shape: int | tuple[int, ...], dtype: "np.typing.DTypeLike" = np.float64) -> DeviceArray:
-    """A DeviceArray whose elements are not set."""
+    """Return a new DeviceArray whose elements are not set. `shape` and `dtype` are as for `np.empty`.
+
+    Raises:
+        TypeError: The dtype holds Python objects, or is byte-swapped.
+        OutOfMemoryError: It does not fit, even with other arrays spilled.
+    """
     # This is `wrap(View.allocate(...))`, with no calls and with all that can be remembered looked up.
     array = _new(DeviceArray)
     array._view = view = View()  # noqa: SLF001 (as in `wrap`)
@@ -225,7 +263,7 @@ def empty(shape: int | tuple[int, ...], dtype: "np.typing.DTypeLike" = np.float6
 
 
 def zeros(shape: int | tuple[int, ...], dtype: "np.typing.DTypeLike" = np.float64) -> DeviceArray:
-    """A DeviceArray of zero bytes."""
+    """Return a new DeviceArray of zeros. `shape` and `dtype` are as for `np.zeros`. It raises as `empty` does."""
     contents.fill_bytes(view := View.allocate(get_runtime(), parse(shape, dtype)[0]), b"\0")
     return wrap(view)
 
@@ -240,7 +278,11 @@ def _adopt(runtime: Runtime, value: object) -> View:
 
 
 def asarray(a: object) -> DeviceArray:
-    """Copy a host array to the device, or share another library's device array."""
+    """Return `a` as a DeviceArray.
+
+    A host array, or anything else that NumPy can read, is copied in C order and stays writeable. Another library's
+    device array, such as PyTorch's or CuPy's, is shared with no copy. A DeviceArray is returned as it is.
+    """
     if isinstance(a, DeviceArray):
         return a
     runtime = get_runtime()

@@ -34,10 +34,16 @@ def _like(a: object, dtype: "np.typing.DTypeLike | None") -> tuple[tuple[int, ..
 
 
 def empty_like(a: object, dtype: "np.typing.DTypeLike | None" = None) -> DeviceArray:
-    """A C-contiguous DeviceArray with the shape and dtype of any array, whose elements are not set."""
+    """Return a new, C-contiguous DeviceArray with the shape of `a`, and its dtype unless `dtype` is given.
+
+    `a` is any host or device array, and is not read. The elements are not set.
+    """
     return empty(*_like(a, dtype))
 
 
 def zeros_like(a: object, dtype: "np.typing.DTypeLike | None" = None) -> DeviceArray:
-    """A C-contiguous DeviceArray of zero bytes, with the shape and dtype of any array."""
+    """Return a new, C-contiguous DeviceArray of zeros with the shape of `a`, and its dtype unless `dtype` is given.
+
+    `a` is any host or device array, and is not read.
+    """
     return zeros(*_like(a, dtype))

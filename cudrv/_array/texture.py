@@ -116,9 +116,19 @@ def _check(description: Description, runtime: Runtime) -> None:
 
 
 class Texture:
-    """A copy of a host or device array, which passes for a `cudaTextureObject_t`. Its last axis is x.
+    """A read-only copy of an array, which a kernel takes for a `cudaTextureObject_t`.
 
-    A further axis of length 2 or 4, at the end, holds the channels. With `channels=1` such an axis is x instead.
+        sample[grid, block](cudrv.Texture(image, filter="linear"), out)
+
+    Args:
+        array: A host or device array of float32, float16 or integers of up to 32 bits. It has one to three axes, with x
+            last, and perhaps a further one for the channels. Later writes to it do not reach the texture.
+        filter: "nearest", or "linear" for floats.
+        address: What a place outside gives: "clamp", "border" (zero) or, if `normalized`, "wrap" or "mirror".
+        normalized: Whether coordinates go from 0 to 1, and not from 0 to the length.
+        channels: 1, 2 or 4. By default a last axis of length 2 or 4 holds the channels. With 1, that axis is x.
+
+    It counts towards the memory limit, and is never spilled. Once dropped, it is freed after the work that reads it.
     """
 
     __module__ = "cudrv"

@@ -140,7 +140,15 @@ def float8(name: str) -> np.dtype[Any]:
 
 
 class Parameter(NamedTuple):
-    """One kernel parameter. For a pointer, `element` and `const` describe what it points to."""
+    """One parameter in a `Kernel.signature`.
+
+    Attributes:
+        position: Its index, from 0.
+        name: Its name in the source, which works as a keyword, or None if that is not known.
+        pointer: Whether it is a pointer. If so, `element` and `const` describe what it points to.
+        element: Its type, in cudrv's own form. `ctype` and `dtype` are the useful forms.
+        const: Whether it is declared const.
+    """
 
     position: int
     name: str | None  # from the source text, for messages and keywords
@@ -150,11 +158,12 @@ class Parameter(NamedTuple):
 
     @property
     def ctype(self) -> str:
+        """Its type as C++ writes it, such as "const float*"."""
         return pointer_type(self.element, self.const).name if self.pointer else self.element.name
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """A dtype to allocate the argument with."""
+        """A dtype to allocate the argument with. A struct's has its fields, and a view's is that of its elements."""
         target = self.element.target if self.element.indexing and not self.pointer else None
         return (target or self.element).dtype
 

@@ -25,7 +25,17 @@ NOTHING = ()  # the default of `uses`
 
 
 class Kernel:
-    """A CUDA C++ kernel, from `cudrv.kernel` or a module."""
+    """A CUDA C++ kernel, from `cudrv.kernel` or a module. There are three ways to launch it:
+
+        k[grid, block](a, out, n)
+        k.over(n)(a, out, n)  # at least n threads, in a shape that is chosen for you
+        k.configure(grid, block, shared=4096, stream=stream)(a, out, n)
+
+    Arguments go by position or by their C++ names, and are checked against `signature`. A plain NumPy array is copied
+    in each call, and has its results when the call returns. A call with only resident arrays returns at once.
+
+    A kernel pickles, so it can be sent to other processes.
+    """
 
     __module__ = "cudrv"
 
@@ -45,11 +55,15 @@ class Kernel:
 
     @property
     def name(self) -> str:
+        """The C++ name that it was given, or that was found in its source."""
         return self._name
 
     @property
     def signature(self) -> "tuple[Parameter, ...]":
-        """The parameters, as the compiler sees them."""
+        """Its parameters as the compiler sees them, each with `name`, `ctype`, `dtype`, `pointer` and `const`.
+
+        It waits for the build.
+        """
         return self._binary("signature").kernels[self._name].signature
 
     @property
@@ -68,11 +82,20 @@ class Kernel:
 
     @property
     def attributes(self) -> "Attributes":
-        """Registers, memory and the thread limit, on the current device."""
+        """Its `registers`, `shared_memory`, `local_memory`, `constant_memory` and `max_threads_per_block`.
+
+        They are those on the current device, where this loads the kernel.
+        """
         return self._plan().function.attributes
 
     def compile(self, arch: str | None = None) -> Self:
-        """Build now: for the current device or, with no need of a GPU, for an `arch` such as "sm_90"."""
+        """Finish the build now, and return the kernel.
+
+        It builds for the current device or, with no need of a GPU, for an `arch` such as "sm_90".
+
+        Raises:
+            CompileError: The source does not build.
+        """
         if arch is None:
             self._code.binary(get_runtime())
         else:
@@ -117,6 +140,10 @@ class Kernel:
         return launcher
 
     def __getitem__(self, grid_and_block: tuple[Extent, Extent]) -> Launcher:
+        """Return a function that launches the kernel with this shape: `k[grid, block](*args)`.
+
+        Each of `grid_and_block` is an int, or a tuple of up to three with x first. An empty grid launches nothing.
+        """
         try:
             return self._launchers[grid_and_block]
         except (KeyError, TypeError) as error:
@@ -142,7 +169,19 @@ class Kernel:
         cooperative: bool = False,
         cluster: Extent | None = None,
     ) -> Launcher:
-        """`k[grid, block]` with options. `shared` is the dynamic shared memory of a block, in bytes."""
+        """Return a function that launches the kernel, as `k[grid, block]` does but with options.
+
+        Args:
+            grid, block: Each is an int, or a tuple of up to three with x first.
+            shared: A block's dynamic shared memory, in bytes. A kernel with `extern __shared__` must be given it.
+            stream: A `cudrv.Stream`, or another library's.
+            uses: DeviceArrays that the kernel reaches through a stored `ptr`. Only a `capture` needs them named.
+            cooperative: Whether the whole grid may synchronise. It must then fit on the device at once.
+            cluster: The blocks in a cluster, which must divide the grid.
+
+        Raises:
+            ValueError: The device cannot run this shape.
+        """
         key = ("configure", grid, block, shared, cooperative, cluster)
         if (launcher := self._recall(key)) is None:
             if shared is None:
@@ -164,11 +203,16 @@ class Kernel:
         uses: Iterable[object] = NOTHING,
         cooperative: bool = False,
     ) -> Launcher:
-        """Cover `n` (x first) with threads, or an array with one for each element and its last axis on x.
+        """Return a function that launches the kernel with at least `n` threads: `k.over(a.size)(a, a.size)`.
 
-        The block size is chosen by occupancy, unless it is given.
-        With `grid_stride` the grid is capped at what fills the device. `shared` may be a function of the number
-        of threads in a block. A `cooperative` grid must fit on the device at once, as it does with `grid_stride`.
+        Args:
+            n: An int, or a tuple with x first. An array stands for its shape, with its last axis on x.
+            block: The block's shape. By default occupancy chooses it, and it need not be a power of two.
+            shared: A block's dynamic shared memory in bytes, or a function from its number of threads to that.
+            grid_stride: Cap the grid at what fills the device. The kernel must then loop over the rest.
+            stream, uses, cooperative: As for `configure`. With `grid_stride`, a cooperative grid always fits.
+
+        The grid is rounded up to whole blocks, so the kernel must check its index.
         """
         if type(n) is not int and type(n) is not tuple:
             n = extent_of(n)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Module:
-    """Kernels that share one set of `__device__` and `__constant__` variables."""
+    """Kernels that share one set of `__device__` and `__constant__` variables. `cudrv.module` makes one."""
 
     __module__ = "cudrv"
 
@@ -28,18 +28,20 @@ class Module:
         return f"<Module of {', '.join(self._kernels)}>"
 
     def __getitem__(self, name: str) -> Kernel:
+        """Return the kernel `name`, which is one of the names that the module was made with."""
         if name not in self._kernels:
             raise KeyError(f"{name!r} is not among this module's names. {_config.suggest(str(name), self._kernels)}")
         return self._kernels[name]
 
     def get(self, symbol: str) -> "Array":
-        """A copy of a variable, as the launches so far leave it."""
+        """Return a NumPy copy of the variable whose C++ name is `symbol`, as the launches so far leave it."""
         return self._code.variables_in(get_runtime()).get(symbol)
 
     def set(self, symbol: str, array: object, *, offset: int | None = None) -> None:
-        """Write a variable, for the launches that follow. The value goes with the module when it is pickled.
+        """Write `array` to the variable whose C++ name is `symbol`, for the launches that follow.
 
-        With an `offset`, which counts its elements in C order, only as many are written as `array` has.
+        Its type and size are checked. With an `offset`, which counts the variable's elements in C order, only as many
+        are written as `array` has. The value goes with the module when it is pickled.
         """
         self._code.set(get_runtime(), symbol, array, offset)
 
@@ -54,7 +56,15 @@ def module(
     link: Iterable[str | os.PathLike[str]] = (),
     declaration: str | os.PathLike[str] | None = None,
 ) -> Module:
-    """Several kernels from one source. See `kernel`."""
+    """Define several kernels from one source, which share its variables. Returns a `Module`.
+
+        m = cudrv.module(Path("filters.cu"), ["blur", "sharpen"])
+        m.set("weights", weights)
+        m["blur"][grid, block](image, out)
+
+    `names` are the kernels' C++ names. `source`, `options`, `include_dirs`, `compiler`, `link` and `declaration` are as
+    for `cudrv.kernel`.
+    """
     return Module(SourceProgram(request_for(source, names, options, include_dirs, compiler, link, declaration)))
 
 
@@ -68,10 +78,22 @@ def kernel(
     link: Iterable[str | os.PathLike[str]] = (),
     declaration: str | os.PathLike[str] | None = None,
 ) -> Kernel:
-    """The kernel with the C++ name `name`, from text or a Path. It builds in the background.
+    """Define a kernel from CUDA C++. Returns a `Kernel`, which builds in the background and is cached on disk.
 
-    A source with one kernel needs no name. Template arguments that the name leaves out are deduced at each call.
-    `link` holds other sources, and compiled code. A cubin, a fatbin or PTX as the source needs a C++ `declaration`.
+        twice = cudrv.kernel("__global__ void twice(float* x) { x[threadIdx.x] *= 2; }")
+        twice[1, 4](a)
+
+    Args:
+        source: The text, or the `Path` of a source, a cubin, a fatbin or PTX. Files are read now.
+        name: The kernel's C++ name, such as "ns::k<float, 4>". A source with one kernel needs none. Template arguments
+            that it leaves out are deduced at each call.
+        options: The compiler's options, such as ["-DN=4", "--use_fast_math"].
+        include_dirs: Where to look for headers.
+        compiler: "nvrtc" or "nvcc". By default NVRTC, and then nvcc for a source that only it can build.
+        link: Other sources, PTX, objects or static libraries to link with.
+        declaration: For a cubin, a fatbin or PTX, the kernel's C++ declaration, against which calls are checked.
+
+    A mistake in the source raises `CompileError` at the kernel's first use, or from `Kernel.compile`.
     """
     if not isinstance(name, str | None):
         raise TypeError(f"name must be one kernel's name, not a {type(name).__name__}. For several, use cudrv.module.")

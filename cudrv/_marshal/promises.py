@@ -26,7 +26,11 @@ def _promised(array: object, access: int | None, packed: bool) -> Promise:
 
 
 def readonly(array: object) -> Promise:
-    """Promise that the kernel writes no element of `array`, which may then be read-only."""
+    """Promise that a kernel writes no element of `array`, which may then be read-only: `k[g, b](readonly(a), out)`.
+
+    The result is only for passing to a kernel or to `tiles`. If the kernel does write the array, the write comes back
+    or the call raises.
+    """
     if type(array) is Promise:
         return _promised(array, READ, False)
     promise = Promise()  # written out, since a call would show in the cost of a launch
@@ -35,7 +39,11 @@ def readonly(array: object) -> Promise:
 
 
 def writeonly(array: object) -> Promise:
-    """Promise that the kernel writes every element of `array` and reads none, so a large one is not uploaded."""
+    """Promise that a kernel writes every element of `array` and reads none: `k[g, b](a, writeonly(out))`.
+
+    An array of over 1 MiB is then not uploaded, and any element that the kernel skips comes back with all bits set. The
+    result is only for passing to a kernel or to `tiles`.
+    """
     if type(array) is Promise:
         return _promised(array, WRITE, False)
     promise = Promise()
@@ -44,5 +52,9 @@ def writeonly(array: object) -> Promise:
 
 
 def packed(array: object) -> Promise:
-    """Say that the kernel expects `array`'s elements in C order, whatever its layout."""
+    """Pass a host `array` of any layout for a `T*`, as a copy of its elements in C order: `k[g, b](packed(a.T))`.
+
+    What the kernel writes is copied back to the right places. Without this, an array of two or more dimensions that is
+    not C-contiguous is refused. It can be combined with `readonly` or `writeonly`.
+    """
     return _promised(array, None, True)

@@ -7,10 +7,25 @@ if TYPE_CHECKING:
 
 
 def tiles(*arrays: object, halo: int = 0, rows: int | None = None, progress: bool = False) -> "Tiles":
-    """Cut arrays along their first axis, for a loop. Each tile is a tuple with a DeviceArray for each array.
+    """Loop over arrays that are larger than the GPU, in tiles along their first axis. Copies overlap the kernels.
 
-    A tile stands for rows `tile.start` to `tile.stop`, and has up to `halo` more on each side. It is written back, and
-    its arrays are freed, once the loop asks for the next. With no `rows`, the size is chosen for speed.
+        for source, target in cudrv.tiles(cudrv.readonly(a), cudrv.writeonly(b), halo=1):
+            blur.over(target)(source, target)
+
+    Args:
+        arrays: NumPy arrays, memmaps, h5py datasets or the like, whose first axes are equally long. `readonly` spares
+            one its writing back, and `writeonly` its reading.
+        halo: The rows of its neighbours that a tile also has on each side. They are not written back.
+        rows: The rows that a tile stands for. By default they are chosen for speed.
+        progress: Whether to show a tqdm bar.
+
+    Returns:
+        An iterable of tiles. Each is a tuple with a DeviceArray for each array. It stands for rows `tile.start` to
+        `tile.stop`, which are its own rows `tile.interior`. It is written back and freed when the loop asks for the
+        next, so `break` discards the current one.
+
+    Raises:
+        OutOfMemoryError: Not even one tile fits.
     """
     from cudrv._tiles.loop import Tiles
 

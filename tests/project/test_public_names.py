@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -71,6 +72,41 @@ def test_names_and_signatures_are_the_pinned_ones(module):
         pytest.importorskip("distributed")
     (pinned,) = (part for part in PINNED.read_text().split("\n\n") if part.startswith(f"[{module}]"))
     assert section(module).splitlines() == pinned.splitlines(), __doc__
+
+
+def words_to_explain(value):
+    """A function's parameters, or a class's fields and the parameters of its constructor."""
+    if inspect.isclass(value) and not issubclass(value, BaseException):
+        return [*getattr(value, "_fields", ()), *words_to_explain(vars(value).get("__init__"))]
+    parameters = inspect.signature(value).parameters if inspect.isfunction(value) else ()
+    return [name for name in parameters if name not in ("self", "args", "kwargs") and name[0] != "_"]
+
+
+def documentation_gaps(name, value):
+    text = value.__doc__ or ""
+    if not text or text.startswith(f"{name}("):  # the second is what a named tuple is given
+        yield f"{name} has no docstring"
+    yield from (
+        f"{name} does not explain {word}" for word in words_to_explain(value) if not re.search(rf"\b{word}\b", text)
+    )
+    for member in set(members(value)) - set(getattr(value, "_fields", ())) if inspect.isclass(value) else ():
+        found = getattr(value, member)
+        if member.startswith("_") and member not in ("__getitem__", "__setitem__"):
+            continue  # Python's protocols say what these do
+        if inspect.isroutine(found) or isinstance(found, property):
+            yield from documentation_gaps(f"{name}.{member}", found)
+        elif member not in text:
+            yield f"{name} does not explain {member}"
+
+
+@pytest.mark.parametrize("module_name", [*MODULES, *RESULTS])
+def test_each_name_has_a_docstring_that_explains_its_parameters(module_name):
+    if module_name == "cudrv.dask":
+        pytest.importorskip("distributed")
+    module = importlib.import_module(module_name)
+    names = set(RESULTS.get(module_name) or module.__all__) - {"__version__", "Timer"}
+    assert module.__doc__
+    assert not [gap for name in sorted(names) for gap in documentation_gaps(name, getattr(module, name))]
 
 
 def test_there_is_no_other_public_module(root):
