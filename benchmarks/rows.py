@@ -11,8 +11,9 @@ from benchmarks import (
     plain_calls,
     startup,
     tiles,
+    timing,
     transfers,
 )
 
-_GROUPS = (launches, cliffs, arguments, loops, allocation, plain_calls, transfers, holds, tiles, jobs, startup)
+_GROUPS = (launches, cliffs, arguments, loops, timing, allocation, plain_calls, transfers, holds, tiles, jobs, startup)
 ROWS = {row.key: row for group in _GROUPS for row in group.ROWS}

@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from cudrv._api.holds import free, peek, run, use
     from cudrv._api.modify import modify
     from cudrv._api.runtime import configure, device, reclaim, stats
-    from cudrv._api.streams import Stream, synchronize, timer
+    from cudrv._api.streams import Stream, synchronize
+    from cudrv._api.timing import bench, timer
     from cudrv._api.tracing import memory_summary, tracing
     from cudrv._array.device_array import DeviceArray, asarray, empty, zeros
     from cudrv._array.like import empty_like, zeros_like
@@ -58,6 +59,7 @@ __all__ = [
     "Texture",
     "__version__",
     "asarray",
+    "bench",
     "capture",
     "configure",
     "device",
@@ -93,6 +95,7 @@ _LATE = (
     "_api.modify",
     "_api.runtime",
     "_api.streams",
+    "_api.timing",
     "_api.tracing",
     "_array.device_array",
     "_array.like",

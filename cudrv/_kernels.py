@@ -8,7 +8,8 @@ import functools
 import weakref
 from typing import Any, NamedTuple
 
-from cudrv import _trace
+from cudrv import _timers, _trace
+from cudrv._compile import embedded
 from cudrv._compile.arch import show_driver
 from cudrv._compile.builds import Build
 from cudrv._compile.model import Binary, Entry, Target
@@ -31,6 +32,17 @@ def start_early(target: Target) -> list[Build]:
     """Start the waiting builds before there is a table. They go on for as long as the result is kept."""
     holders = [holder for reference in waiting.keyrefs() if (holder := reference()) is not None]
     return [program.start(target) for holder in holders if (program := waiting.get(holder)) is not None]
+
+
+class _BuiltIn:
+    """One of cudrv's own kernels. It is PTX, which the driver compiles, so it needs no compiler to be installed."""
+
+    def __init__(self, name: str, ptx: str) -> None:
+        binary = Binary(ptx.encode() + b"\0", {name: Entry(name, ())}, {}, False, False, False)
+        self.program = embedded.EmbeddedProgram((name,), (11, 0), {"compute_50": embedded.pack_binary(binary)}, None)
+
+
+_built_in = functools.cache(_BuiltIn)
 
 
 class Attributes(NamedTuple):
@@ -121,8 +133,9 @@ class KernelTable:
     def load(self, entry: KernelEntry) -> Loaded:
         if entry.loaded is not None:
             return entry.loaded
-        binary = entry.binary()
-        return self._memory.lock.run_aside(lambda: entry.loaded or self._load(entry, binary))
+        with _timers.paused():
+            binary = entry.binary()
+            return self._memory.lock.run_aside(lambda: entry.loaded or self._load(entry, binary))
 
     def _load(self, entry: KernelEntry, binary: Binary) -> Loaded:
         try:
@@ -148,8 +161,14 @@ class KernelTable:
             return Function(self._driver, self._driver.function(loaded.handle, entry.symbol), entry)
 
         if name not in loaded.functions:  # the driver loads code lazily, so this too takes memory
-            loaded.functions.setdefault(name, self._memory.lock.run_aside(self._memory.lru.retry, find))
+            with _timers.paused():
+                loaded.functions.setdefault(name, self._memory.lock.run_aside(self._memory.lru.retry, find))
         return loaded.functions[name]
+
+    def built_in(self, name: str, ptx: str) -> int:
+        """The handle of one of cudrv's own kernels, which stays loaded."""
+        holder = _built_in(name, ptx)
+        return self.function(self.load(self.entry(holder, holder.program)), name).handle
 
     def _drop(self, key: weakref.ref[object]) -> None:
         if (entry := self._entries.get(key)) is not None and entry.loaded is not None:

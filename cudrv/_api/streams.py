@@ -1,12 +1,9 @@
-"""Streams, waiting and timing."""
+"""Streams, and waiting for them."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from typing import Any, Self
 
 from cudrv._call.capture import refuse_if_capturing
-from cudrv._errors import Error
 from cudrv._runtime import Runtime
 from cudrv._streams.timeline import Timeline
 from cudrv.state import get_runtime
@@ -23,7 +20,11 @@ NO_RESERVATION = Reservation(None, None)
 
 
 class Stream:
-    """Launches on different streams may overlap. Those that share arrays are ordered for you."""
+    """A queue of work on the current device, for the `stream=` of `Kernel.over` and `Kernel.configure`.
+
+    Launches on different streams may overlap. Those that share arrays are ordered for you. A stream is given back when
+    it is closed or dropped, or when its `with` block ends.
+    """
 
     __module__ = "cudrv"
 
@@ -38,9 +39,8 @@ class Stream:
         """Wait for the work on this stream."""
         memory, timeline = self._runtime.memory, timeline_of(self, self._runtime)
         refuse_if_capturing("Stream.synchronize")
-        memory.lock.run(
-            lambda: memory.lock.wait([(timeline, timeline.advance())])
-        )  # another library may have added work
+        # The tick advances because another library may have added work.
+        memory.lock.run(lambda: memory.lock.wait([(timeline, timeline.advance())]))
         memory.refresh()
 
     def close(self) -> None:
@@ -100,41 +100,3 @@ def synchronize() -> None:
     memory = get_runtime().memory
     refuse_if_capturing("cudrv.synchronize")
     memory.lock.run(memory.synchronize)
-
-
-class Timer:
-    def __init__(self, _seconds: list[float]) -> None:
-        self._seconds = _seconds
-
-    @property
-    def seconds(self) -> float:
-        """The device's time from the start of the block to the end of the work submitted in it."""
-        if not self._seconds:
-            raise Error("A timer has its seconds only once its block has ended without an error.")
-        return self._seconds[0]
-
-
-@contextlib.contextmanager
-def timer() -> Iterator[Timer]:
-    """Time a block on the device. Its start waits for earlier work, and its end for its own."""
-    memory = get_runtime().memory
-    refuse_if_capturing("cudrv.timer")
-    home, driver, events, seconds = memory.streams.home, memory.driver, list[int](), list[float]()
-
-    def record_and_wait() -> None:
-        """After everything submitted so far, on any stream."""
-        events.append(memory.lru.retry(lambda: driver.create_event(timed=True)))
-        for timeline, tick in memory.streams.unfinished(besides=home):
-            home.follow(timeline, tick)
-        tick = home.advance()
-        driver.record(events[-1], home.handle)
-        memory.lock.wait([(home, tick)])
-
-    try:
-        memory.lock.run(record_and_wait)  # work on other streams must not begin before the clock does
-        yield Timer(seconds)
-        memory.lock.run(record_and_wait)
-        seconds.append(memory.lock.run(driver.seconds_between, events[0], events[1]))
-    finally:
-        for event in events:
-            driver.destroy_event(event)

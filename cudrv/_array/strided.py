@@ -1,7 +1,4 @@
-"""Copying between device arrays of which one is strided, with a kernel of our own.
-
-It is written in PTX, which the driver compiles, so a program whose kernels are all embedded still needs no compiler.
-"""
+"""Copying between device arrays of which one is strided, with a kernel of our own."""
 
 import functools
 import math
@@ -11,8 +8,6 @@ from typing import NamedTuple
 
 from cudrv._call.execute import execute
 from cudrv._call.work import Queue, Work
-from cudrv._compile import embedded
-from cudrv._compile.model import Binary, Entry
 from cudrv._driver.launch import Launch, ParameterBuffer
 from cudrv._residency.span import Span
 from cudrv._runtime import Runtime
@@ -85,17 +80,6 @@ class Operand(NamedTuple):
     strides: Sequence[int]
 
 
-@functools.cache
-def _program() -> embedded.EmbeddedProgram:
-    binary = Binary(_PTX.encode() + b"\0", {_NAME: Entry(_NAME, ())}, {}, False, False, False)
-    return embedded.EmbeddedProgram((_NAME,), (11, 0), {"compute_50": embedded.pack_binary(binary)}, None)
-
-
-def _function(runtime: Runtime) -> int:
-    kernels = runtime.kernels
-    return kernels.function(kernels.load(kernels.entry(_program, _program())), _NAME).handle
-
-
 def _launch(function: int, blocks: int) -> Launch:
     return Launch(
         "copy", function, ParameterBuffer(_OFFSETS, _PARAMETERS.size), Shape((blocks, 1, 1), (_THREADS, 1, 1))
@@ -106,7 +90,7 @@ class WordCopier:
     """The same kernel for contiguous 8-byte words, which may be in pinned host memory."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._launch = functools.cache(functools.partial(_launch, _function(runtime)))
+        self._launch = functools.cache(functools.partial(_launch, runtime.kernels.built_in(_NAME, _PTX)))
 
     def launch(self, to: int, start: int, nbytes: int) -> tuple[Launch, bytes]:
         count = nbytes // 8
@@ -116,7 +100,7 @@ class WordCopier:
 
 def copy(runtime: Runtime, shape: Sequence[int], itemsize: int, target: Operand, source: Operand) -> None:
     """The two do not overlap."""
-    function = _function(runtime)
+    function = runtime.kernels.built_in(_NAME, _PTX)
     axes = [axis for axis in zip(shape, target.strides, source.strides, strict=True) if axis[0] > 1]
     axes.sort(key=lambda axis: abs(axis[1]))  # so that neighbouring threads write neighbouring words
 

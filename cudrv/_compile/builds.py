@@ -13,7 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 
-from cudrv import _config, _trace
+from cudrv import _config, _timers, _trace
 from cudrv._compile import process, snapshot, toolkit
 from cudrv._compile.model import Binary, Request, Target
 from cudrv._compile.request import AUTOMATIC
@@ -56,10 +56,12 @@ class Build:
 
     def wait(self) -> Binary:
         """Raises CompileError, anew each time. Ctrl-C ends the wait and leaves the build running."""
-        while self._outcome is None:
-            self._hurry()
-            # A signal that lands on another thread does not wake this one, hence the timeout.
-            self._finished.wait(0.1)
+        if self._outcome is None:
+            with _timers.paused():
+                while self._outcome is None:
+                    self._hurry()
+                    # A signal that lands on another thread does not wake this one, hence the timeout.
+                    self._finished.wait(0.1)
         with _lock:
             pending, self._warnings = self._warnings, []
         for warning in pending:

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from cudrv import _current
+from cudrv import _current, _timers
 from cudrv._launch.boot import get_runtime, get_state
 from cudrv._launch.code import Code
 from cudrv._launch.memo import Launcher, remember
@@ -118,7 +118,8 @@ class Kernel:
             def counterpart(shape: Shape) -> "Target":
                 return (this() or Kernel(code, name))._target(shape)  # noqa: SLF001 (it is this kernel, or its like)
 
-            self._plans[key] = LaunchPlan(state, code, name, counterpart), {}
+            with _timers.paused():
+                self._plans[key] = LaunchPlan(state, code, name, counterpart), {}
         plan, self._launchers = self._plans[key]
         return plan
 

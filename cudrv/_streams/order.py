@@ -108,8 +108,8 @@ class Order:
 
     # Memory that another library shares may be used on any of its streams, so these take in the whole context.
 
-    def wait_for_context(self, used: Used) -> None:
-        """Count all the context's work so far as a write of `used`."""
+    def follow_context(self) -> None:
+        """Make the home stream's later work wait for all the context's work so far."""
         home, events = self._streams.home, self._streams.events
         if self._driver.has_context_events and (event := events.take()) is not None:
             self._driver.record_context(event)
@@ -117,7 +117,11 @@ class Order:
             events.give_back(event)
         else:
             self._driver.synchronize_context()
-        self.begin(home, [(used, True)])
+
+    def wait_for_context(self, used: Used) -> None:
+        """Count all the context's work so far as a write of `used`."""
+        self.follow_context()
+        self.begin(self._streams.home, [(used, True)])
 
     def make_context_wait(self, timeline: Timeline) -> None:
         """Make all the context's later work wait for `timeline`."""

@@ -18,6 +18,7 @@ from stress.law.mistakes import Mistakes
 from stress.law.model import CHUNK, Part, View, call_may_be_refused, chunks, own_bytes, size_class
 from stress.law.textures import Textures
 from stress.law.tiles import loop_over_tiles
+from stress.law.timing import Timing
 from stress.law.world import HOST_READS, World, same
 from stress.machine import MALLOC_LADDER, Machine, count_event, first_step, listening, reached, step
 from stress.neighbour import address_in
@@ -63,7 +64,7 @@ class BlockError(Exception):
     """Raised by the program inside a `with` block."""
 
 
-class LawMachine(Mistakes, Textures, Machine):
+class LawMachine(Mistakes, Textures, Timing, Machine):
     steps_per_program = 80
     must_reach = (
         *MALLOC_LADDER,
@@ -91,6 +92,7 @@ class LawMachine(Mistakes, Textures, Machine):
         "plain call as one graph",
         "block handed straight over",
         "graph replay",
+        "timed call",
         "stray write",
         "finished tile",
         "consumer's write",

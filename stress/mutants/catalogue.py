@@ -219,6 +219,7 @@ MUTANTS = [
         "            self.send()\n        return self._handle",
         "            pass\n        return self._handle",
     ),
+    Mutant("a timer ignores other streams", "law", "_api/timing.py", "home.follow(timeline, tick)", "pass"),
     Mutant("a graph's nodes keep their old values", "law", "_driver/graphs.py", "if item != before:", "if not before:"),
     Mutant(
         "an interrupt repeats a list of launches",

@@ -23,7 +23,7 @@ MODULES = (
 # Users are handed these, though they never name them.
 RESULTS = {
     "cudrv._api.runtime": ["Stats"],
-    "cudrv._api.streams": ["Timer"],
+    "cudrv._api.timing": ["Timer", "Timing"],
     "cudrv._compile.model": ["Parameter"],
     "cudrv._device": ["Device"],
     "cudrv._graph": ["Graph"],

@@ -182,6 +182,7 @@ UNCAPTURABLE = {
     "free": cudrv.free,
     "modify": lambda d: entering(cudrv.modify(d)),
     "synchronize": lambda d: cudrv.synchronize(),
+    "bench": lambda d: cudrv.bench(lambda: None),
     "timer": lambda d: entering(cudrv.timer()),
     "capture": lambda d: entering(cudrv.capture()),
 }

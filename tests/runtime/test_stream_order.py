@@ -154,27 +154,6 @@ def test_a_closed_stream_and_what_is_no_stream_are_refused():
         inc(ramp(), stream=0)
 
 
-def test_a_timer_has_its_seconds_once_its_block_has_ended():
-    x, y = filled(1, 2)
-    with cudrv.timer() as timer:
-        late_copy(x, y)
-        with pytest.raises(cudrv.Error, match="ended"):
-            timer.seconds  # noqa: B018
-    assert timer.seconds > 0
-
-
-@pytest.mark.sim
-def test_a_timer_waits_for_every_stream_and_keeps_no_event(simulator):
-    x, y = filled(1, 2)
-    stream, events = cudrv.Stream(), []
-    for _ in range(5):
-        with cudrv.timer():
-            copy(x, y, stream=stream)
-        assert simulator.pending() == 0
-        events.append(simulator.resources()["events"])
-    assert events[-1] == events[1]
-
-
 @pytest.mark.sim
 def test_short_lived_streams_behind_a_busy_device_are_bounded(simulator, monkeypatch):
     d = cudrv.zeros(16, np.float32)
