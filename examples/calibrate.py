@@ -8,14 +8,13 @@ import numpy as np
 
 import cudrv
 
-calibrate = cudrv.kernel(
-    r"""
-__global__ void calibrate(const unsigned short* raw, const float* dark, const float* flat, float* out, int n) {
-    int i = blockIdx.x * blockDim.x + threadIdx.x;
-    if (i < n) out[i] = (raw[i] - dark[i]) / flat[i];
-}""",
-    "calibrate",
-)
+calibrate = cudrv.kernel(r"""
+#include <cudrv.h>
+using Image = cudrv::view<const float, 2>;
+__global__ void calibrate(cudrv::view<const unsigned short, 2> raw, Image dark, Image flat, cudrv::view<float, 2> out) {
+    int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+    if (out.contains(y, x)) out(y, x) = (raw(y, x) - dark(y, x)) / flat(y, x);
+}""")
 
 
 def main(directory: Path, frames: int, side: int) -> None:
@@ -33,7 +32,7 @@ def main(directory: Path, frames: int, side: int) -> None:
     # Each frame of the result is held by itself, so the oldest spill to the file as the limit is reached.
     with cudrv.run(dark, flat, *result):
         for frame, out in zip(raw, result, strict=True):
-            calibrate.over(frame.size)(frame, dark, flat, cudrv.writeonly(out), frame.size)
+            calibrate.over(out)(frame, dark, flat, cudrv.writeonly(out))
 
     for frame, out in zip(raw, result, strict=True):
         np.testing.assert_allclose(out, (frame - dark) / flat, rtol=1e-6)

@@ -37,7 +37,7 @@ def main(size: int, pairs: int) -> None:
 
     with cudrv.run(plate, scratch):  # both stay on the GPU, and are read-only on the host
         advance(plate, scratch, pairs)
-        print(f"Midway, the mean temperature is {cudrv.peek(plate).mean():.2f}")
+        print(f"Midway, the mean temperature is {plate.mean():.2f}")  # a read fetches the plate
         with cudrv.modify(plate) as view:
             view[ice] = -50
         advance(plate, scratch, pairs)

@@ -10,24 +10,22 @@ from scipy import ndimage
 
 import cudrv
 
-smooth = cudrv.kernel(
-    r"""
+smooth = cudrv.kernel(r"""
+#include <cudrv.h>
 // The mean of 3 x 3 x 3 voxels. Beyond an edge, the nearest voxel counts again.
-__global__ void smooth(const float* in, float* out, int depth, int height, int width) {
+__global__ void smooth(cudrv::view<const float, 3> in, cudrv::view<float, 3> out) {
     int x = blockIdx.x * blockDim.x + threadIdx.x;
     int y = blockIdx.y * blockDim.y + threadIdx.y;
     int z = blockIdx.z * blockDim.z + threadIdx.z;
-    if (x >= width || y >= height || z >= depth) return;
-    auto near = [](int index, int length) { return (long long)min(max(index, 0), length - 1); };
+    if (!out.contains(z, y, x)) return;
+    auto near = [&](int index, int axis) { return min(max(index, 0), (int)in.shape[axis] - 1); };
     float sum = 0;
     for (int k = z - 1; k <= z + 1; k++)
         for (int j = y - 1; j <= y + 1; j++)
             for (int i = x - 1; i <= x + 1; i++)
-                sum += in[(near(k, depth) * height + near(j, height)) * width + near(i, width)];
-    out[((long long)z * height + y) * width + x] = sum / 27;
-}""",
-    "smooth",
-)
+                sum += in(near(k, 0), near(j, 1), near(i, 2));
+    out(z, y, x) = sum / 27;
+}""")
 
 
 def main(directory: Path, side: int) -> None:
@@ -39,7 +37,7 @@ def main(directory: Path, side: int) -> None:
         limit = volume.nbytes * 3 // 4
         cudrv.configure(memory_limit=limit)
         for source, target in cudrv.tiles(cudrv.readonly(volume), cudrv.writeonly(out), halo=1, progress=True):
-            smooth.over(target.shape[::-1])(source, target, *target.shape)
+            smooth.over(target)(source, target)
 
         np.testing.assert_allclose(out[:], ndimage.uniform_filter(volume[:], 3, mode="nearest"), rtol=1e-5)
         stats, mib = cudrv.stats(), 2**20
