@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cudrv._config import show_bytes
-from cudrv._report.ledger import Ledger
 from cudrv._report.schema import Event
+from cudrv._report.tracker import MemoryTracker
 from cudrv._residency.span import READ, WRITE
 
 _OFTEN = 3  # repeats, before a pattern is worth a remark
@@ -71,10 +71,10 @@ def _listed(positions: list[int]) -> str:
 
 
 class Adviser:
-    """Feed it each event before the ledger, which forgets an array at its end."""
+    """Feed it each event before the tracker, which forgets an array at its end."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, tracker: MemoryTracker) -> None:
+        self._tracker = tracker
         self._calls: dict[int, Event] = {}  # each thread's latest
         self._parameters: defaultdict[tuple[int, str], defaultdict[int, _Parameter]]
         self._parameters = defaultdict(lambda: defaultdict(_Parameter))
@@ -103,7 +103,7 @@ class Adviser:
         call = self._calls.pop(event["thread"], None)
         if call is None or not event["plain"]:
             return
-        plain, arrays = set(event["plain"]), self._ledger.arrays
+        plain, arrays = set(event["plain"]), self._tracker.arrays
         evicted = [
             (array.address, array.address + array.nbytes)
             for array in map(arrays.get, event["missing"])
@@ -131,16 +131,16 @@ class Adviser:
                 parameters[each.position].downloads.add(each.nbytes)
 
     def _evict(self, event: Event) -> None:
-        if (array := self._ledger.arrays.get(event["key"])) is not None:
+        if (array := self._tracker.arrays.get(event["key"])) is not None:
             self._reasons[array.site][event["reason"]] += 1
 
     def _insert(self, event: Event) -> None:
-        array = self._ledger.arrays.get(event["key"])
+        array = self._tracker.arrays.get(event["key"])
         if array is not None and array.spilled and array.evictions > 1:  # one trip is spilling, not thrashing
             self._reloads[array.site].add(array.nbytes)
 
     def _drop(self, event: Event) -> None:
-        array = self._ledger.arrays.get(event["key"])
+        array = self._tracker.arrays.get(event["key"])
         self._dying_hold = event if event["cyclic"] and array is None else None
         if event["cyclic"] and array is not None:
             self._cyclic[array.site].add(array.nbytes)
@@ -149,7 +149,7 @@ class Adviser:
         self._dying_hold = None
 
     def _range_end(self, event: Event) -> None:
-        if self._dying_hold is not None and (array := self._ledger.arrays.get(event["key"])) is not None:
+        if self._dying_hold is not None and (array := self._tracker.arrays.get(event["key"])) is not None:
             self._cyclic[array.site].add(array.nbytes)
         self._dying_hold = None
 

@@ -70,14 +70,14 @@ class _Charts:
     def __init__(self, trace: Trace, timeline: Timeline) -> None:
         self._timeline = timeline
         self._labels = _Labels(trace)
-        ledger = timeline.ledger
-        start = min([ledger.start, *(bar.start for _, bar in timeline.deeds.all())])
-        pad = max(ledger.end - start, 1e-3) / 100
+        tracker = timeline.tracker
+        start = min([tracker.start, *(bar.start for _, bar in timeline.activities.all())])
+        pad = max(tracker.end - start, 1e-3) / 100
         # Start-up and compiling often take longer than the work, so the view opens where memory is first used.
         first = next((sample.time for sample in timeline.samples.all() if sample.live), start)
-        lead = max(ledger.end - first, 1e-3) / 100
+        lead = max(tracker.end - first, 1e-3) / 100
         self._time = models.Range1d(
-            first - lead, ledger.end + lead, bounds=(start - pad, ledger.end + pad), name="time"
+            first - lead, tracker.end + lead, bounds=(start - pad, tracker.end + pad), name="time"
         )
         self._box = models.TextInput(
             placeholder="Filter arrays and activity by file, line, source text or kernel",
@@ -207,28 +207,28 @@ class _Charts:
         return chart
 
     def _arrays(self) -> Any:
-        stays = self._timeline.stays.all()
+        arrays = self._timeline.arrays.all()
         weights: Counter[int] = Counter()
         depths: Counter[int] = Counter()
-        for stay, bar in stays:
-            weights[stay.site] += int(bar.nbytes / bar.count * (bar.end - bar.start) * 1e6)
+        for group, bar in arrays:
+            weights[group.site] += int(bar.nbytes / bar.count * (bar.end - bar.start) * 1e6)
         sites = [site for site, _ in weights.most_common(_MOST_BANDS) if site != OTHER_SITES]
         sites = sorted(sites, key=self._labels.place) + [OTHER_SITES] * (len(sites) < len(weights))
         bands = {site: band for band, site in enumerate(sites)}
-        for stay, _ in stays:
-            band = bands.get(stay.site, len(sites) - 1)
-            depths[band] = max(depths[band], stay.row + 1)
+        for group, _ in arrays:
+            band = bands.get(group.site, len(sites) - 1)
+            depths[band] = max(depths[band], group.row + 1)
         names = [_cut(self._labels.place(site).brief, _LONGEST_LABEL) for site in sites]
         chart = self._lanes("arrays", "Arrays, by the line that made them", names, 44 if len(sites) < 8 else 26)
         items = []
         for place, colour in _PLACE_COLOURS.items():
             rows = []
-            for stay, bar in stays:
-                if stay.place == place:
-                    band = bands.get(stay.site, len(sites) - 1)
+            for group, bar in arrays:
+                if group.place == place:
+                    band = bands.get(group.site, len(sites) - 1)
                     height = 0.84 / max(depths[band], 2)
-                    middle = band + (stay.row - (depths[band] - 1) / 2) * height
-                    label = self._labels.number(place, stay.site)
+                    middle = band + (group.row - (depths[band] - 1) / 2) * height
+                    label = self._labels.number(place, group.site)
                     rows.append((bar, label, middle - 0.3 * height, middle + 0.3 * height))
             if rows:
                 legend = "plain arrays, for one call" if place == "one call" else place
@@ -238,12 +238,12 @@ class _Charts:
 
     def _activity(self) -> Any:
         chart = self._lanes("activity", "Activity", list(LANES), 22)
-        deeds = self._timeline.deeds.all()
+        activities = self._timeline.activities.all()
         for index, (lane, colour) in enumerate(_LANE_COLOURS.items()):
             rows = [
-                (bar, self._labels.number(deed.name, deed.site), index - 0.3, index + 0.3)
-                for deed, bar in deeds
-                if deed.lane == lane
+                (bar, self._labels.number(group.name, group.site), index - 0.3, index + 0.3)
+                for group, bar in activities
+                if group.lane == lane
             ]
             if rows:
                 self._draw(chart, lane, colour, rows)

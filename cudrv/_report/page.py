@@ -53,10 +53,10 @@ def write_page(trace: Trace, out: TextIO) -> None:
     from cudrv._report.charts import charts_of
 
     timeline = Timeline()
-    summary = summarise(trace, timeline.ledger, timeline.watch)
+    summary = summarise(trace, timeline.tracker, timeline.watch)
     timeline.finish()
     notes = list(summary["notes"])
-    if timeline.stays.merged or timeline.deeds.merged:
+    if timeline.arrays.merged or timeline.activities.merged:
         notes.append("Neighbouring bars are merged to keep this page small. `cudrv trace perfetto` keeps every one.")
     script, charts = components(charts_of(trace, timeline))
     peak = summary["peak"]

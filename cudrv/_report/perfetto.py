@@ -5,9 +5,9 @@ from typing import Any, TextIO
 
 from cudrv._config import show_bytes
 from cudrv._report.activity import activity_of
-from cudrv._report.ledger import Key, Ledger, Tracked
 from cudrv._report.reader import Trace
 from cudrv._report.schema import Event
+from cudrv._report.tracker import Key, MemoryTracker, TrackedArray
 from cudrv._trace import printable
 
 
@@ -18,7 +18,7 @@ def _microseconds(seconds: float) -> float:
 class _Converter:
     def __init__(self, trace: Trace, out: TextIO) -> None:
         self._trace, self._out = trace, out
-        self._ledger = Ledger(self._moved)
+        self._tracker = MemoryTracker(self._moved)
         self._open: dict[Key, tuple[str, str]] = {}  # the category and name of each array's unfinished slice
         self._gauges: dict[str, int] = {}
         self._busy_until: dict[int, float] = {}  # by thread
@@ -26,11 +26,11 @@ class _Converter:
     def convert(self) -> None:
         self._out.write('{"traceEvents":[\n')
         for event in self._trace:
-            self._ledger.feed(event)
+            self._tracker.feed(event)
             self._activity(event)
             self._memory(event["time"])
         for key in list(self._open):
-            self._end_slice(key, self._ledger.end)
+            self._end_slice(key, self._tracker.end)
         name = {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": f"cudrv: {self._trace.title}"}}
         self._out.write(json.dumps(name) + '\n],"displayTimeUnit":"ms"}\n')
 
@@ -58,15 +58,15 @@ class _Converter:
         self._busy_until[thread] = end
 
     def _memory(self, time: float) -> None:
-        ledger = self._ledger
-        gauges = {"live": ledger.live, "nursery": ledger.held - ledger.live, "spilled": ledger.spilled}
-        gauges["limit"] = ledger.limit or 0
+        tracker = self._tracker
+        gauges = {"live": tracker.live, "nursery": tracker.held - tracker.live, "spilled": tracker.spilled}
+        gauges["limit"] = tracker.limit or 0
         # chrome://tracing takes a counter's series from its first event, and reads a missing value as zero.
         if gauges != self._gauges:
             self._write("C", "bytes", time, args=gauges)
             self._gauges = gauges
 
-    def _moved(self, key: Key, array: Tracked, event: Event) -> None:
+    def _moved(self, key: Key, array: TrackedArray, event: Event) -> None:
         self._end_slice(key, event["time"])
         if array.size or array.spilled:
             category = "on device" if array.size else "spilled"

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from cudrv._config import Limit, show_bytes
 from cudrv._errors import Error, OutOfMemoryError
-from cudrv._report.player import Player
 from cudrv._report.reader import Trace
+from cudrv._report.recording import Recording, Step, read_recording
 from cudrv._report.schema import COUNTERS
-from cudrv._report.script import Script, Step, read_script
+from cudrv._report.state_replay import StateReplay
 from cudrv._report.summary import place_of, show_counter, show_limit
 from cudrv._trace import printable, sinks
 from cudrv._trace.tables import text_table
@@ -29,40 +29,40 @@ class Outcome(NamedTuple):
     failed_at: Step | None = None  # where memory ran out, or the run was stopped
 
 
-def _play(script: Script, limit: Limit, most_evictions: int = sys.maxsize) -> Outcome:
-    players: dict[int, Player] = {}
+def _replay(recording: Recording, limit: Limit, most_evictions: int = sys.maxsize) -> Outcome:
+    replays: dict[int, StateReplay] = {}
     failed_at = None
     with sinks.suspended():
         try:
-            for step, line in zip(script.steps, script.lines, strict=True):
-                if step.kind == "op/state" and step.state not in players:
+            for step, line in zip(recording.steps, recording.lines, strict=True):
+                if step.kind == "op/state" and step.state not in replays:
                     total = step.fields["total"]
-                    players[step.state] = Player(total, step.fields["chunk"], limit.bytes_of(total))
-                if step.kind == "op/state" or (player := players.get(step.state)) is None:
+                    replays[step.state] = StateReplay(total, step.fields["chunk"], limit.bytes_of(total))
+                if step.kind == "op/state" or (replay := replays.get(step.state)) is None:
                     continue
                 try:
-                    player.play(step)
-                    if player.evictions > most_evictions:
+                    replay.run(step)
+                    if replay.evictions > most_evictions:
                         failed_at = step
                         break
                 except OutOfMemoryError:
                     failed_at = step
                     break
                 except _NONSENSE as error:
-                    raise script.trace.damage(
+                    raise recording.trace.damage(
                         f"this operation cannot follow the earlier ones ({error})", line
                     ) from None
-            each = [player.counters() for player in players.values()]
+            each = [replay.counters() for replay in replays.values()]
         finally:
-            for player in players.values():
-                player.close()
+            for replay in replays.values():
+                replay.close()
     return Outcome({name: sum(counters[name] for counters in each) for name in COUNTERS}, failed_at)
 
 
-def _changes_its_limit(script: Script) -> bool:
+def _changes_its_limit(recording: Recording) -> bool:
     """After a state's first work, that is. A limit from before it is the one that the replay stands in for."""
     working = set()
-    for step in script.steps:
+    for step in recording.steps:
         if step.kind == "op/limit" and step.error is None and step.state in working:
             return True
         if step.kind.startswith("op/") and step.kind not in ("op/state", "op/limit"):
@@ -70,37 +70,37 @@ def _changes_its_limit(script: Script) -> bool:
     return False
 
 
-def _read(trace: Trace) -> Script:
-    script = read_script(trace)
+def _read(trace: Trace) -> Recording:
+    recording = read_recording(trace)
     if not trace.states:
         raise trace.error("has no calls to replay: the program never used a device while it was traced.")
-    if script.recorded.failures:
+    if recording.memory.failures:
         trace.notes.append(
-            f"{script.recorded.failures} call(s) raised an error in the recording. The replay tries them, and goes on "
+            f"{recording.memory.failures} call(s) raised an error in the recording. The replay tries them, and goes on "
             "as the program did after the error."
         )
-    if _changes_its_limit(script):
+    if _changes_its_limit(recording):
         trace.notes.append("The program changed its memory limit midway. The replay keeps to one limit throughout.")
-    if script.recorded.before:
+    if recording.memory.before:
         trace.notes.append(
             "The trace began in mid-program. The limit applies from there; the counters include the past."
         )
-    return script
+    return recording
 
 
-def _prediction(script: Script, limit: Limit) -> Prediction:
-    counters, failed_at = _play(script, limit)
-    total = next(step.fields["total"] for step in script.steps if step.kind == "op/state")
-    builds = {name: script.recorded.counters[name] for name in ("compiles", "cache_hits")}
-    where = None if failed_at is None else script.trace.place(failed_at.site)._asdict()
+def _prediction(recording: Recording, limit: Limit) -> Prediction:
+    counters, failed_at = _replay(recording, limit)
+    total = next(step.fields["total"] for step in recording.steps if step.kind == "op/state")
+    builds = {name: recording.memory.counters[name] for name in ("compiles", "cache_hits")}
+    where = None if failed_at is None else recording.trace.place(failed_at.site)._asdict()
     return {"limit": limit.bytes_of(total), "runs": failed_at is None, "out_of_memory_at": where, **counters, **builds}
 
 
 def predict(trace: Trace, limit: Limit) -> Prediction:
     """If memory runs out, the counters are those up to that call."""
-    script = _read(trace)
-    recorded = {"limit": script.recorded.limit, **script.recorded.totals()}
-    return {**_prediction(script, limit), "recorded": recorded, "notes": trace.notes}
+    recording = _read(trace)
+    recorded = {"limit": recording.memory.limit, **recording.memory.totals()}
+    return {**_prediction(recording, limit), "recorded": recorded, "notes": trace.notes}
 
 
 def _smallest(enough: int, suffices: Callable[[int], bool]) -> int:
@@ -114,16 +114,16 @@ def _smallest(enough: int, suffices: Callable[[int], bool]) -> int:
 
 def sweep(trace: Trace) -> Prediction:
     """Traffic against limit."""
-    script = _read(trace)
-    chunk = next(step.fields["chunk"] for step in script.steps if step.kind == "op/state")
-    ample, failed_at = _play(script, Limit(_AMPLE))
+    recording = _read(trace)
+    chunk = next(step.fields["chunk"] for step in recording.steps if step.kind == "op/state")
+    ample, failed_at = _replay(recording, Limit(_AMPLE))
     if failed_at is not None:
         raise trace.error("asks for more memory than any device has.")
     # Overlapping views evict whatever the limit, so "never spills" means no more than with ample memory.
-    unavoidable = ample["evictions"] - script.recorded.before.get("evictions", 0)
+    unavoidable = ample["evictions"] - recording.memory.before.get("evictions", 0)
 
     def never_spills(chunks: int) -> bool:
-        counters, failed_at = _play(script, Limit(chunks * chunk), unavoidable)
+        counters, failed_at = _replay(recording, Limit(chunks * chunk), unavoidable)
         return failed_at is None and all(counters[name] <= ample[name] for name in _TRAFFIC)
 
     # The peak may not be enough: under a limit, pinning an array moves it to a tighter block, and so takes both.
@@ -131,13 +131,13 @@ def sweep(trace: Trace) -> Prediction:
     while enough * chunk < _AMPLE and not never_spills(enough):
         enough *= 2
     roomy = _smallest(enough, never_spills)
-    tight = _smallest(roomy, lambda chunks: _play(script, Limit(chunks * chunk)).failed_at is None)
+    tight = _smallest(roomy, lambda chunks: _replay(recording, Limit(chunks * chunk)).failed_at is None)
     stride = 1 << ((roomy - tight) // _POINTS).bit_length()  # a power of two, for round figures
     limits = sorted({tight, *range(tight - tight % stride + stride, roomy, stride), roomy})
     return {
         "smallest_that_runs": tight * chunk,
         "smallest_without_spilling": roomy * chunk,
-        "limits": [_prediction(script, Limit(chunks * chunk)) for chunks in limits],
+        "limits": [_prediction(recording, Limit(chunks * chunk)) for chunks in limits],
         "notes": trace.notes,
     }
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from cudrv._config import show_bytes
 from cudrv._report.advice import Adviser
-from cudrv._report.ledger import Ledger
 from cudrv._report.reader import Place, Trace
 from cudrv._report.schema import Event
+from cudrv._report.tracker import MemoryTracker
 from cudrv._trace import printable
 from cudrv._trace.tables import text_table
 
@@ -18,30 +18,32 @@ PEAK_HEADINGS = ("size", "share", "blocks", "line", "source")
 SHOWN = 10  # lines, and pieces of advice, in text
 
 
-def summarise(trace: Trace, ledger: Ledger | None = None, watch: Callable[[Event], None] | None = None) -> Summary:
-    """`watch` sees each event after `ledger` has."""
-    ledger = ledger or Ledger()
-    adviser = Adviser(ledger)
+def summarise(
+    trace: Trace, tracker: MemoryTracker | None = None, watch: Callable[[Event], None] | None = None
+) -> Summary:
+    """`watch` sees each event after `tracker` has."""
+    tracker = tracker or MemoryTracker()
+    adviser = Adviser(tracker)
     for event in trace:
         adviser.feed(event)
-        ledger.feed(event)
+        tracker.feed(event)
         if watch is not None:
             watch(event)
-    if ledger.failures:
-        trace.notes.append(f"{ledger.failures} call(s) raised an error.")
+    if tracker.failures:
+        trace.notes.append(f"{tracker.failures} call(s) raised an error.")
     return {
-        **ledger.totals(),
-        "before_trace": ledger.before,
+        **tracker.totals(),
+        "before_trace": tracker.before,
         "program": trace.title,
-        "events": ledger.events,
-        "seconds": round(ledger.end - ledger.start, 6),
-        "limit": ledger.limit,
+        "events": tracker.events,
+        "seconds": round(tracker.end - tracker.start, 6),
+        "limit": tracker.limit,
         "peak": {
-            "live_bytes": ledger.peak_live,
-            "time": ledger.peak_time,
+            "live_bytes": tracker.peak_live,
+            "time": tracker.peak_time,
             "lines": [
                 {**trace.place(site)._asdict(), "bytes": nbytes, "blocks": blocks}
-                for site, nbytes, blocks in ledger.sites_at_peak()
+                for site, nbytes, blocks in tracker.sites_at_peak()
             ],
         },
         "advice": [
@@ -88,7 +90,7 @@ def _rest(items: list[Any]) -> list[str]:
 
 def as_text(summary: Summary) -> str:
     peak, before = summary["peak"], summary["before_trace"]
-    names = Ledger().counters
+    names = MemoryTracker().counters
     headings = ["value", *["before the trace"] * bool(before), "counter"]
     rows = [
         [show_counter(name, summary[name]), *[show_counter(name, before.get(name, 0))] * bool(before), name]

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from cudrv._report.activity import activity_of
-from cudrv._report.ledger import Key, Ledger, Tracked
 from cudrv._report.schema import Event
+from cudrv._report.tracker import Key, MemoryTracker, TrackedArray
 
 G = TypeVar("G", bound=Hashable)
 
@@ -34,7 +34,7 @@ class Sample(NamedTuple):
 
 
 class Samples:
-    """Of each cell: the sample with most live, the one with most in all, and the last."""
+    """The memory gauges over time. A cell keeps the sample with most live, the one with most in all, and its last."""
 
     def __init__(self) -> None:
         self._width = _FINEST_CELL
@@ -102,15 +102,17 @@ class Bars(Generic[G]):
         return [(group, bar) for (group, _), bar in self._cells.items()]
 
 
-class Stay(NamedTuple):
-    """Where an array is, for some of its life."""
+class ArrayGroup(NamedTuple):
+    """The bars of one row that show arrays in one place: on the device, spilled, or there for one call."""
 
     site: int
     row: int
     place: str
 
 
-class Deed(NamedTuple):
+class ActivityGroup(NamedTuple):
+    """The bars of one lane that have the same name and source line."""
+
     lane: str
     name: str
     site: int
@@ -118,36 +120,36 @@ class Deed(NamedTuple):
 
 class Timeline:
     def __init__(self) -> None:
-        self.ledger = Ledger(self._moved)
+        self.tracker = MemoryTracker(self._moved)
         self.samples = Samples()
-        self.stays: Bars[Stay] = Bars()
-        self.deeds: Bars[Deed] = Bars()
+        self.arrays: Bars[ArrayGroup] = Bars()
+        self.activities: Bars[ActivityGroup] = Bars()
         self._gauges: tuple[int, int, int, int | None] | None = None
-        self._open: dict[Key, tuple[Stay, float, int]] = {}
+        self._open: dict[Key, tuple[ArrayGroup, float, int]] = {}
         self._rows: dict[Key, int] = {}  # an array keeps its row for life
         self._row_count: defaultdict[int, int] = defaultdict(int)
         self._free_rows: defaultdict[int, list[int]] = defaultdict(list)
 
     def watch(self, event: Event) -> None:
-        ledger = self.ledger
-        gauges = (ledger.live, ledger.held - ledger.live, ledger.spilled, ledger.limit)
+        tracker = self.tracker
+        gauges = (tracker.live, tracker.held - tracker.live, tracker.spilled, tracker.limit)
         if gauges != self._gauges:
             self._gauges = gauges
-            self.samples.add(Sample(ledger.end, *gauges))
+            self.samples.add(Sample(tracker.end, *gauges))
         if (activity := activity_of(event)) is not None:
-            deed = Deed(activity.lane, activity.name, event.get("site", 0))
-            if not self.deeds.admits(deed):
-                deed = Deed(activity.lane, "others", OTHER_SITES)
-            self.deeds.add(deed, Bar(activity.start, activity.end, activity.nbytes))
+            group = ActivityGroup(activity.lane, activity.name, event.get("site", 0))
+            if not self.activities.admits(group):
+                group = ActivityGroup(activity.lane, "others", OTHER_SITES)
+            self.activities.add(group, Bar(activity.start, activity.end, activity.nbytes))
 
     def finish(self) -> None:
         for key in list(self._open):
-            self._end_stay(key, self.ledger.end)
-        self.samples.add(Sample(self.ledger.end, *(self._gauges or (0, 0, 0, None))))
+            self._end_bar(key, self.tracker.end)
+        self.samples.add(Sample(self.tracker.end, *(self._gauges or (0, 0, 0, None))))
 
-    def _moved(self, key: Key, array: Tracked, event: Event) -> None:
+    def _moved(self, key: Key, array: TrackedArray, event: Event) -> None:
         site = array.site
-        self._end_stay(key, event["time"])
+        self._end_bar(key, event["time"])
         if array.size or array.spilled:
             if key not in self._rows:
                 if not self._free_rows[site]:
@@ -155,13 +157,13 @@ class Timeline:
                     self._row_count[site] += 1
                 self._rows[key] = heapq.heappop(self._free_rows[site])
             place = "spilled" if not array.size else "one call" if array.transient else "on device"
-            self._open[key] = Stay(site, self._rows[key] % _MOST_ROWS, place), event["time"], array.nbytes
+            self._open[key] = ArrayGroup(site, self._rows[key] % _MOST_ROWS, place), event["time"], array.nbytes
         elif key in self._rows:
             heapq.heappush(self._free_rows[site], self._rows.pop(key))
 
-    def _end_stay(self, key: Key, time: float) -> None:
+    def _end_bar(self, key: Key, time: float) -> None:
         if key in self._open:
-            stay, start, nbytes = self._open.pop(key)
-            if not self.stays.admits(stay):
-                stay = Stay(OTHER_SITES, 0, stay.place)
-            self.stays.add(stay, Bar(start, time, nbytes))
+            group, start, nbytes = self._open.pop(key)
+            if not self.arrays.admits(group):
+                group = ArrayGroup(OTHER_SITES, 0, group.place)
+            self.arrays.add(group, Bar(start, time, nbytes))

@@ -195,7 +195,7 @@ def read_every_way(path):
     """Each reader gives its result or a TraceError. Returns the summary, if there is one."""
     try:
         timeline = Timeline()
-        summary = summarise(Trace(path), timeline.ledger, timeline.watch)
+        summary = summarise(Trace(path), timeline.tracker, timeline.watch)
         timeline.finish()
         assert all(line.isprintable() for line in as_text(summary).split("\n"))
         write_perfetto(Trace(path), out := io.StringIO())

@@ -1,4 +1,4 @@
-"""A device with no contents, for the real residency code to run over."""
+"""A device that counts its memory but holds no data, so that replay can run the real residency code without a GPU."""
 
 import itertools
 from collections.abc import Callable
@@ -37,8 +37,8 @@ class _CountingMemory:
         return self._total
 
 
-class _Instant:
-    """Whatever is asked of it has been done already."""
+class _AlwaysDone:
+    """Every method does nothing and returns True, which also answers "has it finished?"."""
 
     def __getattr__(self, name: str) -> Callable[..., bool]:
         def done(*_args: object, **_kwargs: object) -> bool:
@@ -48,15 +48,15 @@ class _Instant:
         return done
 
 
-class _NullDriver(_Instant):
+class _NullDriver(_AlwaysDone):
     fault = None
     prints = has_context_events = False
 
 
-class _NullTransfer(_Instant):
+class _NullTransfer(_AlwaysDone):
     def __init__(self) -> None:
         self._address = _SPILL_ADDRESSES
-        self.slots = _Instant()
+        self.slots = _AlwaysDone()
 
     def host_storage(self, nbytes: int) -> Array:
         """Never read or written. Its addresses are its own, since open edits are found by address."""
@@ -73,6 +73,6 @@ class _NullTransfer(_Instant):
         return False
 
 
-def hollow_residency(total: int, chunk_size: int, collect: Callable[[int], object]) -> Residency:
+def null_residency(total: int, chunk_size: int, collect: Callable[[int], object]) -> Residency:
     remote = _CountingMemory(total, chunk_size)
     return Residency(cast(Driver, _NullDriver()), remote, lambda *_: cast(Transfer, _NullTransfer()), collect)

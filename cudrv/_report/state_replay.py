@@ -1,7 +1,9 @@
-"""Makes one state's recorded calls again, on a hollow `Residency`. It decides nothing about memory itself.
+"""Makes one state's recorded calls again, on a `Residency` whose device holds no data.
+
+Every decision about memory is the runtime's own, so a prediction cannot drift from what a real run would do.
 
 A one-byte array stands in for each owner of host memory, and dies where the trace says that the owner did.
-Nothing else dies by itself: buffers and pins are dropped by hand.
+Nothing else is left to the garbage collector: buffers and pins are dropped where the trace dropped them.
 """
 
 import contextlib
@@ -16,9 +18,9 @@ from cudrv._call.placement import Placement
 from cudrv._call.work import Queue, Work
 from cudrv._errors import Error, OutOfMemoryError
 from cudrv._host import Array
-from cudrv._report.hollow import hollow_residency
+from cudrv._report.null_device import null_residency
+from cudrv._report.recording import Step
 from cudrv._report.schema import COUNTERS
-from cudrv._report.script import Step
 from cudrv._residency.buffer import Buffer, Current, Hold, HoldKind, Pin, PinKind
 from cudrv._residency.edits import Edit
 from cudrv._residency.span import READ, Span
@@ -29,7 +31,7 @@ _NO_DATA = np.empty(1, np.uint8)
 
 
 class _Holder:
-    """Stands in for what a pin lasts as long as."""
+    """A pin lasts as long as its holder, such as a graph or an export. This stands in for one."""
 
 
 def _submit(_pointers: list[int], _queue: Queue) -> None:
@@ -40,14 +42,14 @@ def _refuse(_pointers: list[int], _queue: Queue) -> None:
     raise Error("This call failed in the recording.")
 
 
-class Player:
+class StateReplay:
     """A `limit` above the recorded device's memory means a device of that size."""
 
     def __init__(self, total: int, chunk: int, limit: int) -> None:
-        self._memory = memory = hollow_residency(max(total, limit), chunk, self._collect)
-        self._lru, self._table, self._run = memory.lru, memory.table, memory.lock.run
+        self._memory = memory = null_residency(max(total, limit), chunk, self._collect)
+        self._lru, self._table, self._locked = memory.lru, memory.table, memory.lock.run
         self._limit = limit
-        self._things: dict[int, Buffer | Hold | Pin] = {}  # by recorded key
+        self._objects: dict[int, Buffer | Hold | Pin] = {}  # by recorded key
         self._holders: dict[int, _Holder] = {}
         self._owners: dict[int, Array] = {}  # by recorded id
         self._owner_of: dict[int, int] = {}  # by the hold's recorded key
@@ -56,26 +58,26 @@ class Player:
         self._acquiring: dict[Hold, Array] = {}  # holds begin and end in batches
         self._releasing: list[int] = []
         self._garbage: Sequence[int] = ()
-        self._carried = dict.fromkeys(COUNTERS, 0)
+        self._counters_before = dict.fromkeys(COUNTERS, 0)
         self._begun = False
-        # Calls that moved nothing, and so will not until something else does; each with its buffers. Repeating one
-        # only renews them, as a launcher does.
-        self._settled: dict[Step, list[Buffer]] = {}
+        # The calls that moved nothing last time, each with its buffers. Until memory changes, repeating one only
+        # marks those buffers as recently used, as a launcher does.
+        self._repeatable: dict[Step, list[Buffer]] = {}
         self._actions: dict[str, Callable[[Fields], object]] = {
             "op/allocate": self._allocate,
             "op/adopt": self._adopt,
-            "op/read": lambda fields: self._run(memory.arrays.read, self._span(fields["span"]), _NO_DATA),
+            "op/read": lambda fields: self._locked(memory.arrays.read, self._span(fields["span"]), _NO_DATA),
             "op/write": self._write,
             "op/hold": self._hold,
             "op/release": self._release,
             "op/pin": self._pin,
-            "op/fetch": lambda fields: self._run(memory.buffers.fetch, self._span(fields["span"])),
+            "op/fetch": lambda fields: self._locked(memory.buffers.fetch, self._span(fields["span"])),
             "op/peek": lambda fields: memory.peek(self._span(fields["span"])),
-            "op/edit": lambda fields: self._run(memory.edits.begin, self._make_edit(fields)),
+            "op/edit": lambda fields: self._locked(memory.edits.begin, self._make_edit(fields)),
             "op/edited": self._end_edit,
             "op/drop": lambda fields: self._drop(fields["key"]),
-            "op/reclaim": lambda _: self._run(memory.reclaim),
-            "op/close": lambda _: self._run(memory.release_all),
+            "op/reclaim": lambda _: self._locked(memory.reclaim),
+            "op/close": lambda _: self._locked(memory.release_all),
             "had/buffer": self._had_buffer,
             "had/edit": lambda fields: memory.edits.register(self._make_edit(fields)),
             "had/nursery": self._had_nursery,
@@ -84,15 +86,15 @@ class Player:
 
     def counters(self) -> dict[str, int]:
         now = self._memory.counters()
-        return {name: now[name] + self._carried[name] for name in COUNTERS}
+        return {name: now[name] + self._counters_before[name] for name in COUNTERS}
 
     @property
     def evictions(self) -> int:
         return self._lru.evictions
 
-    def play(self, step: Step) -> None:
+    def run(self, step: Step) -> None:
         """Raises OutOfMemoryError where a call that ran in the recording no longer fits."""
-        if (buffers := self._settled.get(step)) is not None:
+        if (buffers := self._repeatable.get(step)) is not None:
             for buffer in buffers:
                 self._lru.touch(buffer)
             self._memory.launches += step.fields["launches"]
@@ -105,24 +107,24 @@ class Player:
         else:
             self._fail_again(step)
         if self._garbage or self._table.queue:
-            self._settled.clear()
+            self._repeatable.clear()
             self._collect()
             self._memory.refresh()
 
     def close(self) -> None:
-        """The freezer is the whole process's, and would keep the holds."""
+        """Ends the holds, since the record of frozen arrays belongs to the whole process and would keep them."""
         for hold in self._memory.holds.all():
             self._memory.holds.forget(hold)
 
     def _begin(self) -> None:
         self._begun = True
-        self._run(self._memory.set_limit, self._limit)
+        self._locked(self._memory.set_limit, self._limit)
 
     def _act(self, step: Step) -> None:
         if step.kind == "op/call":
             self._call(step)
         elif (action := self._actions.get(step.kind)) is not None:
-            self._settled.clear()
+            self._repeatable.clear()
             action(step.fields)
 
     def _fail_again(self, step: Step) -> None:
@@ -130,19 +132,20 @@ class Player:
         with contextlib.suppress(Error, ValueError):
             if step.kind == "op/call" or step.error == OutOfMemoryError.__name__:
                 self._act(step)
-        self._settled.clear()
+        self._repeatable.clear()
         if step.kind in ("op/allocate", "op/pin"):
             self._drop(step.fields["key"])
 
     def _span(self, record: Sequence[int]) -> Span:
         key, low, high, nbytes, dense, access, alignment = record
-        buffer = self._things.get(key) if key else None
+        buffer = self._objects.get(key) if key else None
         if key and not isinstance(buffer, Buffer):
             raise ValueError(f"array {key} does not exist here")
         assert buffer is None or isinstance(buffer, Buffer)
         return Span(buffer, low, high, nbytes, bool(dense), None, access, alignment)
 
-    def _activity(self) -> int:
+    def _changes(self) -> int:
+        """A count that grows whenever data moves or a block changes hands."""
         copies, table = self._memory.copies, self._table
         return copies.uploads + copies.downloads + self._lru.evictions + table.driver_allocs + table.nursery_hits
 
@@ -150,24 +153,24 @@ class Player:
         first: dict[int, Span] = {}  # a position that comes twice is one span, which two arguments share
         pairs = zip(step.fields["positions"], map(self._span, step.fields["spans"]), strict=True)
         spans = [span if position < 0 else first.setdefault(position, span) for position, span in pairs]
-        before = self._activity()
+        before = self._changes()
         submit = _submit if step.error in (None, OutOfMemoryError.__name__) else _refuse
         execute(self._memory, Work("call", spans, submit, None, step.fields["launches"]))
-        if self._activity() != before:
-            self._settled.clear()
+        if self._changes() != before:
+            self._repeatable.clear()
         else:
-            self._settled[step] = list(Placement(spans, self._memory.buffers).resident)
+            self._repeatable[step] = list(Placement(spans, self._memory.buffers).resident)
 
     def _allocate(self, fields: Fields) -> None:
-        self._things[fields["key"]] = self._memory.arrays.allocate(self, fields["nbytes"], None)
+        self._objects[fields["key"]] = self._memory.arrays.allocate(self, fields["nbytes"], None)
 
     def _adopt(self, fields: Fields) -> None:
         ptr = -(fields["key"] + 1) << 64  # apart from all others, or it would pass for an alias
-        self._things[fields["key"]] = self._run(self._memory.arrays.adopt, self, ptr, fields["nbytes"], None, None)
+        self._objects[fields["key"]] = self._locked(self._memory.arrays.adopt, self, ptr, fields["nbytes"], None, None)
 
     def _write(self, fields: Fields) -> None:
         span = self._span(fields["span"])
-        self._run(self._memory.arrays.write, span, Span(None, 0, span.nbytes, span.nbytes, True, None))
+        self._locked(self._memory.arrays.write, span, Span(None, 0, span.nbytes, span.nbytes, True, None))
 
     def _hold(self, fields: Fields) -> None:
         _, low, high, *_ = fields["span"]
@@ -180,7 +183,7 @@ class Player:
         array = self._owners.setdefault(owner, np.empty(1, np.uint8))
         self._owner_of[key] = owner
         self._holds_on[owner] += 1
-        hold = self._things[key] = self._memory.holds.make(
+        hold = self._objects[key] = self._memory.holds.make(
             Span(None, low, high, high - low, True, array), HoldKind(how)
         )
         hold.owned = owned
@@ -189,13 +192,13 @@ class Player:
 
     def _acquire(self) -> None:
         holds, self._acquiring = self._acquiring, {}
-        self._run(self._memory.holds.acquire, holds)
+        self._locked(self._memory.holds.acquire, holds)
 
     def _release(self, fields: Fields) -> None:
         self._releasing.append(fields["key"])
         if not fields.get("more"):
             keys, self._releasing = self._releasing, []
-            self._memory.end_run([hold for key in keys if isinstance(hold := self._things.get(key), Hold)])
+            self._memory.end_run([hold for key in keys if isinstance(hold := self._objects.get(key), Hold)])
             for key in keys:
                 self._forget(key)
 
@@ -205,34 +208,34 @@ class Player:
             if not self._holds_on[owner]:
                 del self._holds_on[owner]
                 self._owners.pop(owner, None)
-        return self._things.pop(key, None)
+        return self._objects.pop(key, None)
 
     def _pin(self, fields: Fields) -> None:
         span, holder = self._span(fields["span"]), _Holder()
         span.access = READ  # the calls that count as writing through a `ptr` were recorded with it among their spans
-        pin, _ = self._run(self._memory.pins.pin, span, holder, PinKind(fields["how"]), fields.get("outlasts", True))
-        self._holders[fields["key"]], self._things[fields["key"]] = holder, pin
+        pin, _ = self._locked(self._memory.pins.pin, span, holder, PinKind(fields["how"]), fields.get("outlasts", True))
+        self._holders[fields["key"]], self._objects[fields["key"]] = holder, pin
 
-    def _kill(self, keys: Sequence[int]) -> None:
+    def _queue_for_finalising(self, keys: Sequence[int]) -> None:
         """Leave exactly these waiting to be finalised. Other holds of the same owners have drops of their own."""
-        dead = self._table.queue
-        waiting = list(dead)
+        queue = self._table.queue
+        waiting = list(queue)
         for key in keys:
             self._holders.pop(key, None)
             if key in self._owner_of:
                 self._owners.pop(self._owner_of[key], None)
-            if (thing := self._forget(key)) is not None:
-                waiting.append(thing)
-        dead.clear()
-        dead.extend(waiting)
+            if (dropped := self._forget(key)) is not None:
+                waiting.append(dropped)
+        queue.clear()
+        queue.extend(waiting)
 
     def _drop(self, key: int) -> None:
-        self._kill([key])
+        self._queue_for_finalising([key])
         self._memory.refresh()
 
     def _collect(self, _generation: int = 2) -> None:
         garbage, self._garbage = self._garbage, ()
-        self._kill(garbage)
+        self._queue_for_finalising(garbage)
 
     def _make_edit(self, fields: Fields) -> Edit:
         edit = self._memory.edits.make(self._span(fields["span"]), self)
@@ -242,7 +245,7 @@ class Player:
     def _end_edit(self, fields: Fields) -> None:
         place = tuple(fields["span"][:3])
         if edits := self._edits.get(place):
-            self._run(self._memory.edits.end, edits.pop())
+            self._locked(self._memory.edits.end, edits.pop())
             if not edits:
                 del self._edits[place]
 
@@ -256,20 +259,20 @@ class Player:
         for hold_key in fields.get("through", ()):
             holds[hold_key].write_through = True
         self._acquire()
-        buffer = next(iter(holds.values())).buffer if holds else self._things.get(key)
+        buffer = next(iter(holds.values())).buffer if holds else self._objects.get(key)
         if not isinstance(buffer, Buffer):
-            buffer = self._things[key] = memory.buffers.new(self, fields["nbytes"], None)
+            buffer = self._objects[key] = memory.buffers.new(self, fields["nbytes"], None)
         if size and not self._lru.malloc(buffer, exact=size != self._table.size_class(buffer.nbytes), evict=False):
             raise ValueError("its arrays are larger than its device")
         for pin_key, how in fields["pins"]:
             holder = self._holders[pin_key] = _Holder()
-            self._things[pin_key] = memory.pins.add(buffer, holder, PinKind(how), pin_key)
+            self._objects[pin_key] = memory.pins.add(buffer, holder, PinKind(how), pin_key)
         for hold_key, hold in holds.items():
             if hold.kind is HoldKind.PIN:  # the new pins have one of their own
                 self._release({"key": hold_key})
         buffer.current = Current(fields["current"])
         if fields["evicted"] or fields["rent"]:
-            host = memory.copies.host_of(buffer)
+            host = memory.copies.host_of(buffer)  # "rent" is the file format's name for the second of these
             host.evicted, host.bytes_moved_since_eviction = fields["evicted"], fields["rent"]
 
     def _had_nursery(self, fields: Fields) -> None:
@@ -280,5 +283,5 @@ class Player:
     def _had_counters(self, fields: Fields) -> None:
         self._table.peak_bytes = fields["counters"]["peak_bytes"]
         now = self._memory.counters()
-        self._carried = {name: fields["counters"][name] - now[name] for name in COUNTERS}
+        self._counters_before = {name: fields["counters"][name] - now[name] for name in COUNTERS}
         self._begin()

@@ -10,7 +10,7 @@ Key = int | str
 
 
 @dataclass(slots=True)
-class Tracked:
+class TrackedArray:
     """A buffer, or else a block that lasts only as long as its table entry: a call's plain arrays, mostly."""
 
     site: int
@@ -23,13 +23,13 @@ class Tracked:
     evictions: int = 0
 
 
-class Ledger:
-    """`moved` is told of each array that has gained or lost a block, or has gone for good."""
+class MemoryTracker:
+    """Feed it every event. It calls `moved` for each array that has gained or lost a block, or has gone for good."""
 
-    def __init__(self, moved: Callable[[Key, Tracked, Event], None] | None = None) -> None:
+    def __init__(self, moved: Callable[[Key, TrackedArray, Event], None] | None = None) -> None:
         self.counters = dict.fromkeys((*COUNTERS, "compiles", "cache_hits"), 0)
         self.before: dict[str, int] = {}  # the counters when the trace began, if that was in mid-program
-        self.arrays: dict[Key, Tracked] = {}
+        self.arrays: dict[Key, TrackedArray] = {}
         self.live = self.held = self.spilled = 0  # held is live plus nursery
         self.events = 0
         self.start = self.end = 0.0
@@ -41,8 +41,9 @@ class Ledger:
         self._closed_limit: int | None = None  # of the state that closed last
         self._bytes_by_site: Counter[int] = Counter()
         self._blocks_by_site: Counter[int] = Counter()
-        # The lines at the peak are these, undone: so a new peak costs no copy.
-        self._since_peak: dict[int, tuple[int, int]] = {}
+        # The bytes and blocks that a site had at the peak, noted when it first changes after it. A new peak then costs
+        # no copy of every site's figures.
+        self._at_peak: dict[int, tuple[int, int]] = {}
         self._last_operation: dict[int, Event] = {}  # by state
         self._exiting = False
         self._handlers: dict[str, Callable[[Event], None]] = {
@@ -98,40 +99,40 @@ class Ledger:
     def sites_at_peak(self) -> list[tuple[int, int, int]]:
         """Each site with its bytes and blocks when most was live, largest first."""
         rows = [
-            (site, *self._since_peak.get(site, (nbytes, self._blocks_by_site[site])))
+            (site, *self._at_peak.get(site, (nbytes, self._blocks_by_site[site])))
             for site, nbytes in self._bytes_by_site.items()
         ]
         return sorted((row for row in rows if row[1]), key=lambda row: -row[1])
 
     # Arrays
 
-    def _resize(self, key: Key, array: Tracked, size: int, event: Event) -> None:
+    def _resize(self, key: Key, array: TrackedArray, size: int, event: Event) -> None:
         site = array.site
-        if site not in self._since_peak:
-            self._since_peak[site] = (self._bytes_by_site[site], self._blocks_by_site[site])
+        if site not in self._at_peak:
+            self._at_peak[site] = (self._bytes_by_site[site], self._blocks_by_site[site])
         self._bytes_by_site[site] += size - array.size
         self._blocks_by_site[site] += bool(size) - bool(array.size)
         self.live += size - array.size
         array.size = size
         if self.live > self.peak_live:
             self.peak_live, self.peak_time = self.live, event["time"]
-            self._since_peak.clear()
+            self._at_peak.clear()
         if self._moved is not None:
             self._moved(key, array, event)
 
-    def _set_spilled(self, array: Tracked, spilled: bool) -> None:
+    def _set_spilled(self, array: TrackedArray, spilled: bool) -> None:
         self.spilled += array.nbytes * (spilled - array.spilled)
         array.spilled = spilled
 
     def _allocate(self, event: Event) -> None:
-        self.arrays[event["key"]] = Tracked(
+        self.arrays[event["key"]] = TrackedArray(
             event.get("site", 0), event["nbytes"], address=event["address"] if event["event"] == "range/new" else None
         )
 
     def _insert(self, event: Event) -> None:
         key, size = event["key"], event["size"]
         if (array := self.arrays.get(key)) is None:
-            array = self.arrays[key] = Tracked(event.get("site", 0), size, transient=True)
+            array = self.arrays[key] = TrackedArray(event.get("site", 0), size, transient=True)
         self._set_spilled(array, False)
         self._resize(key, array, size, event)
 
@@ -156,9 +157,9 @@ class Ledger:
     def _swap(self, event: Event) -> None:
         array, other = self.arrays.get(event["key"]), self.arrays.get(event["other"])
         if array is not None and other is not None:
-            loose = array.size
+            former = array.size
             self._resize(event["key"], array, other.size, event)
-            self._resize(event["other"], other, loose, event)
+            self._resize(event["other"], other, former, event)
 
     def _evict(self, event: Event) -> None:
         self.counters["evictions"] += 1
@@ -223,7 +224,7 @@ class Ledger:
     def _had_buffer(self, event: Event) -> None:
         if event["managed"]:
             address = min((hold[1] for hold in event["holds"]), default=None)
-            array = self.arrays[event["key"]] = Tracked(event.get("site", 0), event["nbytes"], address=address)
+            array = self.arrays[event["key"]] = TrackedArray(event.get("site", 0), event["nbytes"], address=address)
             self._set_spilled(array, event["evicted"] and not event["size"])
             self._had_block(event)
             self._resize(event["key"], array, event["size"], event)

@@ -4,9 +4,9 @@ from array import array
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from cudrv._report.ledger import Ledger
 from cudrv._report.reader import Trace
 from cudrv._report.schema import Event
+from cudrv._report.tracker import MemoryTracker
 
 _CALLS_REMEMBERED = 1 << 16
 _NOT_REPLAYED = ("event", "time", "thread", "site", "state", "name", "stream", "cyclic")
@@ -25,9 +25,9 @@ class Step:
 
 
 @dataclass
-class Script:
+class Recording:
     trace: Trace
-    recorded: Ledger = field(default_factory=Ledger)
+    memory: MemoryTracker = field(default_factory=MemoryTracker)
     steps: list[Step] = field(default_factory=list)
     lines: "array[int]" = field(default_factory=lambda: array("Q"))  # of each step, in the file
 
@@ -37,22 +37,22 @@ def _step_of(event: Event) -> Step:
     return Step(event["event"], event["state"], event.get("site", 0), fields)
 
 
-def read_script(trace: Trace) -> Script:
-    script = Script(trace)
-    steps = script.steps
+def read_recording(trace: Trace) -> Recording:
+    recording = Recording(trace)
+    steps = recording.steps
     calls: dict[tuple[object, ...], Step] = {}
     latest: dict[int, int] = {}  # by thread, the index of its last step that is not a drop
     # Each thread's drops since a collection, with their lines, until its `clean` ends.
     collecting: dict[int, list[tuple[Event, int]]] = {}
 
     def own_latest(thread: int) -> Step:
-        """Safe to change, since no other call shares it."""
+        """A copy of the thread's latest step takes its place, so that changing it changes no repeat of the call."""
         step = steps[latest[thread]] = replace(steps[latest[thread]])
         return step
 
     def add(step: Step, line: int) -> None:
         steps.append(step)
-        script.lines.append(line)
+        recording.lines.append(line)
 
     def end_without_clean(thread: int) -> None:
         """Closing a state collects outside any operation, so those drops are steps of their own."""
@@ -60,7 +60,7 @@ def read_script(trace: Trace) -> Script:
             add(_step_of(drop), line)
 
     for event in trace:
-        script.recorded.feed(event)
+        recording.memory.feed(event)
         kind, thread = event["event"], event["thread"]
         if kind == "collect" and thread in latest:
             collecting.setdefault(thread, [])
@@ -87,4 +87,4 @@ def read_script(trace: Trace) -> Script:
             add(step, trace.line)
     for thread in list(collecting):
         end_without_clean(thread)
-    return script
+    return recording
