@@ -16,22 +16,24 @@ if TYPE_CHECKING:
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = subparsers.add_parser(
         "trace",
-        help="see where the memory went, from a trace file",
+        help="see where the time and the memory went, from a trace file",
         description="Read a trace that CUDRV_TRACE=FILE or cudrv.tracing(FILE) wrote. No GPU is needed.",
     )
     actions = parser.add_subparsers(title="actions", required=True, metavar="ACTION")
 
     def action(name: str, run: Callable[[argparse.Namespace], int], purpose: str) -> argparse.ArgumentParser:
         command = actions.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
-        command.add_argument("file", metavar="FILE", help="the trace; it may be gzipped")
         command.add_argument("--state", type=int, metavar="KEY", help="read one State alone, if there are several")
         command.set_defaults(func=run)
         return command
 
-    summary = action("summary", _summary, "show the counters, the lines that hold most at the peak, and advice")
+    summary = action("summary", _summary, "show where the time and the memory went, and advice")
     page = action("html", _html, "draw a timeline, as one page that works offline")
     perfetto = action("perfetto", _perfetto, "convert the trace for Perfetto")
     replay = action("replay", _replay, "predict the counters under another memory limit")
+    summary.add_argument("files", nargs="+", metavar="FILE", help="a trace, or several to add up; each may be gzipped")
+    for command in (page, perfetto, replay):
+        command.add_argument("file", metavar="FILE", help="the trace; it may be gzipped")
     replay.add_argument("--limit", metavar="SIZE", help="such as 2GiB or 50%%; without it, show traffic against limit")
     for command in (summary, replay):
         command.add_argument("--json", action="store_true", help="print JSON")
@@ -82,9 +84,12 @@ def _write(args: argparse.Namespace, write: "Callable[[Trace, TextIO], None]") -
 
 
 def _summary(args: argparse.Namespace) -> int:
-    from cudrv._report import summary
+    from cudrv._report.reader import Trace
+    from cudrv._report.summary import summarise
+    from cudrv._report.summary_text import as_text
 
-    return _print(args, summary.summarise(_open(args)), summary.as_text)
+    files = {os.path.realpath(file): file for file in args.files}  # as in `job.jsonl job*.jsonl`, each counts once
+    return _print(args, summarise(*(Trace(file, args.state) for file in files.values())), as_text)
 
 
 def _html(args: argparse.Namespace) -> int:
@@ -100,8 +105,8 @@ def _perfetto(args: argparse.Namespace) -> int:
 
 
 def _replay(args: argparse.Namespace) -> int:
-    from cudrv._report import replay
+    from cudrv._report import replay, replay_text
 
     if (limit := _config.parse_limit(args.limit)) is None:
-        return _print(args, replay.sweep(_open(args)), replay.sweep_as_text)
-    return _print(args, replay.predict(_open(args), limit), replay.prediction_as_text)
+        return _print(args, replay.sweep(_open(args)), replay_text.sweep_as_text)
+    return _print(args, replay.predict(_open(args), limit), replay_text.prediction_as_text)

@@ -1,4 +1,4 @@
-"""The page's three linked Bokeh charts, and the box that filters them.
+"""The page's linked Bokeh charts, and the box that filters them.
 
 Bokeh draws labels on a canvas and escapes the values in tooltips. Users' text goes nowhere else.
 """
@@ -12,17 +12,20 @@ from bokeh.layouts import column
 from bokeh.plotting import figure
 
 from cudrv._host import Array
-from cudrv._report.activity import LANES
+from cudrv._report.activity import DEVICE_KINDS, HOST_KINDS
 from cudrv._report.reader import Place, Trace
-from cudrv._report.timeline import OTHER_SITES, Bar, Timeline
+from cudrv._report.timeline import OTHER_SITES, OTHER_STREAMS, ActivityGroup, Bar, Timeline
 from cudrv._trace import printable
 
 models: Any = _models  # Bokeh's own stubs are incomplete
 
 _LIVE, _NURSERY, _SPILLED, _CALL, _LIMIT = "#2f6fb3", "#b5d2ee", "#e8963a", "#4aa587", "#c0392b"
 _PLACE_COLOURS = {"on device": _LIVE, "spilled": _SPILLED, "one call": _CALL}
-_LANE_COLOURS = dict(zip(LANES, ("#44546a", _LIVE, _CALL, _SPILLED, "#8e6bb8", _LIMIT, "#8a8f98"), strict=True))
+_KERNEL = "#44546a"
+_DEVICE_COLOURS = dict(zip(DEVICE_KINDS, (_KERNEL, _LIVE, _CALL), strict=True))
+_HOST_COLOURS = dict(zip(HOST_KINDS, (_KERNEL, _LIVE, _CALL, _SPILLED, "#8e6bb8", _LIMIT, "#8a8f98"), strict=True))
 _MOST_BANDS = 20  # source lines with a band of their own
+_MOST_STREAMS = 12  # with a lane of their own
 _LONGEST_LABEL, _LONGEST_TEXT = 26, 120
 _MARGIN = 190  # pixels, for the labels
 
@@ -37,6 +40,10 @@ _BYTES = """
 const units = ["B", "KiB", "MiB", "GiB", "TiB"]
 const power = Math.min(Math.floor(Math.log2(Math.max(value, 1)) / 10), 4)
 return `${+(value / 1024 ** power).toFixed(2)} ${units[power]}`
+"""
+_SECONDS = """
+const [scale, unit] = value >= 1 || value == 0 ? [1, "s"] : value >= 1e-3 ? [1e3, "ms"] : [1e6, "us"]
+return `${+(value * scale).toPrecision(3)} ${unit}`
 """
 
 
@@ -73,8 +80,10 @@ class _Charts:
         tracker = timeline.tracker
         start = min([tracker.start, *(bar.start for _, bar in timeline.activities.all())])
         pad = max(tracker.end - start, 1e-3) / 100
-        # Start-up and compiling often take longer than the work, so the view opens where memory is first used.
-        first = next((sample.time for sample in timeline.samples.all() if sample.live), start)
+        # Start-up and compiling often take longer than the work, so the view opens where the device is first used.
+        used = [sample.time for sample in timeline.samples.all() if sample.live]
+        used += [bar.start for group, bar in timeline.activities.all() if group.stream is not None]
+        first = min(used, default=start)
         lead = max(tracker.end - first, 1e-3) / 100
         self._time = models.Range1d(
             first - lead, tracker.end + lead, bounds=(start - pad, tracker.end + pad), name="time"
@@ -87,7 +96,7 @@ class _Charts:
         )
 
     def layout(self) -> Any:
-        charts = [self._memory(), self._arrays(), self._activity()]
+        charts = [*self._device(), self._host(), self._memory(), self._arrays()]
         charts[-1].xaxis.axis_label = "seconds since cudrv was imported"
         self._labels.finish()
         return column(self._box, *charts, sizing_mode="stretch_width")
@@ -170,8 +179,9 @@ class _Charts:
 
     def _draw(self, chart: Any, name: str, colour: str, rows: list[tuple[Bar, int, float, float]]) -> Any:
         """Each row is a bar, its label's number, and its top and bottom."""
-        fields = [(bar.start, bar.end, bar.nbytes, bar.count, top, bottom) for bar, _, top, bottom in rows]
-        columns = zip(("start", "end", "bytes", "count", "top", "bottom"), np.array(fields, float).T, strict=True)
+        fields = [(bar.start, bar.end, bar.nbytes, bar.count, bar.seconds, top, bottom) for bar, _, top, bottom in rows]
+        names = ("start", "end", "bytes", "count", "seconds", "top", "bottom")
+        columns = zip(names, np.array(fields, float).T, strict=True)
         data = {key: values.copy() for key, values in columns}
         source = models.ColumnDataSource(data | {"label": np.array([row[1] for row in rows], np.int32)})
         keep = models.CustomJSFilter(args={"box": self._box, "labels": self._labels.source}, code=_FILTER)
@@ -198,11 +208,13 @@ class _Charts:
             ("count", "@count{0,0}"),
             ("bytes", "@bytes{custom}"),
             ("time", "@start{0.000000} to @end{0.000000} s"),
+            ("took", "@seconds{custom}"),
             ("line", "@label{line}"),
             ("source", "@label{code}"),
         ]
         text = models.CustomJSHover(args={"labels": self._labels.source}, code="return labels.data[format][value]")
-        hover.formatters = {"@label": text, "@bytes": models.CustomJSHover(code=_BYTES)}
+        sizes, durations = models.CustomJSHover(code=_BYTES), models.CustomJSHover(code=_SECONDS)
+        hover.formatters = {"@label": text, "@bytes": sizes, "@seconds": durations}
         chart.add_tools(hover)
         return chart
 
@@ -236,17 +248,36 @@ class _Charts:
         self._legend(chart, items)
         return chart
 
-    def _activity(self) -> Any:
-        chart = self._lanes("activity", "Activity", list(LANES), 22)
-        activities = self._timeline.activities.all()
-        for index, (lane, colour) in enumerate(_LANE_COLOURS.items()):
-            rows = [
-                (bar, self._labels.number(group.name, group.site), index - 0.3, index + 0.3)
-                for group, bar in activities
-                if group.lane == lane
-            ]
+    def _row(self, group: ActivityGroup, bar: Bar, lane: int) -> tuple[Bar, int, float, float]:
+        return bar, self._labels.number(group.name, group.site), lane - 0.3, lane + 0.3
+
+    def _device(self) -> list[Any]:
+        """A chart with a lane for each stream, or none if the trace holds no device times."""
+        work = [
+            (group.stream, group, bar) for group, bar in self._timeline.activities.all() if group.stream is not None
+        ]
+        if not work:
+            return []
+        streams = {stream for stream, _, _ in work}
+        shown = sorted(streams - {OTHER_STREAMS})[:_MOST_STREAMS]
+        lanes = {stream: lane for lane, stream in enumerate(shown)}
+        several_states = len({stream.state for stream in shown}) > 1
+        labels = [stream.label(several_states) for stream in shown] + ["other streams"] * (len(shown) < len(streams))
+        chart = self._lanes("device", "The device, when it ran the work", labels, 44 if len(labels) < 4 else 26)
+        items = []
+        for kind, colour in _DEVICE_COLOURS.items():
+            rows = [self._row(group, bar, lanes.get(at, len(shown))) for at, group, bar in work if group.kind == kind]
             if rows:
-                self._draw(chart, lane, colour, rows)
+                items.append((kind, self._draw(chart, f"device {kind}", colour, rows)))
+        self._legend(chart, items)
+        return [chart]
+
+    def _host(self) -> Any:
+        chart = self._lanes("host", "The host", list(HOST_KINDS), 22)
+        work = [(group, bar) for group, bar in self._timeline.activities.all() if group.stream is None]
+        for lane, (kind, colour) in enumerate(_HOST_COLOURS.items()):
+            if rows := [self._row(group, bar, lane) for group, bar in work if group.kind == kind]:
+                self._draw(chart, kind, colour, rows)
         return chart
 
 

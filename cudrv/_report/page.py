@@ -3,19 +3,30 @@
 import html
 import importlib.util
 import re
+from collections.abc import Iterable
 from importlib import resources
 from string import Template
 from typing import TextIO
 
-from cudrv._config import show_bytes
 from cudrv._errors import Error
-from cudrv._report.reader import Trace
-from cudrv._report.summary import PEAK_HEADINGS, SHOWN, Summary, headline, peak_rows, place_of, show_counter, summarise
+from cudrv._report.reader import Place, Trace
+from cudrv._report.summary import Analysis, Summary, summary_of
+from cudrv._report.summary_text import (
+    NO_ADVICE,
+    SHOWN,
+    garbage_sentences,
+    headline,
+    kernel_table,
+    missing_times,
+    peak_table,
+    peak_title,
+)
 from cudrv._report.timeline import Timeline
+from cudrv._report.wording import show_counter, show_seconds, show_share
 from cudrv._trace import printable
 from cudrv._trace.tables import html_table
 
-_FIGURES = {
+_COUNTERS = {
     "peak_bytes": "peak, with the nursery",
     "launches": "launches",
     "bytes_uploaded": "uploaded",
@@ -35,13 +46,26 @@ def _prose(text: str) -> str:
 
 
 def _advice(summary: Summary) -> str:
-    items = []
-    for advice in summary["advice"][:SHOWN]:
-        text = _prose(advice["text"])
-        items.append(
-            f"<li><b>{_text(place_of(advice).brief)}</b> <code>{_text(advice['source'])}</code><br>{text}</li>"
-        )
-    return f"<ul>{''.join(items)}</ul>" if items else "<p>None: no repeated copies, thrashing or cyclic garbage.</p>"
+    items = [
+        f"<li><b>{_text(Place.of(each).brief)}</b> <code>{_text(each['source'])}</code><br>{_prose(each['text'])}</li>"
+        for each in summary["advice"][:SHOWN]
+    ]
+    return f"<ul>{''.join(items)}</ul>" if items else f"<p>{NO_ADVICE}</p>"
+
+
+def _figures(figures: Iterable[tuple[str, str]]) -> str:
+    return "".join(f"<div><dt>{label}</dt><dd>{value}</dd></div>" for label, value in figures)
+
+
+def _time(seconds: float | None, total: float) -> str:
+    return "unknown" if seconds is None else f"{show_seconds(seconds)} <small>{show_share(seconds, total)}</small>"
+
+
+def _kernels(summary: Summary) -> str:
+    if not summary["kernels"]:
+        return ""
+    table = html_table(*kernel_table(summary, lambda place: place.brief))
+    return f'<section id="kernels"><h2>Kernels, by the line that launched them</h2>{table}</section>'
 
 
 def write_page(trace: Trace, out: TextIO) -> None:
@@ -53,23 +77,23 @@ def write_page(trace: Trace, out: TextIO) -> None:
     from cudrv._report.charts import charts_of
 
     timeline = Timeline()
-    summary = summarise(trace, timeline.tracker, timeline.watch)
+    summary = summary_of([Analysis(trace, timeline.tracker, timeline.watch)])
     timeline.finish()
-    notes = list(summary["notes"])
+    trace.notes[:] = filter(None, [*summary["notes"], missing_times(summary)])
+    notes = list(trace.notes)
     if timeline.arrays.merged or timeline.activities.merged:
         notes.append("Neighbouring bars are merged to keep this page small. `cudrv trace perfetto` keeps every one.")
     script, charts = components(charts_of(trace, timeline))
-    peak = summary["peak"]
     page = Template(resources.files(__package__).joinpath("page.html").read_text("utf-8")).substitute(
         title=_text(summary["program"]),
         headline=_text(headline(summary)),
-        figures="".join(
-            f"<div><dt>{label}</dt><dd>{show_counter(name, summary[name])}</dd></div>"
-            for name, label in _FIGURES.items()
-        ),
+        time=_figures((part, _time(seconds, summary["seconds"])) for part, seconds in summary["time"].items()),
+        counters=_figures((label, show_counter(name, summary[name])) for name, label in _COUNTERS.items()),
+        kernels=_kernels(summary),
         notes="".join(f'<p class="note">{_prose(note)}</p>' for note in notes),
-        peak_title=f"At the peak: {show_bytes(peak['live_bytes'])} live, at {peak['time']:.3f} s",
-        peak=html_table(PEAK_HEADINGS, peak_rows(summary, lambda place: place.brief), numeric=3),
+        peak_title=peak_title(summary),
+        peak=html_table(*peak_table(summary, lambda place: place.brief)),
+        garbage="".join(f"<p>{_text(text)}</p>" for text in garbage_sentences(summary, lambda place: place.brief)),
         advice=_advice(summary),
         library=Resources("inline", components=["bokeh", "bokeh-widgets"], log_level="warn").render_js(),
         charts=charts,

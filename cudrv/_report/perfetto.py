@@ -4,11 +4,14 @@ import json
 from typing import Any, TextIO
 
 from cudrv._config import show_bytes
-from cudrv._report.activity import activity_of
+from cudrv._report.activity import Activity, DeviceStream, activity_of
 from cudrv._report.reader import Trace
 from cudrv._report.schema import Event
 from cudrv._report.tracker import Key, MemoryTracker, TrackedArray
+from cudrv._report.wording import WHY_NO_TIMES
 from cudrv._trace import printable
+
+_HOST, _DEVICE = 1, 2  # Perfetto shows each as a process
 
 
 def _microseconds(seconds: float) -> float:
@@ -21,7 +24,8 @@ class _Converter:
         self._tracker = MemoryTracker(self._moved)
         self._open: dict[Key, tuple[str, str]] = {}  # the category and name of each array's unfinished slice
         self._gauges: dict[str, int] = {}
-        self._busy_until: dict[int, float] = {}  # by thread
+        self._streams: dict[DeviceStream, int] = {}  # the number of each one's track
+        self._busy_until: dict[tuple[int, int], float] = {}  # by process and track
 
     def convert(self) -> None:
         self._out.write('{"traceEvents":[\n')
@@ -31,11 +35,14 @@ class _Converter:
             self._memory(event["time"])
         for key in list(self._open):
             self._end_slice(key, self._tracker.end)
-        name = {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": f"cudrv: {self._trace.title}"}}
+        self._name_device_tracks()
+        if self._tracker.worked and not self._streams:
+            self._trace.notes.append(f"This trace holds no device times: {WHY_NO_TIMES}. Only the host's are shown.")
+        name = {"ph": "M", "pid": _HOST, "name": "process_name", "args": {"name": f"cudrv: {self._trace.title}"}}
         self._out.write(json.dumps(name) + '\n],"displayTimeUnit":"ms"}\n')
 
     def _write(self, phase: str, name: str, time: float, **fields: Any) -> None:
-        record = {"ph": phase, "pid": 1, "name": printable(name), "ts": _microseconds(time), **fields}
+        record = {"ph": phase, "pid": _HOST, "name": printable(name), "ts": _microseconds(time), **fields}
         self._out.write(json.dumps(record, separators=(",", ":")) + ",\n")
 
     def _where(self, site: int) -> dict[str, str]:
@@ -45,17 +52,38 @@ class _Converter:
     def _activity(self, event: Event) -> None:
         if (activity := activity_of(event)) is None:
             return
-        lane, name, start, end, nbytes = activity
-        details = {"bytes": nbytes, **self._where(event.get("site", 0))}
+        details: dict[str, object] = (
+            {"launches": activity.times} if activity.kind == "kernels" else {"bytes": activity.nbytes}
+        )
+        details |= self._where(event.get("site", 0))
         if type(stream := event.get("stream")) is int:
             details["stream"] = stream
-        thread = event["thread"]
+        if activity.stream is None:
+            self._slice(activity, _HOST, event["thread"], details)
+        else:
+            self._slice(activity, _DEVICE, self._streams.setdefault(activity.stream, len(self._streams) + 1), details)
+
+    def _slice(self, activity: Activity, process: int, track: int, details: dict[str, object]) -> None:
+        start, end, fields = (
+            activity.start,
+            activity.end,
+            {"pid": process, "tid": track, "cat": activity.kind, "args": details},
+        )
         if start == end:
-            self._write("i", name, end, tid=thread, cat=lane, s="t", args=details)
-        else:  # Perfetto drops slices of one thread that overlap, as rounding can make them
-            start = min(max(start, self._busy_until.get(thread, 0.0)), end)
-            self._write("X", name, start, tid=thread, cat=lane, dur=_microseconds(end - start), args=details)
-        self._busy_until[thread] = end
+            self._write("i", activity.name, end, s="t", **fields)
+            return
+        # Perfetto drops a slice that begins inside another of its track and ends after it, as rounding can make it.
+        busy_until = self._busy_until.get((process, track), 0.0)
+        if end >= busy_until:
+            start, self._busy_until[process, track] = max(start, busy_until), end
+        self._write("X", activity.name, start, dur=round(_microseconds(end) - _microseconds(start), 3), **fields)
+
+    def _name_device_tracks(self) -> None:
+        several_states = len({stream.state for stream in self._streams}) > 1
+        for stream, track in self._streams.items():
+            self._write("M", "thread_name", 0, pid=_DEVICE, tid=track, args={"name": stream.label(several_states)})
+        if self._streams:
+            self._write("M", "process_name", 0, pid=_DEVICE, args={"name": "device"})
 
     def _memory(self, time: float) -> None:
         tracker = self._tracker

@@ -50,6 +50,11 @@ class Place(NamedTuple):
     line: int
     source: str
 
+    @classmethod
+    def of(cls, row: dict[str, Any]) -> "Place":
+        """From a row of a result, which holds its fields among others."""
+        return cls(row["file"], row["line"], row["source"])
+
     def __str__(self) -> str:
         return printable(f"{self.file}:{self.line}" if self.line else self.file)
 
@@ -109,9 +114,9 @@ class Trace:
             if kind == "op/state" and event["state"] not in self.states:
                 self.states.append(event["state"])
             if self._state is not None and kind not in ("build", "had/builds"):
-                if "state" in event:
+                if "state" in event and kind not in schema.DEVICE_EVENTS:
                     state_of_thread[event["thread"]] = event["state"]
-                if state_of_thread.get(event["thread"]) != self._state:
+                if event.get("state", state_of_thread.get(event["thread"])) != self._state:
                     continue
             yield event
         keys = ", ".join(map(str, self.states)) or "none"

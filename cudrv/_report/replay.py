@@ -4,24 +4,22 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cudrv._config import Limit, show_bytes
+from cudrv._config import Limit
 from cudrv._errors import Error, OutOfMemoryError
 from cudrv._report.reader import Trace
 from cudrv._report.recording import Recording, Step, read_recording
 from cudrv._report.schema import COUNTERS
 from cudrv._report.state_replay import StateReplay
-from cudrv._report.summary import place_of, show_counter, show_limit
-from cudrv._trace import printable, sinks
-from cudrv._trace.tables import text_table
+from cudrv._report.wording import counted
+from cudrv._trace import sinks
 
 Prediction = dict[str, Any]  # what --json prints
 
 _POINTS = 8  # at most, between the smallest limit that runs and the smallest that never spills
-_TRAFFIC = ("evictions", "bytes_uploaded", "bytes_downloaded")
+TRAFFIC = ("evictions", "bytes_uploaded", "bytes_downloaded")
 _AMPLE = 1 << 62  # bytes
-_BAR = 30  # columns
-# What the runtime makes of operations that contradict each other.
-_NONSENSE = (Error, ValueError, LookupError, ArithmeticError, TypeError, AttributeError)
+# What the runtime raises when a damaged trace's operations contradict each other.
+_CONTRADICTIONS = (Error, ValueError, LookupError, ArithmeticError, TypeError, AttributeError)
 
 
 class Outcome(NamedTuple):
@@ -48,7 +46,7 @@ def _replay(recording: Recording, limit: Limit, most_evictions: int = sys.maxsiz
                 except OutOfMemoryError:
                     failed_at = step
                     break
-                except _NONSENSE as error:
+                except _CONTRADICTIONS as error:
                     raise recording.trace.damage(
                         f"this operation cannot follow the earlier ones ({error})", line
                     ) from None
@@ -76,8 +74,8 @@ def _read(trace: Trace) -> Recording:
         raise trace.error("has no calls to replay: the program never used a device while it was traced.")
     if recording.memory.failures:
         trace.notes.append(
-            f"{recording.memory.failures} call(s) raised an error in the recording. The replay tries them, and goes on "
-            "as the program did after the error."
+            f"{counted(recording.memory.failures, 'call')} raised an error in the recording. The replay tries "
+            "each, and goes on as the program did after the error."
         )
     if _changes_its_limit(recording):
         trace.notes.append("The program changed its memory limit midway. The replay keeps to one limit throughout.")
@@ -104,7 +102,7 @@ def predict(trace: Trace, limit: Limit) -> Prediction:
 
 
 def _smallest(enough: int, suffices: Callable[[int], bool]) -> int:
-    """A number that suffices, and the one below which does not."""
+    """By bisection, a number that suffices while the one below it does not."""
     too_few = 0
     while enough - too_few > 1:
         middle = (too_few + enough) // 2
@@ -124,7 +122,7 @@ def sweep(trace: Trace) -> Prediction:
 
     def never_spills(chunks: int) -> bool:
         counters, failed_at = _replay(recording, Limit(chunks * chunk), unavoidable)
-        return failed_at is None and all(counters[name] <= ample[name] for name in _TRAFFIC)
+        return failed_at is None and all(counters[name] <= ample[name] for name in TRAFFIC)
 
     # The peak may not be enough: under a limit, pinning an array moves it to a tighter block, and so takes both.
     enough = max(-(-ample["peak_bytes"] // chunk), 1)
@@ -140,32 +138,3 @@ def sweep(trace: Trace) -> Prediction:
         "limits": [_prediction(recording, Limit(chunks * chunk)) for chunks in limits],
         "notes": trace.notes,
     }
-
-
-def prediction_as_text(prediction: Prediction) -> str:
-    recorded, verdict = prediction["recorded"], "the program runs."
-    if (where := prediction["out_of_memory_at"]) is not None:
-        verdict = f"the program runs out of memory at {place_of(where)}\n    {printable(where['source'])}"
-    rows = [(show_counter(name, prediction[name]), show_counter(name, recorded[name]), name) for name in COUNTERS]
-    table = text_table(("predicted" if where is None else "until then", "recorded", "counter"), rows, numeric=2)
-    return (
-        f"Recorded with {show_limit(recorded['limit'])}. With {show_limit(prediction['limit'])}, {verdict}\n\n{table}"
-    )
-
-
-def sweep_as_text(result: Prediction) -> str:
-    traffic = [row["bytes_uploaded"] + row["bytes_downloaded"] for row in result["limits"]]
-    rows = [
-        (
-            show_bytes(row["limit"]),
-            *(show_counter(name, row[name]) for name in _TRAFFIC),
-            "#" * -(-_BAR * moved // max(*traffic, 1)) if row["runs"] else "runs out of memory",
-        )
-        for row, moved in zip(result["limits"], traffic, strict=True)
-    ]
-    tight, roomy = result["smallest_that_runs"], result["smallest_without_spilling"]
-    return (
-        f"{text_table(('limit', 'evictions', 'uploaded', 'downloaded', 'traffic'), rows, numeric=4)}\n\n"
-        f"The smallest limit that runs:         {show_bytes(tight)} ({tight} bytes)\n"
-        f"The smallest limit that never spills: {show_bytes(roomy)} ({roomy} bytes)"
-    )

@@ -11,6 +11,9 @@ COUNTERS = (
     "bytes_uploaded", "bytes_downloaded", "evictions", "launches",
 )  # fmt: skip
 
+# These are written some time after the work, perhaps in the middle of another operation, and are no part of it.
+DEVICE_EVENTS = ("device/kernel", "device/transfer")
+
 _MOST = 1 << 60
 _LONGEST_TIME = 1e10  # seconds
 
@@ -76,6 +79,7 @@ def _one_of(*words: str) -> Check:
 _counts = _list_of(count)
 _hold_kind = _one_of("use", "run", "pin")
 _pin_kind = _one_of("ptr", "graph", "read-only export", "export")
+_ON_DEVICE: dict[str, Check] = {"state": count, "stream": count, "start": seconds, "seconds": seconds}
 
 _FIELDS: dict[str, dict[str, Check]] = {
     "site": {"id": count, "file": _text, "line": count, "source": _text},
@@ -121,6 +125,8 @@ _FIELDS: dict[str, dict[str, Check]] = {
     "swap": {"key": count, "other": count},
     "range/new": {"key": count, "address": count, "nbytes": count},
     "range/end": {"key": count},
+    "device/kernel": {"name": _text, "launches": _positive, **_ON_DEVICE},
+    "device/transfer": {"direction": _one_of("upload", "download"), "nbytes": count, **_ON_DEVICE},
     "collect": {"seconds": seconds},
     "build": {"names": _list_of(_text), "cached": _flag, "seconds": seconds},
 }
@@ -131,6 +137,13 @@ _CHECKS = {
     )
     for kind, fields in _FIELDS.items()
 }
+
+
+def interval_of(event: Event) -> tuple[float, float]:
+    """The start and end of an event that has `seconds`. One of the host's is written at its end."""
+    if event["event"] in DEVICE_EVENTS:
+        return event["start"], event["start"] + event["seconds"]
+    return max(event["time"] - event["seconds"], 0), event["time"]
 
 
 def problem_with(event: Any) -> str | None:

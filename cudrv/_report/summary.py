@@ -1,107 +1,142 @@
-"""`cudrv trace summary`: the counters, the lines that hold most at the peak, and advice."""
+"""`cudrv trace summary`: where the time and the memory went, in one trace or in several together.
 
-import textwrap
-from collections.abc import Callable
+Each file is one process, and is analysed on its own clock. Only the results are added up.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
 from typing import Any
 
-from cudrv._config import show_bytes
-from cudrv._report.advice import Adviser
+from cudrv._report.advice import advice_from
+from cudrv._report.findings import Finders, combined
 from cudrv._report.reader import Place, Trace
 from cudrv._report.schema import Event
+from cudrv._report.time_shares import PARTS
+from cudrv._report.timing import KernelTime, Timing
 from cudrv._report.tracker import MemoryTracker
+from cudrv._report.wording import counted
 from cudrv._trace import printable
-from cudrv._trace.tables import text_table
 
 Summary = dict[str, Any]  # what --json prints
 
-PEAK_HEADINGS = ("size", "share", "blocks", "line", "source")
-SHOWN = 10  # lines, and pieces of advice, in text
+_DIGITS = 9  # of a figure in seconds
 
 
-def summarise(
-    trace: Trace, tracker: MemoryTracker | None = None, watch: Callable[[Event], None] | None = None
-) -> Summary:
-    """`watch` sees each event after `tracker` has."""
-    tracker = tracker or MemoryTracker()
-    adviser = Adviser(tracker)
-    for event in trace:
-        adviser.feed(event)
-        tracker.feed(event)
-        if watch is not None:
-            watch(event)
-    if tracker.failures:
-        trace.notes.append(f"{tracker.failures} call(s) raised an error.")
+class Analysis:
+    """Reads one trace to its end. `watch` sees each event after `tracker` has."""
+
+    def __init__(
+        self, trace: Trace, tracker: MemoryTracker | None = None, watch: Callable[[Event], None] | None = None
+    ) -> None:
+        self.trace = trace
+        self.tracker = tracker = tracker or MemoryTracker()
+        self.timing = Timing(0.0)
+        finders = Finders(tracker)
+        for event in trace:
+            if not tracker.events:
+                self.timing = Timing(event["time"])
+            finders.feed(event)
+            tracker.feed(event)
+            self.timing.feed(event)
+            if watch is not None:
+                watch(event)
+        self.timing.finish()
+        self.lacks_device_times = tracker.worked and not self.timing.has_device_times
+        self.findings = finders.findings(trace, self.timing)
+
+    def notes(self) -> list[str]:
+        notes = list(self.trace.notes)
+        if self.tracker.failures:
+            notes.append(f"{counted(self.tracker.failures, 'call')} raised an error.")
+        launches = self.tracker.during_trace("launches")
+        untimed = launches - sum(each.launches for each in self.timing.kernels.values())
+        if self.timing.has_device_times and untimed > 0:
+            notes.append(f"{untimed:,} of the {launches:,} launches have no device time, as when a process is killed.")
+        return notes
+
+
+def _added(counters: Iterable[dict[str, int]]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for each in counters:
+        total.update(each)
+    return dict(total)
+
+
+def _time(analyses: Sequence[Analysis], seconds: float) -> dict[str, float]:
+    parts = {part: sum(each.timing.shares.of_part(part) for each in analyses) for part in PARTS}
+    parts["host"] = max(seconds - sum(parts.values()), 0.0)
+    return {part: round(value, _DIGITS) for part, value in parts.items()}
+
+
+def _kernels(analyses: Sequence[Analysis]) -> Summary:
+    by_name: defaultdict[str, KernelTime] = defaultdict(KernelTime)
+    by_line: defaultdict[tuple[str, Place], KernelTime] = defaultdict(KernelTime)
+    for each in analyses:
+        for (name, site), time in each.timing.kernels.items():
+            by_name[name].add(time.launches, time.seconds)
+            by_line[name, each.trace.place(site)].add(time.launches, time.seconds)
+    rows = {
+        "kernels": [{"name": name, **asdict(time)} for name, time in by_name.items()],
+        "kernel_lines": [{"name": name, **asdict(time), **place._asdict()} for (name, place), time in by_line.items()],
+    }
+    return {key: sorted(found, key=lambda row: -row["seconds"]) for key, found in rows.items()}
+
+
+def _peak(analyses: Sequence[Analysis]) -> Summary:
+    nbytes: Counter[Place] = Counter()
+    blocks: Counter[Place] = Counter()
+    for each in analyses:
+        for site, size, count in each.tracker.sites_at_peak():
+            nbytes[each.trace.place(site)] += size
+            blocks[each.trace.place(site)] += count
     return {
-        **tracker.totals(),
-        "before_trace": tracker.before,
-        "program": trace.title,
-        "events": tracker.events,
-        "seconds": round(tracker.end - tracker.start, 6),
-        "limit": tracker.limit,
-        "peak": {
-            "live_bytes": tracker.peak_live,
-            "time": tracker.peak_time,
-            "lines": [
-                {**trace.place(site)._asdict(), "bytes": nbytes, "blocks": blocks}
-                for site, nbytes, blocks in tracker.sites_at_peak()
-            ],
-        },
-        "advice": [
-            {"kind": kind, **trace.place(site)._asdict(), "count": times, "bytes": nbytes, "text": text}
-            for kind, site, times, nbytes, text in adviser.advice()
-        ],
-        "notes": trace.notes,
+        "live_bytes": sum(each.tracker.peak_live for each in analyses),
+        "time": analyses[0].tracker.peak_time if len(analyses) == 1 else None,
+        "lines": [{**place._asdict(), "bytes": size, "blocks": blocks[place]} for place, size in nbytes.most_common()],
     }
 
 
-def place_of(record: dict[str, Any]) -> Place:
-    return Place(record["file"], record["line"], record["source"])
-
-
-def show_counter(name: str, value: int) -> str:
-    return show_bytes(value) if "bytes" in name else f"{value:,}"
-
-
-def show_limit(limit: int | None) -> str:
-    return "no limit" if limit is None else f"a limit of {show_bytes(limit)}"
-
-
-def headline(summary: Summary) -> str:
-    return f"{summary['events']:,} events in {summary['seconds']:.3f} s, with {show_limit(summary['limit'])}"
-
-
-def peak_rows(summary: Summary, show: Callable[[Place], str] = str) -> list[tuple[str, ...]]:
-    total = max(summary["peak"]["live_bytes"], 1)
+def _notes(analyses: Sequence[Analysis]) -> list[str]:
+    if len(analyses) == 1:
+        return analyses[0].notes()
     return [
-        (
-            show_bytes(row["bytes"]),
-            f"{row['bytes'] / total:.0%}",
-            str(row["blocks"]),
-            show(place_of(row)),
-            row["source"],
-        )
-        for row in summary["peak"]["lines"][:SHOWN]
+        f"{printable(each.trace.path)}: {note}"
+        for each in analyses
+        for note in each.notes() + ["It holds no device times."] * each.lacks_device_times
     ]
 
 
-def _rest(items: list[Any]) -> list[str]:
-    return [f"  and {len(items) - SHOWN} more, which --json lists"] if len(items) > SHOWN else []
+def summary_of(analyses: Sequence[Analysis]) -> Summary:
+    trackers = [each.tracker for each in analyses]
+    limits = [tracker.limit for tracker in trackers if tracker.limit is not None]
+    seconds = sum(tracker.end - tracker.start for tracker in trackers)
+    time = _time(analyses, seconds)
+    untimed = sum(each.lacks_device_times for each in analyses)
+    findings = combined(finding for each in analyses for finding in each.findings)
+    kernels = _kernels(analyses)
+    return {
+        "program": ", ".join(dict.fromkeys(each.trace.title for each in analyses)),
+        "traces": len(analyses),
+        "events": sum(tracker.events for tracker in trackers),
+        "seconds": round(seconds, _DIGITS),
+        "time": {**time, "kernels": None} if untimed and not kernels["kernels"] else time,
+        "traces_without_device_times": untimed,
+        **kernels,
+        **_added(tracker.totals() for tracker in trackers),
+        "before_trace": _added(tracker.before for tracker in trackers),
+        "limit": sum(limits) if len(limits) == len(trackers) else None,
+        "peak": _peak(analyses),
+        "cyclic_garbage": [
+            {**each.place._asdict(), "arrays": each.times, "bytes": each.nbytes}
+            for each in sorted(findings, key=lambda each: -each.nbytes)
+            if each.kind == "cyclic-garbage"
+        ],
+        # The next run finds its builds in the cache, so they do not make a saving look small.
+        "advice": advice_from(findings, seconds - time["builds"], not untimed),
+        "notes": _notes(analyses),
+    }
 
 
-def as_text(summary: Summary) -> str:
-    peak, before = summary["peak"], summary["before_trace"]
-    names = MemoryTracker().counters
-    headings = ["value", *["before the trace"] * bool(before), "counter"]
-    rows = [
-        [show_counter(name, summary[name]), *[show_counter(name, before.get(name, 0))] * bool(before), name]
-        for name in names
-    ]
-    lines = [f"{summary['program']}: {headline(summary)}", "", text_table(headings, rows, len(headings) - 1), ""]
-    if peak["lines"]:
-        lines.append(f"At the peak, {show_bytes(peak['live_bytes'])} was live ({peak['time']:.3f} s):")
-        lines += [text_table(PEAK_HEADINGS, peak_rows(summary), numeric=3), *_rest(peak["lines"]), ""]
-    lines.append("Advice:" if summary["advice"] else "No advice: no repeated copies, thrashing or cyclic garbage.")
-    for advice in summary["advice"][:SHOWN]:
-        lines.append(f"  {place_of(advice)}  {printable(advice['source'])}".rstrip())
-        lines += textwrap.wrap(printable(advice["text"]), 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
-    return "\n".join(lines + _rest(summary["advice"]))
+def summarise(*traces: Trace) -> Summary:
+    return summary_of([Analysis(trace) for trace in traces])

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from cudrv._report.activity import activity_of
+from cudrv._report.activity import DeviceStream, activity_of
 from cudrv._report.schema import Event
 from cudrv._report.tracker import Key, MemoryTracker, TrackedArray
 
@@ -23,6 +23,7 @@ _MOST_GROUPS = 2_000  # of bars that can never merge; later ones lose their name
 _MOST_ROWS = 24  # for one line's arrays; more share them
 
 OTHER_SITES = -1
+OTHER_STREAMS = DeviceStream(-1, -1)
 
 
 class Sample(NamedTuple):
@@ -67,6 +68,7 @@ class Bar:
     end: float
     nbytes: int
     count: int = 1
+    seconds: float = 0.0  # without the gaps between the bars that were merged into it
 
 
 class Bars(Generic[G]):
@@ -97,6 +99,7 @@ class Bars(Generic[G]):
             known.start, known.end = min(known.start, bar.start), max(known.end, bar.end)
             known.nbytes += bar.nbytes
             known.count += bar.count
+            known.seconds += bar.seconds
 
     def all(self) -> list[tuple[G, Bar]]:
         return [(group, bar) for (group, _), bar in self._cells.items()]
@@ -111,9 +114,10 @@ class ArrayGroup(NamedTuple):
 
 
 class ActivityGroup(NamedTuple):
-    """The bars of one lane that have the same name and source line."""
+    """The bars of one kind and stream that have the same name and source line."""
 
-    lane: str
+    kind: str
+    stream: DeviceStream | None
     name: str
     site: int
 
@@ -137,10 +141,11 @@ class Timeline:
             self._gauges = gauges
             self.samples.add(Sample(tracker.end, *gauges))
         if (activity := activity_of(event)) is not None:
-            group = ActivityGroup(activity.lane, activity.name, event.get("site", 0))
+            start, end = activity.start, activity.end
+            group = ActivityGroup(activity.kind, activity.stream, activity.name, event.get("site", 0))
             if not self.activities.admits(group):
-                group = ActivityGroup(activity.lane, "others", OTHER_SITES)
-            self.activities.add(group, Bar(activity.start, activity.end, activity.nbytes))
+                group = ActivityGroup(activity.kind, activity.stream and OTHER_STREAMS, "others", OTHER_SITES)
+            self.activities.add(group, Bar(start, end, activity.nbytes, activity.times, end - start))
 
     def finish(self) -> None:
         for key in list(self._open):
@@ -166,4 +171,4 @@ class Timeline:
             group, start, nbytes = self._open.pop(key)
             if not self.arrays.admits(group):
                 group = ArrayGroup(OTHER_SITES, 0, group.place)
-            self.arrays.add(group, Bar(start, time, nbytes))
+            self.arrays.add(group, Bar(start, time, nbytes, 1, time - start))

@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cudrv._report.schema import COUNTERS, Event
+from cudrv._report.schema import COUNTERS, DEVICE_EVENTS, Event, interval_of
 
 Key = int | str
+
+ALL_COUNTERS = (*COUNTERS, "compiles", "cache_hits")  # a state's, and the process's
 
 
 @dataclass(slots=True)
@@ -27,7 +29,7 @@ class MemoryTracker:
     """Feed it every event. It calls `moved` for each array that has gained or lost a block, or has gone for good."""
 
     def __init__(self, moved: Callable[[Key, TrackedArray, Event], None] | None = None) -> None:
-        self.counters = dict.fromkeys((*COUNTERS, "compiles", "cache_hits"), 0)
+        self.counters = dict.fromkeys(ALL_COUNTERS, 0)
         self.before: dict[str, int] = {}  # the counters when the trace began, if that was in mid-program
         self.arrays: dict[Key, TrackedArray] = {}
         self.live = self.held = self.spilled = 0  # held is live plus nursery
@@ -37,6 +39,7 @@ class MemoryTracker:
         self.failures = 0
         self._moved = moved
         self._limits: dict[int, int | None] = {}  # of each open state
+        self._device_sizes: dict[int, int] = {}  # the memory of each state's device
         self._former_limits: dict[int, int | None] = {}  # before each one's latest change, which may yet fail
         self._closed_limit: int | None = None  # of the state that closed last
         self._bytes_by_site: Counter[int] = Counter()
@@ -77,6 +80,9 @@ class MemoryTracker:
         if not self.events:
             self.start = time
         self.events += 1
+        if kind in DEVICE_EVENTS:
+            self.end = max(self.end, self.start, interval_of(event)[1])
+            return
         if time > self.end:
             self.end = time
         if (handler := self._handlers.get(kind)) is not None:
@@ -91,6 +97,18 @@ class MemoryTracker:
             return self._closed_limit
         limits = [limit for limit in self._limits.values() if limit is not None]
         return sum(limits) if len(limits) == len(self._limits) else None
+
+    @property
+    def worked(self) -> bool:
+        """Whether the device was given anything to do that has a time."""
+        return any(self.during_trace(name) for name in ("launches", "uploads", "downloads"))
+
+    def during_trace(self, counter: str) -> int:
+        return self.counters[counter] - self.before.get(counter, 0)
+
+    def room(self, state: int) -> int:
+        """The most memory that a state may use now."""
+        return self._limits.get(state) or self._device_sizes.get(state, 0)
 
     def totals(self) -> dict[str, int]:
         """As `stats()` would give them now."""
@@ -211,6 +229,7 @@ class MemoryTracker:
 
     def _open(self, event: Event) -> None:
         self._limits.setdefault(event["state"], None)
+        self._device_sizes[event["state"]] = event["total"]
 
     def _limit(self, event: Event) -> None:
         self._former_limits[event["state"]] = self._limits.get(event["state"])

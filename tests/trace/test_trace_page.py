@@ -68,6 +68,7 @@ def tooltip_at(page, position, words):
 @needs_bokeh
 def test_hover_filter_and_zoom(show, format1):
     page = show(format1)
+    assert "holds no device times" in page.inner_text(".note")
     assert "Thrashing" in page.inner_text("#advice")
     assert "pipeline.py:36" in page.inner_text("#peak")
 
@@ -91,11 +92,29 @@ def test_hover_filter_and_zoom(show, format1):
 
 
 @needs_bokeh
+def test_the_devices_work_is_drawn_on_its_stream_when_it_ran(show, handwritten):
+    trace = handwritten()
+    trace.call(1)
+    trace.kernel(5, 3, "late", launches=4, stream=2, site=7)
+    trace.transfer(2, 1)
+    page = show(trace.end(10))
+    bars = "(name) => ['start', 'end', 'middle'].map((column) => model(name).data_source.data[column][0])"
+    assert page.evaluate(bars, "device kernels") == [5, 8, pytest.approx(1)]
+    assert page.evaluate(bars, "device uploads") == [2, 3, pytest.approx(0)]
+    text = tooltip_at(page, page.evaluate("middleOfLongest('device', 'device kernels')"), "late")
+    assert "job.py:7" in text
+    assert "3 s" in text
+    assert page.inner_text("#time").split()[:4] == ["kernels", "3", "s", "30%"]
+    assert "f7()" in page.inner_text("#kernels")
+    assert "no device times" not in page.inner_text("body")
+
+
+@needs_bokeh
 def test_users_text_stays_text(show, hostile):
     page = show(hostile)
     markup = "<img src=x onerror=window.pwned=1>"
     assert markup in tooltip_at(page, page.evaluate("middleOfLongest('arrays', 'one call')"), "pwned")
-    assert all(markup in page.inner_text(part) for part in ("h1", "#peak", "#advice"))
+    assert all(markup in page.inner_text(part) for part in ("h1", "#kernels", "#peak", "#advice"))
     assert (page.locator("img").count(), page.evaluate("window.pwned")) == (0, None)
 
 

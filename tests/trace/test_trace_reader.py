@@ -17,8 +17,10 @@ from cudrv._config import Limit
 from cudrv._report import reader
 from cudrv._report.perfetto import write_perfetto
 from cudrv._report.reader import LONGEST_LINE, Trace, TraceError
-from cudrv._report.replay import predict, prediction_as_text
-from cudrv._report.summary import as_text, summarise
+from cudrv._report.replay import predict
+from cudrv._report.replay_text import prediction_as_text
+from cudrv._report.summary import Analysis, summarise, summary_of
+from cudrv._report.summary_text import as_text
 from cudrv._report.timeline import Timeline
 
 FORMAT1_STATS = {
@@ -28,6 +30,7 @@ FORMAT1_STATS = {
 }  # fmt: skip
 # A replay predicts for today's runtime, whose gaps around plain arrays put one block in a larger size class.
 REPLAYED_STATS = FORMAT1_STATS | {"driver_allocs": 12, "nursery_hits": 33}
+ON_DEVICE = b'"time":1,"thread":1,"state":1,"stream":0,"start":1,"seconds":1'
 
 
 @pytest.fixture
@@ -121,6 +124,8 @@ def test_a_missing_file_and_a_folder_are_refused(tmp_path, trace_command):
         b'{"event":"x\xff","time":1,"thread":1}',
         b'{"event":"malloc/new","time":NaN,"thread":1,"size":1}',
         b'{"event":"malloc/new","time":1,"thread":1,"size":-1}',
+        b'{"event":"device/kernel","name":"k","launches":0,%s}' % ON_DEVICE,
+        b'{"event":"device/transfer","direction":"up","nbytes":1,%s}' % ON_DEVICE,
         b'{"event":"op/peek","time":1,"thread":1,"state":1,"span":[0,1,2]}',
     ],
     ids=lambda line: repr(line[:40]),
@@ -195,7 +200,7 @@ def read_every_way(path):
     """Each reader gives its result or a TraceError. Returns the summary, if there is one."""
     try:
         timeline = Timeline()
-        summary = summarise(Trace(path), timeline.tracker, timeline.watch)
+        summary = summary_of([Analysis(Trace(path), timeline.tracker, timeline.watch)])
         timeline.finish()
         assert all(line.isprintable() for line in as_text(summary).split("\n"))
         write_perfetto(Trace(path), out := io.StringIO())
@@ -235,6 +240,9 @@ def test_damaged_bytes_never_crash_a_reader(format1, written, data, junk, remove
 @given(st.data())
 def test_damaged_events_never_crash_a_reader(format1, written, data):
     records = [json.loads(line) for line in format1.read_text().splitlines()]
+    on_device = {"time": 0.2, "thread": 1, "site": 2, "state": 1, "stream": 0, "start": 0.19, "seconds": 0.001}
+    records.append({"event": "device/kernel", "name": "k", "launches": 1, **on_device})
+    records.append({"event": "device/transfer", "direction": "upload", "nbytes": 8, **on_device})
     kinds = sorted({record.get("event", "") for record in records})
     for _ in range(data.draw(st.integers(1, 3))):
         kind = data.draw(st.sampled_from(kinds))

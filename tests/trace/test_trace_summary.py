@@ -1,4 +1,4 @@
-"""The summary, its advice, Perfetto's format and `memory_summary`."""
+"""The summary's account of memory, Perfetto's format and `memory_summary`."""
 
 import collections
 import gc
@@ -19,58 +19,6 @@ KIB = 1024
 
 def next_line():
     return sys._getframe(1).f_lineno + 1
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "trace.jsonl"
-
-
-def test_each_mistake_gets_its_advice_with_numbers_and_a_line(format1, report):
-    found = [
-        (each["kind"], each["line"], each["count"], each["bytes"]) for each in report("summary", format1)["advice"]
-    ]
-    assert found == [
-        ("thrashing", 36, 18, 288 * KIB),
-        ("maybe-const", 31, 16, 256 * KIB),
-        ("repeated-upload", 31, 14, 224 * KIB),
-        ("cyclic-garbage", 19, 1, 32 * KIB),
-    ]
-
-
-def test_a_tidy_program_gets_no_advice(blend, path, report):
-    x, y = np.ones(8, np.float32), np.ones(8, np.float32)
-    fresh = [(x.copy(), y.copy()) for _ in range(10)]
-    with cudrv.tracing(path):
-        for pair in fresh:
-            blend(*pair)
-        with cudrv.run(x, y):
-            for _ in range(10):
-                blend(x, y)
-                blend(x, cudrv.zeros(8, np.float32))
-    assert report("summary", path)["advice"] == []
-
-
-@pytest.mark.parametrize("second", [slice(0, 8), slice(4, 12)])
-def test_overlapping_arguments_count_as_the_one_upload_that_they_are(state, path, report, second):
-    both = cudrv.kernel("__global__ void both(const float* a, const float* b) {}", "both")
-    x = np.ones(12, np.float32)
-    with cudrv.tracing(path):
-        for _ in range(5):
-            both[1, 1](x[:8], x[second])
-    summary = report("summary", path, "--state", state._runtime.memory.journal.key)
-    [advice] = summary["advice"]
-    assert (summary["uploads"], summary["bytes_uploaded"]) == (5, 5 * 4 * second.stop)
-    assert (advice["count"], advice["bytes"]) == (4, 4 * 4 * second.stop)
-
-
-def test_uses_are_not_taken_for_pointers_that_might_be_const(state, path, report):
-    only = cudrv.kernel("__global__ void only(float* a) {}", "only")
-    x, table = np.ones(8, np.float32), cudrv.zeros(8, np.float32)
-    with cudrv.tracing(path):
-        for _ in range(5):
-            only.configure(1, 1, uses=[table])(x)
-    assert [advice["kind"] for advice in report("summary", path)["advice"]] == ["repeated-upload"]
 
 
 def test_a_limit_that_was_refused_is_not_reported(state, path, report):
@@ -98,8 +46,10 @@ def test_a_used_array_in_a_cycle_is_reported(state, path, report):
         cycle.append(cycle)
         del cycle
         gc.collect()
-    [advice] = report("summary", path)["advice"]
-    assert (advice["kind"], advice["line"], advice["bytes"]) == ("cyclic-garbage", line, KIB)
+    summary = report("summary", path)
+    [garbage] = summary["cyclic_garbage"]
+    assert (garbage["line"], garbage["arrays"], garbage["bytes"]) == (line, 1, KIB)
+    assert summary["advice"] == []  # the program ran the collector itself, so breaking the cycle would save no time
 
 
 def test_the_peak_names_the_lines_that_held_memory_then(state, path, report):
