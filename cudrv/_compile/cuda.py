@@ -6,7 +6,7 @@ The pipeline is imported by the first build that misses the cache, on that build
 import re
 
 from cudrv._compile import arch as arches
-from cudrv._compile import compilers
+from cudrv._compile import compilers, toolkit
 from cudrv._compile.model import Binary, Request
 
 
@@ -29,7 +29,8 @@ class CudaTarget:
 
     def identity(self, request: Request) -> str:
         # The driver does not change the output, but a hit would skip the check that it can load it.
-        return f"{self!r} {compilers.for_request(request).identity()}"
+        identity = f"{self!r} {compilers.for_request(request).identity()}"
+        return f"{identity} {toolkit.linker_identity()}" if request.needs_linker else identity
 
     def build(self, request: Request) -> Binary:
         from cudrv._compile import pipeline

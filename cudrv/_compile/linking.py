@@ -1,6 +1,7 @@
 """Builds several files into one module: each source becomes relocatable PTX, and nvJitLink links them with the rest."""
 
 import contextlib
+import ctypes
 import os
 import re
 from collections.abc import Sequence
@@ -179,7 +180,10 @@ def _link(inputs: Sequence[_Input], options: list[str]) -> bytes:
 
         linker: Any = nvjitlink
         try:
-            linker.version()  # this loads the library
+            # cuda.bindings prefers a library that is loaded already, so this makes it use the one in the cache's key.
+            if path := toolkit.find_linker():
+                ctypes.CDLL(path)
+            linker.version()
         except (OSError, RuntimeError) as error:
             reraise_if_signalled(error)
             raise CompileError(

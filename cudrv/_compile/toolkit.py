@@ -1,8 +1,8 @@
-"""Finds NVRTC, nvcc and CUDA's headers.
+"""Finds NVRTC, nvcc, the linker and CUDA's headers.
 
 A cache hit must identify its compiler, and importing `cuda.pathfinder` takes longer than the whole of cudrv's
 start-up. So this module looks in the usual places itself: the wheels, and the toolkits that the environment names.
-For an NVRTC or an nvcc that is anywhere else, `cuda.pathfinder` is asked. Headers are chosen here in any case,
+For a tool that is anywhere else, `cuda.pathfinder` is asked. Headers are chosen here in any case,
 because they must have NVRTC's major version, which `cuda.pathfinder` does not check.
 """
 
@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from cudrv._compile import process
-from cudrv._signals import reraise_if_signalled
+from cudrv._signals import reraise_if_signalled, tolerating
 
 # What the extras cu12 and cu13 install. Advice names these, since the name `cudrv` on a package index is not ours.
 PACKAGES = {
@@ -143,7 +143,7 @@ def library_at(path: str) -> Library:
 
 def _library_directories() -> Iterator[str]:
     for root in _wheel_roots():
-        yield from (os.path.join(root, part, "lib") for part in ("cu13", "cuda_nvrtc"))
+        yield from (os.path.join(root, part, "lib") for part in ("cu13", "cuda_nvrtc", "nvjitlink"))
     yield from filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
     layouts = ("lib64", "lib", f"{_TARGET}/lib", f"lib/{os.uname().machine}-linux-gnu")
     yield from (os.path.join(root, layout) for root in _toolkit_roots() for layout in layouts)
@@ -164,14 +164,39 @@ def _bindings_major() -> int | None:
     return None
 
 
-def find_nvrtc() -> Library | None:
+def _find_library(name: str) -> str | None:
     """Wheels come before toolkits. The major version is that of `cuda.bindings`, which will call it."""
     wanted = _bindings_major()
     for major in (wanted,) if wanted else (13, 12):
         for directory in _library_directories():
-            if os.path.isfile(path := os.path.join(directory, f"libnvrtc.so.{major}")):
-                return library_at(path)
+            if os.path.isfile(path := os.path.join(directory, f"lib{name}.so.{major}")):
+                return path
     return None
+
+
+def find_nvrtc() -> Library | None:
+    return None if (path := _find_library("nvrtc")) is None else library_at(path)
+
+
+def find_linker() -> str | None:
+    """Return the path of the nvJitLink that links in this process, or None if there is none."""
+    if (path := _find_library("nvJitLink")) is not None:
+        # The linker runs in this process, so a copy that another library has loaded takes the place of ours.
+        with tolerating(OSError), open("/proc/self/maps", errors="surrogateescape") as maps:
+            if loaded := re.search(rf"/.*/{re.escape(os.path.basename(path))}[\d.]*$", maps.read(), re.MULTILINE):
+                return loaded[0]
+        return path
+    with process.undisturbed(), tolerating(OSError, RuntimeError):
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        elsewhere: str | None = load_nvidia_dynamic_lib("nvJitLink").abs_path
+        return elsewhere
+    return None
+
+
+def linker_identity() -> str:
+    """Return text that changes when the linker, or the device runtime that it may add, is replaced."""
+    return " ".join(stamp(path) if path else "none" for path in (find_linker(), find_device_runtime()))
 
 
 def _header_set(directories: Iterable[str], major: int | None = None) -> HeaderSet | None:

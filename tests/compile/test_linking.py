@@ -1,5 +1,6 @@
 """`link=` and `-rdc=true`."""
 
+import os
 import pickle
 import runpy
 import subprocess
@@ -95,6 +96,30 @@ def test_the_cache_covers_linked_files(tmp_path):
         return builds.counters()[0] - before
 
     assert [compiles(TWICE), compiles(TWICE), compiles(TWICE.replace("2", "3"))] == [1, 0, 1]
+
+
+@pytest.mark.parametrize("finder", ["find_linker", "find_device_runtime"])
+def test_the_cache_covers_the_linker_of_linked_builds_alone(monkeypatch, finder):
+    def compiles():
+        before = builds.counters()[0]
+        built(MAIN, TWICE)
+        built(TWICE + MAIN)
+        return builds.counters()[0] - before
+
+    assert [compiles(), compiles()] == [2, 0]
+    upgraded, stamp = os.path.realpath(getattr(toolkit, finder)()), toolkit.stamp
+    monkeypatch.setattr(toolkit, "stamp", lambda path: stamp(path) + "new" * (os.path.realpath(path) == upgraded))
+    assert [compiles(), compiles()] == [1, 0]
+
+
+def test_a_hit_loads_no_linker_and_the_key_names_the_one_that_ran(python, output):
+    script = f"""
+    from cudrv._compile import inputs, toolkit
+    expected = os.path.realpath(toolkit.find_linker())
+    builds.start(inputs.request_for({MAIN!r}, ["k"], (), (), None, [{TWICE!r}]), CudaTarget("sm_90")).wait()
+    print(builds.counters(), {{line.split()[-1] == expected for line in open("/proc/self/maps") if "JitLink" in line}})
+    """
+    assert [output(python(script)) for _ in range(2)] == ["(1, 0) {True}", "(0, 1) set()"]
 
 
 def test_a_linked_module_is_embedded(state, tmp_path):
