@@ -83,7 +83,7 @@ class Table:
         self.size_class = functools.lru_cache(4096)(functools.partial(_size_class, self.chunk))
         self.entries: dict[int, Entry] = {}  # by key: those with a pointer
         self.blocks: dict[int, int] = {}  # sizes, by pointer
-        self.reserved: dict[object, int] = {}  # sizes of memory that is no block but counts as live, by its owner
+        self.reserved: dict[Any, int] = {}  # sizes of memory that is no block but counts as live, by its owner
         self.index: Index[Entry] = Index()
         self.nursery = FreeLists()
         self.queue: deque[Any] = deque()

@@ -39,7 +39,7 @@ def tracing(file: str | os.PathLike[str]) -> Iterator[str]:
 
 
 class Line(NamedTuple):
-    """The live arrays that one source line made or holds."""
+    """The live arrays and textures that one source line made or holds."""
 
     file: str
     line: int
@@ -84,6 +84,7 @@ def _take_stock(memory: Residency) -> tuple[list[tuple[_trace.Site, int, int, in
         for buffer in snapshot.buffers_of(memory)
         if buffer.managed
     ]
+    buffers += [(texture.site, size, 0, size) for texture, size in memory.table.reserved.items()]
     return buffers, memory.counters()["nursery_bytes"], memory.table.limit if memory.lru.limited else None
 
 

@@ -7,11 +7,11 @@ submitted before it died has finished.
 
 import functools
 import math
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
-from cudrv import _config
+from cudrv import _config, _trace
 from cudrv._array import contents
 from cudrv._array.device_array import DeviceArray, asarray, view_of
 from cudrv._call.capture import refuse_if_capturing
@@ -29,16 +29,23 @@ from cudrv._signals import tolerating
 from cudrv.state import get_runtime
 
 
+class _Owner(NamedTuple):
+    """What the table records a texture's memory under. `memory_summary` reads its `site`."""
+
+    texture: TextureObject
+    site: _trace.Site
+
+
 class Handle:
     """What a launch packs for a texture. The texture's memory lasts as long as this does, as in a graph."""
 
     def __init__(self, runtime: Runtime, description: Description, source: DeviceArray | Array) -> None:
         self.runtime, self.description, self.ndim = runtime, description, len(description.shape)
         memory, self._object = runtime.memory, TextureObject(runtime.driver, description)
-        free = functools.partial(_free_after_work, memory, self._object)
-        finalizer = memory.deferred.when_dropped(self, free)
+        owner = _Owner(self._object, _trace.user_site())
+        finalizer = memory.deferred.when_dropped(self, functools.partial(_free_after_work, memory, owner))
         try:
-            memory.lock.run(self._allocate, source.nbytes)
+            memory.lock.run(self._allocate, owner, source.nbytes)
             if not (isinstance(source, DeviceArray) and self._copy_on_device(source)):
                 # The driver refuses memory of which only a part is page-locked, as a held array's may be.
                 texels = np.array(source, description.dtype, order="C")
@@ -52,9 +59,9 @@ class Handle:
     def __index__(self) -> int:
         return self.value
 
-    def _allocate(self, nbytes: int) -> None:
+    def _allocate(self, owner: _Owner, nbytes: int) -> None:
         lru = self.runtime.memory.lru
-        lru.reserve(self._object, nbytes)
+        lru.reserve(owner, nbytes)
         lru.retry(self._object.create)
 
     def _write(self, address: int, on_device: bool) -> None:
@@ -75,10 +82,10 @@ class Handle:
         return False
 
 
-def _free_after_work(memory: Residency, texture: TextureObject) -> None:
+def _free_after_work(memory: Residency, owner: _Owner) -> None:
     def free() -> None:
-        texture.destroy()
-        memory.lru.unreserve(texture)
+        owner.texture.destroy()
+        memory.lru.unreserve(owner)
 
     memory.deferred.after(memory.streams.unfinished(), free)
 

@@ -168,6 +168,16 @@ def test_a_texture_may_be_a_field(flags):
         assert job["out"] == value
 
 
+def test_memory_summary_lists_it_under_its_line_until_it_is_freed():
+    texture = cudrv.Texture(np.zeros((512, 512), np.float32))
+    (line,) = cudrv.memory_summary().lines
+    assert line[2:] == ("texture = cudrv.Texture(np.zeros((512, 512), np.float32))", 1, MIB, 0, MIB)
+    assert cudrv.memory_summary().live_bytes == cudrv.stats().live_bytes
+    del texture
+    cudrv.synchronize()
+    assert cudrv.memory_summary().lines == []
+
+
 def test_it_counts_towards_the_limit_and_makes_room():
     cudrv.configure(memory_limit=3 * MIB)
     a = np.full((512, 512), 7, np.float32)
