@@ -5,6 +5,7 @@ import re
 from cudrv._compile import arch as arches
 from cudrv._compile import (
     compilers,
+    computed_includes,
     declarations,
     diagnostics,
     fallback,
@@ -38,6 +39,8 @@ def build_unit(
     request: Request, device: Arch, driver_version: int | None, partial: bool = False
 ) -> tuple[Binary, ptx.Module]:
     """Compiles one source. If it is `partial`, it need only declare its kernels."""
+    if not request.certain:
+        computed_includes.check(request)
     return fallback.with_either(request, lambda each: _build(each, device, driver_version, partial))
 
 
@@ -66,12 +69,7 @@ def _build(request: Request, device: Arch, driver_version: int | None, partial: 
         if symbol not in entries and not (partial and symbol):
             raise probe.not_a_kernel(name)
         signature = probe.signature(request, name, rows[index], found[index])
-        if symbol not in entries:
-            kernels[name] = Entry(symbol, signature)
-            continue
-        code = entries[symbol]
-        clustered = "blocksareclusters" in code.directives
-        kernels[name] = Entry(symbol, signature, clustered, usage.analyse(module, code, signature))
+        kernels[name] = usage.entry_for(module, symbol, signature) if symbol in entries else Entry(symbol, signature)
     variables, stateful = _variables(compiler, request, arch, users := _users(request, module))
     has_statics = len(users) > len({variable.symbol for variable in variables.values()})
     prints = any(name in module.functions for name in ("vprintf", "__assertfail", "__assert_fail"))

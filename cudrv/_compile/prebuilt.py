@@ -44,11 +44,7 @@ def typed(code: Contents, label: str, declared: Binary, module: ptx.Module | Non
         if module is None:
             kernels[name] = entry._replace(usage=usage.unseen(entry.signature, entry.usage.dynamic_shared))
         else:
-            function = module.functions[entry.symbol]
-            clustered = "blocksareclusters" in function.directives
-            kernels[name] = Entry(
-                entry.symbol, entry.signature, clustered, usage.analyse(module, function, entry.signature)
-            )
+            kernels[name] = usage.entry_for(module, entry.symbol, entry.signature)
     variables = {name: each for name, each in declared.variables.items() if each.symbol in code.variables}
     for name, variable in variables.items():
         if variable.nbytes != (size := code.variables[variable.symbol].size):

@@ -6,12 +6,11 @@ here is left for the compiler's own directories.
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from cudrv._compile import sources
 from cudrv._compile.request import Request
-from cudrv._compile.sources import COMMENT_OR_LITERAL as COMMENT_OR_LITERAL
 from cudrv._signals import reraise_if_signalled
 
 _BLANK = r"(?:[ \t\f\v]|\\\n|/\*(?:[^*]|\*(?!/))*+\*/)"
@@ -22,7 +21,7 @@ _INCLUDES = rf"""
     (?: ^{_GAP}(?:\#|%:){_GAP}(?P<directive>include(?:_next)?|import|embed)\b | __has_include(?P<next>_next)?{_GAP}\( )
     {_GAP}(?P<operand>{_OPERAND}|(?=[\w$]))
   | ^{_BLANK}++
-  | {COMMENT_OR_LITERAL}
+  | {sources.COMMENT_OR_LITERAL}
 """
 
 _DIRECTORY_OPTIONS = ("--include-path", "--system-include", "-isystem", "-I")
@@ -49,6 +48,16 @@ def includes(text: str) -> Iterator[Include]:
         if match["operand"] is not None:
             plain = match["directive"] in (None, "include") and not match["next"]
             yield Include(match["operand"] if plain else "", *match.span("operand"))
+
+
+def with_operands(text: str, replacement: Callable[[str], str]) -> str:
+    """Return `text` with the operand of each plain include replaced."""
+    pieces, done = [], 0
+    for operand, start, end in includes(text):
+        if operand:
+            pieces += [text[done:start], replacement(operand)]
+            done = end
+    return "".join([*pieces, text[done:]])
 
 
 def _operands(text: str) -> list[str]:

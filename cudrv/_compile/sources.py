@@ -79,6 +79,17 @@ def read(path: str) -> str:
     return tidy(_decode(_contents(path)), path)
 
 
+def swallowed_line(path: str) -> int | None:
+    """The number of the first line that a compiler which decodes nothing would wrongly join to a comment, if any."""
+    data = _contents(path)
+    with tolerating(UnicodeDecodeError):
+        data.decode()
+        return None  # in UTF-8, every such byte is a real backslash
+    undecoded = _plain_lines(data.decode("latin-1"))
+    pairs = zip(undecoded.split("\n"), tidy(undecoded, path).split("\n"), strict=False)
+    return next((number + 1 for number, (raw, tidied) in enumerate(pairs, 1) if raw != tidied), None)
+
+
 def reads_as(path: str, text: str) -> bool:
     """Whether a compiler that opens the file itself, and decodes nothing, finds the same code as in `text`."""
     try:

@@ -118,11 +118,7 @@ def unit(
     links = {(includer, spelt): f'"{names[to]}"' for includer, spelt, to in request.links if to in names}
 
     def relink(includer: str, text: str) -> str:
-        pieces, done = [], 0
-        for operand, start, end in snapshot.includes(text):
-            pieces += [text[done:start], links.get((includer, operand), text[start:end])]
-            done = end
-        text = "".join([*pieces, text[done:]])
+        text = snapshot.with_operands(text, lambda operand: links.get((includer, operand), operand))
         return f'#line 1 "{spelling(includer or request.label)}"\n{text}\n\n'
 
     forced = "".join(f"#include {links.get(('', operand), operand)}\n" for operand in request.preincludes)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from cudrv._compile import ptx
 from cudrv._compile.dataflow import Flow, Word, instructions_of, reachable
-from cudrv._compile.model import CType, Parameter, PointerUse, Usage
+from cudrv._compile.model import CType, Entry, Parameter, PointerUse, Usage
 from cudrv._signals import tolerating
 
 _SAMPLERS = {
@@ -23,6 +23,12 @@ def flow_of(module: ptx.Module, kernel: ptx.Function, signature: Sequence[Parame
     pointers = {each.position for each in signature if each.pointer}
     structs = {each.position for each in signature if not each.pointer and each.element.kind == "struct"}
     return Flow(module, kernel, pointers, structs)
+
+
+def entry_for(module: ptx.Module, symbol: str, signature: tuple[Parameter, ...]) -> Entry:
+    """Describe the kernel `symbol`, which `module` defines."""
+    kernel = module.functions[symbol]
+    return Entry(symbol, signature, "blocksareclusters" in kernel.directives, analyse(module, kernel, signature))
 
 
 def analyse(module: ptx.Module, kernel: ptx.Function, signature: Sequence[Parameter]) -> Usage:

@@ -53,6 +53,30 @@ def test_a_headers_comment_swallows_no_line(tmp_path, build, compiler, computed)
     assert element(build(tmp_path / "k.cu", compiler=compiler)).name == "short"
 
 
+@pytest.mark.parametrize(
+    ("include", "options"),
+    [
+        ('#define H "parts/real_type.h"', []),
+        ("", ["-DH=<real_type.h>", "-I{folder}/parts"]),
+        ("#define TEXT(x) #x\n#define NAME(x) TEXT(parts/real_##x.h)\n#define H NAME(type)", []),
+        ('#define H "parts/outer.h"', []),
+    ],
+)
+def test_a_computed_header_that_would_lose_a_line_is_refused(tmp_path, build, compiler, include, options):
+    """Undecoded, the header's comment takes in its #define, and the kernel is built for the wrong type."""
+    (parts := tmp_path / "parts").mkdir()
+    (parts / "outer.h").write_text('#include "real_type.h"\n')
+    (parts / "unrelated.h").write_bytes("// 表\nint x;\n".encode("shift_jis"))
+    (tmp_path / "k.cu").write_text(f"{include}\n#include H\n#ifndef Real\n#define Real float\n#endif\n{KERNEL}")
+    settings = {"options": [option.format(folder=tmp_path) for option in options], "compiler": compiler}
+    header = "\n// 表\n#define Real short\n"
+    (parts / "real_type.h").write_bytes(header.encode("shift_jis"))
+    with pytest.raises(CompileError, match=r"real_type\.h is not UTF-8.*skip line 3"):
+        build(tmp_path / "k.cu", **settings)
+    (parts / "real_type.h").write_bytes(header.encode())
+    assert element(build(tmp_path / "k.cu", **settings)).name == "short"
+
+
 def test_utf_8_needs_no_guess(python, output, tmp_path):
     (tmp_path / "k.cu").write_text("// Größe\n", encoding="utf-8-sig")
     script = """
