@@ -14,8 +14,10 @@ from cudrv._residency.span import host_span
 from stress import gathering, kernels, tuning
 from stress.device import UNBOUNDED, memory_of
 from stress.law import descriptors
+from stress.law.compiled_code import CompiledCode
 from stress.law.mistakes import Mistakes
 from stress.law.model import CHUNK, Part, View, call_may_be_refused, chunks, own_bytes, size_class
+from stress.law.races import Races
 from stress.law.textures import Textures
 from stress.law.tiles import loop_over_tiles
 from stress.law.timing import Timing
@@ -64,7 +66,7 @@ class BlockError(Exception):
     """Raised by the program inside a `with` block."""
 
 
-class LawMachine(Mistakes, Textures, Timing, Machine):
+class LawMachine(CompiledCode, Mistakes, Races, Textures, Timing, Machine):
     steps_per_program = 80
     must_reach = (
         *MALLOC_LADDER,
@@ -99,6 +101,8 @@ class LawMachine(Mistakes, Textures, Timing, Machine):
         "out of memory",
         "refused",
         "bounds error",
+        "linked kernel",
+        "prebuilt kernel",
         "sampled texture",
     )
 

@@ -27,10 +27,10 @@ def _scribble():
 
 
 @contextlib.contextmanager
-def _checking_bounds(state):
+def checking(state, flag):
     """`configure` would also put back the limit, which the world sets for itself."""
     runtime = runtime_of(state)
-    with mock.patch.object(runtime, "checks", frozenset({"check-bounds"})):
+    with mock.patch.object(runtime, "checks", frozenset({flag})):
         runtime.memory.obstacles.add(CHECKED)
         try:
             yield
@@ -49,7 +49,7 @@ class Mistakes:
         if world.check_host or not (part.array.writeable and part.nbytes):
             return
         with world.attempt(own_bytes(part), part.cannot_travel()):
-            with _checking_bounds(world.state) if overruns else contextlib.nullcontext():
+            with checking(world.state, "check-bounds") if overruns else contextlib.nullcontext():
                 assert _raises(world.real(part), part.nbytes + overruns, salt) == overruns, "an overrun was missed"
             kernels.poke_on_host(part.truth, salt)
             world.launched(part)

@@ -250,6 +250,15 @@ MUTANTS = [
         "after(memory.streams.unfinished(), free)",
         "after([], free)",
     ),
+    Mutant("linked files share their private names", "law", "_compile/ptx/merge.py", "in private & taken}", "in ()}"),
+    Mutant(
+        "prebuilt code is judged by its declaration",
+        "law",
+        "_compile/prebuilt.py",
+        "usage.entry_for(module, entry.symbol, entry.signature)",
+        "entry",
+    ),
+    Mutant("every access is taken for an atomic", "law", "_compile/checks/races.py", "+ 4 * strong", "+ 4"),
     Mutant("the launcher ignores its gaps", "law", "_launch/codegen.py", "        *checks,\n", ""),
     Mutant(
         "a guard allows one byte too many",
