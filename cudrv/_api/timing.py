@@ -126,7 +126,10 @@ def timer() -> Iterator[Timer]:
 
 
 class Timing(NamedTuple):
-    """What `cudrv.bench` gives. `seconds` is the median over the rounds, and `spread` their interquartile range."""
+    """What `cudrv.bench` gives. `seconds` is the median over the rounds, and `spread` their interquartile range.
+
+    `calls` is the number in each round. With `includes_host`, the time may include the device's waits for the host.
+    """
 
     seconds: float
     spread: float

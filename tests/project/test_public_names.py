@@ -104,7 +104,7 @@ def test_each_name_has_a_docstring_that_explains_its_parameters(module_name):
     if module_name == "cudrv.dask":
         pytest.importorskip("distributed")
     module = importlib.import_module(module_name)
-    names = set(RESULTS.get(module_name) or module.__all__) - {"__version__", "Timer"}
+    names = set(RESULTS.get(module_name) or module.__all__) - {"__version__"}
     assert module.__doc__
     assert not [gap for name in sorted(names) for gap in documentation_gaps(name, getattr(module, name))]
 
