@@ -30,7 +30,10 @@ def _repeated_upload(finding: Finding) -> str:
             "afterwards assign any results back."
         )
     if "written" in finding.remarks:
-        text += " A result that the host reads between calls will still come down each time."
+        text += (
+            " This assumes that the host does not read the results between calls. The calls then no longer wait for "
+            "them either, which saves more."
+        )
     return text
 
 
@@ -58,9 +61,9 @@ def _cyclic_garbage(finding: Finding) -> str:
 _WORDINGS = {"repeated-upload": _repeated_upload, "thrashing": _thrashing, "cyclic-garbage": _cyclic_garbage}
 
 
-def advice_from(findings: Iterable[Finding], job_seconds: float, has_device_times: bool) -> list[dict[str, Any]]:
+def advice_from(findings: Iterable[Finding], working_seconds: float, has_device_times: bool) -> list[dict[str, Any]]:
     """The largest saving comes first."""
-    least = max(_LEAST_SECONDS, _LEAST_SHARE * job_seconds)
+    least = max(_LEAST_SECONDS, _LEAST_SHARE * working_seconds)
     # Without the kernels' times, a download's includes its wait for them, and that would not be saved.
     roughly = "about" if has_device_times else "up to"
     return [

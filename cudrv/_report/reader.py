@@ -84,6 +84,11 @@ class Trace:
         program = self.header.get("program")
         return printable(program if isinstance(program, str) and program else os.path.basename(self.path))
 
+    def start(self, first_event: float) -> float:
+        """When the trace began. The header of an older one does not say."""
+        start = self.header.get("start", first_event)
+        return min(start, first_event) if schema.seconds(start) else first_event
+
     def place(self, site: int) -> Place:
         return self._places.get(site, _NOWHERE)
 

@@ -35,7 +35,7 @@ class Analysis:
         finders = Finders(tracker)
         for event in trace:
             if not tracker.events:
-                self.timing = Timing(event["time"])
+                self.timing = Timing(trace.start(event["time"]))
             finders.feed(event)
             tracker.feed(event)
             self.timing.feed(event)
@@ -110,8 +110,10 @@ def _notes(analyses: Sequence[Analysis]) -> list[str]:
 def summary_of(analyses: Sequence[Analysis]) -> Summary:
     trackers = [each.tracker for each in analyses]
     limits = [tracker.limit for tracker in trackers if tracker.limit is not None]
-    seconds = sum(tracker.end - tracker.start for tracker in trackers)
+    seconds = sum(each.tracker.end - each.trace.start(each.tracker.start) for each in analyses)
     time = _time(analyses, seconds)
+    # Neither start-up nor builds, which the next run finds in the cache, should make a saving look trivial.
+    working_seconds = sum(tracker.end - tracker.start for tracker in trackers) - time["builds"]
     untimed = sum(each.lacks_device_times for each in analyses)
     findings = combined(finding for each in analyses for finding in each.findings)
     kernels = _kernels(analyses)
@@ -132,8 +134,7 @@ def summary_of(analyses: Sequence[Analysis]) -> Summary:
             for each in sorted(findings, key=lambda each: -each.nbytes)
             if each.kind == "cyclic-garbage"
         ],
-        # The next run finds its builds in the cache, so they do not make a saving look small.
-        "advice": advice_from(findings, seconds - time["builds"], not untimed),
+        "advice": advice_from(findings, working_seconds, not untimed),
         "notes": _notes(analyses),
     }
 

@@ -26,6 +26,7 @@ JUDGES = {
     "signals": ["stress.faults", "--route=small", "--fault=handler's error", "--operation=warm_call"],
     "lists": ["stress.faults", "--route=gathered", "--fault=interrupt", "--operation=call_after_many"],
     "instructions": ["pytest", "--tb=native", "conformance/test_instructions.py", "-k", "bit_operations or fused"],
+    "traces": ["pytest", "--tb=native", "trace/test_trace_time.py", "-k", "each_moment or late_event"],
 }
 # Code that cannot run at all proves nothing about the checks.
 _BROKEN = ("SyntaxError", "IndentationError", "NameError", "ImportError", "AttributeError", "UnboundLocalError")
@@ -34,7 +35,7 @@ _BROKEN = ("SyntaxError", "IndentationError", "NameError", "ImportError", "Attri
 def judge(name, scratch, mutant=None):
     """The result of one part of the suite, on a copy of the package."""
     with tempfile.TemporaryDirectory(dir=scratch) as root:
-        for tree in (PACKAGE, SUITE, SUITE.parent / "tests/conformance"):
+        for tree in (PACKAGE, SUITE, SUITE.parent / "tests/conformance", SUITE.parent / "tests/trace"):
             shutil.copytree(tree, Path(root, tree.name), ignore=shutil.ignore_patterns("__pycache__"))
         if mutant is not None:
             path = Path(root, PACKAGE.name, mutant.path)

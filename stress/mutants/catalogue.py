@@ -267,4 +267,5 @@ MUTANTS = [
         "(each.start, each.nbytes) for each in extents",
         "(each.start, each.nbytes + 1) for each in extents",
     ),
+    Mutant("a copy beside a kernel counts twice", "traces", "_report/time_shares.py", "low - hidden", "low"),
 ]
