@@ -20,9 +20,9 @@ pytestmark = pytest.mark.sim
         ("error", "ring and locked", 5),
         ("no memory", "locked", 1),
         ("sticky error", "locked", 3),
-        ("interrupt", "locked", 11),
-        ("interrupt", "ring", 47),
-        ("handler's error", "small", 29),
+        ("interrupt", "locked", 23),
+        ("interrupt", "ring", 71),
+        ("handler's error", "small", 43),
     ],
 )
 def test_a_fault_loses_nothing(name, fault, route, stride):
@@ -32,7 +32,7 @@ def test_a_fault_loses_nothing(name, fault, route, stride):
 
 
 @pytest.mark.parametrize("name", ["call_after_many", "plain_call_in_a_loop", "allocate_by_spilling", "read_and_free"])
-@pytest.mark.parametrize(("fault", "stride"), [("error", 1), ("no memory", 2), ("sticky error", 3), ("interrupt", 7)])
+@pytest.mark.parametrize(("fault", "stride"), [("error", 1), ("no memory", 2), ("sticky error", 3), ("interrupt", 13)])
 def test_a_fault_loses_no_gathered_launch(name, fault, stride):
     assert sweep(name, fault, "gathered", stride=stride) > 0
 

@@ -56,7 +56,7 @@ def test_free_from_a_finalizer_in_a_copying_thread(output):
         from cudrv._transfer import ring
         from stress.threads import FreesWhenCollected
 
-        def copied(*arguments, real=ring._Job._copied):
+        def copied(*arguments, real=ring._Copy._copied):
             if threading.get_ident() == threading.main_thread().ident:
                 helper_started.wait()
             else:
@@ -66,7 +66,7 @@ def test_free_from_a_finalizer_in_a_copying_thread(output):
 
         faulthandler.dump_traceback_later(20, exit=True)
         os.sched_getaffinity = lambda _: {0, 1}
-        ring._Job._copied, helper_started, held = copied, threading.Event(), np.zeros(2, np.int32)
+        ring._Copy._copied, helper_started, held = copied, threading.Event(), np.zeros(2, np.int32)
         gc.disable()
         FreesWhenCollected(bump(cudrv.use(held)))
         cudrv.asarray(np.zeros(1 << 20, np.int32))

@@ -13,6 +13,7 @@ _HEADERS = {
     "cfloat": r"(FLT|DBL)_(MIN|MAX|EPSILON)",
     "cuda_fp16.h": r"(__)?half2?|__half2\w+|__\w+2half(_r[nzud])?",
     "cuda_bf16.h": r"(__)?nv_bfloat162?|__bfloat162\w+|__\w+2bfloat16(_r[nzud])?",
+    "cudrv.h": "cudrv",
 }
 
 
@@ -21,6 +22,8 @@ def headers_for(request: Request, log: str) -> list[str]:
     names = set(re.findall(r'identifier "(\w+)" is undefined', log))
     if re.search("incomplete|complete object type", log):  # the probe declares these, so they are never undefined
         names.update(re.findall(r"\b(?:__half2?|__nv_bfloat162?)\b", declarations.code(request)))
+    if "must be a class or namespace name" in log:  # this error does not say which name
+        names.update(re.findall(r"\bcudrv(?=\s*::)", declarations.code(request)))
     return [header for header, pattern in _HEADERS.items() if any(re.fullmatch(pattern, name) for name in names)]
 
 

@@ -91,6 +91,7 @@ def test_nvcc_sees_the_headers_of_a_wheel_after_its_own(build, needs_nvcc, tmp_p
     ("source", "ctype"),
     [
         ("__global__ void k(int32_t* x, uint n) { *x = n * M_PI + (n < INFINITY) + (n == NAN) + INT_MAX; }", "int*"),
+        ("__global__ void k(short* x, cudrv::view<float, 1> a) { a(0) = *x; }", "short*"),
         ("__global__ void k(__half* h) { h[1] = h[0]; }", "__half*"),
         ("#define M_PI 3\ntypedef char uint; __global__ void k(uint* x) { *x = M_PI; }", "char*"),
         (
