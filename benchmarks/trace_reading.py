@@ -73,6 +73,8 @@ def stretch(short: Path, long: Path, count: int) -> None:
         shift = 1000 * turn
         event = event | {"time": round(event["time"] + period * turn, 6)}
         event |= {name: [key + shift for key in event[name]] for name in event.keys() & {"found", "missing"}}
+        if "start" in event:
+            event["start"] = round(event["start"] + period * turn, 7)
         if "key" in event:
             event["key"] += shift
         if "spans" in event:

@@ -72,6 +72,12 @@ def show_bytes(nbytes: int) -> str:
     return f"{size:.2f}".rstrip("0").rstrip(".") + f" {unit}"
 
 
+def show_seconds(seconds: float, digits: int = 3) -> str:
+    rounded = float(f"{seconds:.{digits}g}")
+    unit, scale = ("s", 1.0) if rounded >= 1 or not rounded else ("ms", 1e3) if rounded >= 1e-3 else ("µs", 1e6)
+    return f"{rounded * scale:,g} {unit}"
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """The tail of a message about a misspelt `word`: the nearest known word, and all of them."""
     import difflib

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from cudrv import _timers
 from cudrv._call.capture import refuse_if_capturing
+from cudrv._config import show_seconds
 from cudrv._driver.launch import Launch, ParameterBuffer
 from cudrv._errors import Error
 from cudrv._residency.residency import Residency
@@ -138,10 +139,9 @@ class Timing(NamedTuple):
     includes_host: bool  # the calls could not be queued ahead of the device, which may have waited for the host
 
     def __repr__(self) -> str:
-        scale, unit = (1e6, "µs") if self.seconds < 0.9995e-3 else (1e3, "ms") if self.seconds < 0.9995 else (1, "s")
         what = "on the device, with its waits for the host" if self.includes_host else "on the device"
         return (
-            f"{self.seconds * scale:.3g} {unit} a call {what} (spread {self.spread * scale:.2g} {unit}; "
+            f"{show_seconds(self.seconds)} a call {what} (spread {show_seconds(self.spread, digits=2)}; "
             f"{self.rounds} rounds of {self.calls} call{'s' * (self.calls != 1)})"
         )
 

@@ -61,7 +61,7 @@ def _print(args: argparse.Namespace, result: dict[str, Any], as_text: Callable[[
     return 0
 
 
-def _write(args: argparse.Namespace, write: "Callable[[Trace, TextIO], None]") -> int:
+def _write(args: argparse.Namespace, write: "Callable[[Trace, TextIO], list[str]]") -> int:
     """The output is not touched until the whole trace has been read."""
     import shutil
     import tempfile
@@ -69,16 +69,15 @@ def _write(args: argparse.Namespace, write: "Callable[[Trace, TextIO], None]") -
     output = args.output or os.path.splitext(args.file.removesuffix(".gz"))[0] + args.suffix
     if os.path.exists(output) and os.path.exists(args.file) and os.path.samefile(output, args.file):
         raise Error(f"{output} is the trace itself. Name another file with -o.")
-    trace = _open(args)
     with tempfile.TemporaryFile("w+", encoding="utf-8") as draft:
-        write(trace, draft)
+        notes = write(_open(args), draft)
         draft.seek(0)
         try:
             with open(output, "w", encoding="utf-8") as out:
                 shutil.copyfileobj(draft, out)
         except OSError as error:
             raise Error(f"{output} cannot be written: {error.strerror}. Name another file with -o.") from None
-    _print_notes(trace.notes)
+    _print_notes(notes)
     print(f"Wrote {output}", file=sys.stderr)
     return 0
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any
 
-from cudrv._config import show_bytes
+from cudrv._config import show_bytes, show_seconds
 from cudrv._report.findings import Finding
-from cudrv._report.wording import counted, show_seconds
+from cudrv._report.wording import counted
 
 # A saving is trivial if it is less than either of these.
 _LEAST_SECONDS = 1e-3

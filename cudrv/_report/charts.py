@@ -42,7 +42,7 @@ const power = Math.min(Math.floor(Math.log2(Math.max(value, 1)) / 10), 4)
 return `${+(value / 1024 ** power).toFixed(2)} ${units[power]}`
 """
 _SECONDS = """
-const [scale, unit] = value >= 1 || value == 0 ? [1, "s"] : value >= 1e-3 ? [1e3, "ms"] : [1e6, "us"]
+const [scale, unit] = value >= 1 || value == 0 ? [1, "s"] : value >= 1e-3 ? [1e3, "ms"] : [1e6, "µs"]
 return `${+(value * scale).toPrecision(3)} ${unit}`
 """
 
@@ -248,8 +248,8 @@ class _Charts:
         self._legend(chart, items)
         return chart
 
-    def _row(self, group: ActivityGroup, bar: Bar, lane: int) -> tuple[Bar, int, float, float]:
-        return bar, self._labels.number(group.name, group.site), lane - 0.3, lane + 0.3
+    def _row(self, group: ActivityGroup, bar: Bar, middle: float, height: float) -> tuple[Bar, int, float, float]:
+        return bar, self._labels.number(group.name, group.site), middle - height / 2, middle + height / 2
 
     def _device(self) -> list[Any]:
         """A chart with a lane for each stream, or none if the trace holds no device times."""
@@ -263,10 +263,15 @@ class _Charts:
         lanes = {stream: lane for lane, stream in enumerate(shown)}
         several_states = len({stream.state for stream in shown}) > 1
         labels = [stream.label(several_states) for stream in shown] + ["other streams"] * (len(shown) < len(streams))
-        chart = self._lanes("device", "The device, when it ran the work", labels, 44 if len(labels) < 4 else 26)
+        chart = self._lanes("device", "The device, when it ran the work", labels, 54 if len(labels) < 4 else 36)
         items = []
-        for kind, colour in _DEVICE_COLOURS.items():
-            rows = [self._row(group, bar, lanes.get(at, len(shown))) for at, group, bar in work if group.kind == kind]
+        # Each kind has a third of the lane, or the outlines of one would hide the short bars of another.
+        for offset, (kind, colour) in zip((-0.28, 0, 0.28), _DEVICE_COLOURS.items(), strict=True):
+            rows = [
+                self._row(group, bar, lanes.get(at, len(shown)) + offset, 0.22)
+                for at, group, bar in work
+                if group.kind == kind
+            ]
             if rows:
                 items.append((kind, self._draw(chart, f"device {kind}", colour, rows)))
         self._legend(chart, items)
@@ -276,7 +281,7 @@ class _Charts:
         chart = self._lanes("host", "The host", list(HOST_KINDS), 22)
         work = [(group, bar) for group, bar in self._timeline.activities.all() if group.stream is None]
         for lane, (kind, colour) in enumerate(_HOST_COLOURS.items()):
-            if rows := [self._row(group, bar, lane) for group, bar in work if group.kind == kind]:
+            if rows := [self._row(group, bar, lane, 0.6) for group, bar in work if group.kind == kind]:
                 self._draw(chart, kind, colour, rows)
         return chart
 

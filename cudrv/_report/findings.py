@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cudrv._report.reader import Place, Trace
 from cudrv._report.schema import Event
-from cudrv._report.timing import FIXED_COST, Route, Timing
+from cudrv._report.time_tracker import FIXED_COST, CopySite, TimeTracker
 from cudrv._report.tracker import MemoryTracker, TrackedArray
 from cudrv._residency.span import READ, WRITE
 
@@ -144,7 +144,7 @@ class RepeatedCopies:
             if not key and low in plain and not any(start < high and low < end for start, end in evicted)
         ]
 
-    def findings(self, trace: Trace, timing: Timing) -> Iterator[Finding]:
+    def findings(self, trace: Trace, times: TimeTracker) -> Iterator[Finding]:
         for (site, kernel), calls in self._sites.items():
             frequent = {position: each for position, each in calls.parameters.items() if each.repeats >= _OFTEN}
             to_hold = {memory for each in frequent.values() for memory, again in each.seen.items() if again}
@@ -156,7 +156,7 @@ class RepeatedCopies:
             yield Finding(
                 "repeated-upload",
                 trace.place(site),
-                sum(timing.cost((site, direction), nbytes + fixed) for direction, nbytes in moved.items()),
+                sum(times.cost((site, direction), nbytes + fixed) for direction, nbytes in moved.items()),
                 sum(each.repeats for each in frequent.values()),
                 moved.total(),
                 kernel,
@@ -172,13 +172,13 @@ class _Spills:
     returns: int = 0
     later_returns: int = 0  # beyond each array's first: one trip is spilling, not thrashing
     reasons: Counter[str] = field(default_factory=Counter)
-    copies: Counter[Route] = field(default_factory=Counter)
-    moved: Counter[Route] = field(default_factory=Counter)
+    copies: Counter[CopySite] = field(default_factory=Counter)
+    moved: Counter[CopySite] = field(default_factory=Counter)
 
     def add_copy(self, event: Event) -> None:
-        route = event.get("site", 0), event["event"]
-        self.copies[route] += 1
-        self.moved[route] += sum(event["sizes"])
+        copy_site = event.get("site", 0), event["event"]
+        self.copies[copy_site] += 1
+        self.moved[copy_site] += sum(event["sizes"])
 
 
 class Thrashing:
@@ -222,10 +222,10 @@ class Thrashing:
         if (array := self._returning.pop(event["key"], None)) is not None:
             self._sites[array.site].add_copy(event)
 
-    def findings(self, trace: Trace, timing: Timing) -> Iterator[Finding]:
+    def findings(self, trace: Trace, times: TimeTracker) -> Iterator[Finding]:
         for site, spills in self._sites.items():
             if spills.later_returns >= _OFTEN:
-                costs = (timing.cost(at, spills.moved[at] + FIXED_COST * spills.copies[at]) for at in spills.copies)
+                costs = (times.cost(at, spills.moved[at] + FIXED_COST * spills.copies[at]) for at in spills.copies)
                 by_overlap = spills.reasons["overlap"] * 2 > spills.reasons.total()
                 remarks = frozenset(["overlap"] if by_overlap else [])
                 yield Finding(
@@ -283,7 +283,7 @@ class CyclicGarbage:
             garbage.seconds += self._collection
             self._collection = 0.0
 
-    def findings(self, trace: Trace, _timing: Timing) -> Iterator[Finding]:
+    def findings(self, trace: Trace, _times: TimeTracker) -> Iterator[Finding]:
         for site, garbage in self._sites.items():
             yield Finding("cyclic-garbage", trace.place(site), garbage.seconds, garbage.arrays, garbage.nbytes)
 
@@ -300,5 +300,5 @@ class Finders:
         for handler in self._handlers.get(event["event"], ()):
             handler(event)
 
-    def findings(self, trace: Trace, timing: Timing) -> list[Finding]:
-        return [finding for finder in self._finders for finding in finder.findings(trace, timing)]
+    def findings(self, trace: Trace, times: TimeTracker) -> list[Finding]:
+        return [finding for finder in self._finders for finding in finder.findings(trace, times)]

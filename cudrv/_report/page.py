@@ -8,6 +8,7 @@ from importlib import resources
 from string import Template
 from typing import TextIO
 
+from cudrv._config import show_seconds
 from cudrv._errors import Error
 from cudrv._report.reader import Place, Trace
 from cudrv._report.summary import Analysis, Summary, summary_of
@@ -22,7 +23,7 @@ from cudrv._report.summary_text import (
     peak_title,
 )
 from cudrv._report.timeline import Timeline
-from cudrv._report.wording import show_counter, show_seconds, show_share
+from cudrv._report.wording import show_counter, show_share
 from cudrv._trace import printable
 from cudrv._trace.tables import html_table
 
@@ -68,7 +69,8 @@ def _kernels(summary: Summary) -> str:
     return f'<section id="kernels"><h2>Kernels, by the line that launched them</h2>{table}</section>'
 
 
-def write_page(trace: Trace, out: TextIO) -> None:
+def write_page(trace: Trace, out: TextIO) -> list[str]:
+    """Returns the notes for the terminal."""
     if importlib.util.find_spec("bokeh") is None:
         raise Error("The page is drawn with Bokeh, which is not installed: pip install 'bokeh>=3.9'")
     from bokeh.embed import components
@@ -79,8 +81,7 @@ def write_page(trace: Trace, out: TextIO) -> None:
     timeline = Timeline()
     summary = summary_of([Analysis(trace, timeline.tracker, timeline.watch)])
     timeline.finish()
-    trace.notes[:] = filter(None, [*summary["notes"], missing_times(summary)])
-    notes = list(trace.notes)
+    notes = [note for note in (*summary["notes"], missing_times(summary)) if note]
     if timeline.arrays.merged or timeline.activities.merged:
         notes.append("Neighbouring bars are merged to keep this page small. `cudrv trace perfetto` keeps every one.")
     script, charts = components(charts_of(trace, timeline))
@@ -100,3 +101,4 @@ def write_page(trace: Trace, out: TextIO) -> None:
         script=script,
     )
     out.write(page)
+    return notes

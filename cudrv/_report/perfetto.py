@@ -24,10 +24,11 @@ class _Converter:
         self._tracker = MemoryTracker(self._moved)
         self._open: dict[Key, tuple[str, str]] = {}  # the category and name of each array's unfinished slice
         self._gauges: dict[str, int] = {}
-        self._streams: dict[DeviceStream, int] = {}  # the number of each one's track
+        # The device's tracks, by stream and kind of work. The copies of a loop over tiles run beside its kernels.
+        self._tracks: dict[tuple[DeviceStream, str], int] = {}
         self._busy_until: dict[tuple[int, int], float] = {}  # by process and track
 
-    def convert(self) -> None:
+    def convert(self) -> list[str]:
         self._out.write('{"traceEvents":[\n')
         for event in self._trace:
             self._tracker.feed(event)
@@ -36,10 +37,10 @@ class _Converter:
         for key in list(self._open):
             self._end_slice(key, self._tracker.end)
         self._name_device_tracks()
-        if self._tracker.worked and not self._streams:
-            self._trace.notes.append(f"This trace holds no device times: {WHY_NO_TIMES}. Only the host's are shown.")
         name = {"ph": "M", "pid": _HOST, "name": "process_name", "args": {"name": f"cudrv: {self._trace.title}"}}
         self._out.write(json.dumps(name) + '\n],"displayTimeUnit":"ms"}\n')
+        untimed = f"This trace holds no device times: {WHY_NO_TIMES}. Only the host's are shown."
+        return self._trace.notes + [untimed] * (self._tracker.worked and not self._tracks)
 
     def _write(self, phase: str, name: str, time: float, **fields: Any) -> None:
         record = {"ph": phase, "pid": _HOST, "name": printable(name), "ts": _microseconds(time), **fields}
@@ -61,7 +62,8 @@ class _Converter:
         if activity.stream is None:
             self._slice(activity, _HOST, event["thread"], details)
         else:
-            self._slice(activity, _DEVICE, self._streams.setdefault(activity.stream, len(self._streams) + 1), details)
+            track = self._tracks.setdefault((activity.stream, activity.kind), len(self._tracks) + 1)
+            self._slice(activity, _DEVICE, track, details)
 
     def _slice(self, activity: Activity, process: int, track: int, details: dict[str, object]) -> None:
         start, end, fields = (
@@ -79,10 +81,11 @@ class _Converter:
         self._write("X", activity.name, start, dur=round(_microseconds(end) - _microseconds(start), 3), **fields)
 
     def _name_device_tracks(self) -> None:
-        several_states = len({stream.state for stream in self._streams}) > 1
-        for stream, track in self._streams.items():
-            self._write("M", "thread_name", 0, pid=_DEVICE, tid=track, args={"name": stream.label(several_states)})
-        if self._streams:
+        several_states = len({stream.state for stream, _ in self._tracks}) > 1
+        for (stream, kind), track in self._tracks.items():
+            name = f"{stream.label(several_states)}: {kind}"
+            self._write("M", "thread_name", 0, pid=_DEVICE, tid=track, args={"name": name})
+        if self._tracks:
             self._write("M", "process_name", 0, pid=_DEVICE, args={"name": "device"})
 
     def _memory(self, time: float) -> None:
@@ -109,5 +112,6 @@ class _Converter:
             self._write("e", name, time, cat=category, id2={"local": str(key)})
 
 
-def write_perfetto(trace: Trace, out: TextIO) -> None:
-    _Converter(trace, out).convert()
+def write_perfetto(trace: Trace, out: TextIO) -> list[str]:
+    """Returns the notes for the terminal."""
+    return _Converter(trace, out).convert()

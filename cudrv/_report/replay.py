@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from cudrv._config import Limit
 from cudrv._errors import Error, OutOfMemoryError
+from cudrv._report.operation_log import OperationLog, Step, read_log
 from cudrv._report.reader import Trace
-from cudrv._report.recording import Recording, Step, read_recording
 from cudrv._report.schema import COUNTERS
 from cudrv._report.state_replay import StateReplay
 from cudrv._report.wording import counted
@@ -27,12 +27,12 @@ class Outcome(NamedTuple):
     failed_at: Step | None = None  # where memory ran out, or the run was stopped
 
 
-def _replay(recording: Recording, limit: Limit, most_evictions: int = sys.maxsize) -> Outcome:
+def _replay(log: OperationLog, limit: Limit, most_evictions: int = sys.maxsize) -> Outcome:
     replays: dict[int, StateReplay] = {}
     failed_at = None
     with sinks.suspended():
         try:
-            for step, line in zip(recording.steps, recording.lines, strict=True):
+            for step, line in zip(log.steps, log.lines, strict=True):
                 if step.kind == "op/state" and step.state not in replays:
                     total = step.fields["total"]
                     replays[step.state] = StateReplay(total, step.fields["chunk"], limit.bytes_of(total))
@@ -47,9 +47,7 @@ def _replay(recording: Recording, limit: Limit, most_evictions: int = sys.maxsiz
                     failed_at = step
                     break
                 except _CONTRADICTIONS as error:
-                    raise recording.trace.damage(
-                        f"this operation cannot follow the earlier ones ({error})", line
-                    ) from None
+                    raise log.trace.damage(f"this operation cannot follow the earlier ones ({error})", line) from None
             each = [replay.counters() for replay in replays.values()]
         finally:
             for replay in replays.values():
@@ -57,10 +55,10 @@ def _replay(recording: Recording, limit: Limit, most_evictions: int = sys.maxsiz
     return Outcome({name: sum(counters[name] for counters in each) for name in COUNTERS}, failed_at)
 
 
-def _changes_its_limit(recording: Recording) -> bool:
+def _changes_its_limit(log: OperationLog) -> bool:
     """After a state's first work, that is. A limit from before it is the one that the replay stands in for."""
     working = set()
-    for step in recording.steps:
+    for step in log.steps:
         if step.kind == "op/limit" and step.error is None and step.state in working:
             return True
         if step.kind.startswith("op/") and step.kind not in ("op/state", "op/limit"):
@@ -68,37 +66,37 @@ def _changes_its_limit(recording: Recording) -> bool:
     return False
 
 
-def _read(trace: Trace) -> Recording:
-    recording = read_recording(trace)
+def _read(trace: Trace) -> OperationLog:
+    log = read_log(trace)
     if not trace.states:
         raise trace.error("has no calls to replay: the program never used a device while it was traced.")
-    if recording.memory.failures:
+    if log.memory.failures:
         trace.notes.append(
-            f"{counted(recording.memory.failures, 'call')} raised an error in the recording. The replay tries "
+            f"{counted(log.memory.failures, 'call')} raised an error in the recording. The replay tries "
             "each, and goes on as the program did after the error."
         )
-    if _changes_its_limit(recording):
+    if _changes_its_limit(log):
         trace.notes.append("The program changed its memory limit midway. The replay keeps to one limit throughout.")
-    if recording.memory.before:
+    if log.memory.before:
         trace.notes.append(
             "The trace began in mid-program. The limit applies from there; the counters include the past."
         )
-    return recording
+    return log
 
 
-def _prediction(recording: Recording, limit: Limit) -> Prediction:
-    counters, failed_at = _replay(recording, limit)
-    total = next(step.fields["total"] for step in recording.steps if step.kind == "op/state")
-    builds = {name: recording.memory.counters[name] for name in ("compiles", "cache_hits")}
-    where = None if failed_at is None else recording.trace.place(failed_at.site)._asdict()
+def _prediction(log: OperationLog, limit: Limit) -> Prediction:
+    counters, failed_at = _replay(log, limit)
+    total = next(step.fields["total"] for step in log.steps if step.kind == "op/state")
+    builds = {name: log.memory.counters[name] for name in ("compiles", "cache_hits")}
+    where = None if failed_at is None else log.trace.place(failed_at.site)._asdict()
     return {"limit": limit.bytes_of(total), "runs": failed_at is None, "out_of_memory_at": where, **counters, **builds}
 
 
 def predict(trace: Trace, limit: Limit) -> Prediction:
     """If memory runs out, the counters are those up to that call."""
-    recording = _read(trace)
-    recorded = {"limit": recording.memory.limit, **recording.memory.totals()}
-    return {**_prediction(recording, limit), "recorded": recorded, "notes": trace.notes}
+    log = _read(trace)
+    recorded = {"limit": log.memory.limit, **log.memory.totals()}
+    return {**_prediction(log, limit), "recorded": recorded, "notes": trace.notes}
 
 
 def _smallest(enough: int, suffices: Callable[[int], bool]) -> int:
@@ -112,16 +110,16 @@ def _smallest(enough: int, suffices: Callable[[int], bool]) -> int:
 
 def sweep(trace: Trace) -> Prediction:
     """Traffic against limit."""
-    recording = _read(trace)
-    chunk = next(step.fields["chunk"] for step in recording.steps if step.kind == "op/state")
-    ample, failed_at = _replay(recording, Limit(_AMPLE))
+    log = _read(trace)
+    chunk = next(step.fields["chunk"] for step in log.steps if step.kind == "op/state")
+    ample, failed_at = _replay(log, Limit(_AMPLE))
     if failed_at is not None:
         raise trace.error("asks for more memory than any device has.")
     # Overlapping views evict whatever the limit, so "never spills" means no more than with ample memory.
-    unavoidable = ample["evictions"] - recording.memory.before.get("evictions", 0)
+    unavoidable = ample["evictions"] - log.memory.before.get("evictions", 0)
 
     def never_spills(chunks: int) -> bool:
-        counters, failed_at = _replay(recording, Limit(chunks * chunk), unavoidable)
+        counters, failed_at = _replay(log, Limit(chunks * chunk), unavoidable)
         return failed_at is None and all(counters[name] <= ample[name] for name in TRAFFIC)
 
     # The peak may not be enough: under a limit, pinning an array moves it to a tighter block, and so takes both.
@@ -129,12 +127,12 @@ def sweep(trace: Trace) -> Prediction:
     while enough * chunk < _AMPLE and not never_spills(enough):
         enough *= 2
     roomy = _smallest(enough, never_spills)
-    tight = _smallest(roomy, lambda chunks: _replay(recording, Limit(chunks * chunk)).failed_at is None)
+    tight = _smallest(roomy, lambda chunks: _replay(log, Limit(chunks * chunk)).failed_at is None)
     stride = 1 << ((roomy - tight) // _POINTS).bit_length()  # a power of two, for round figures
     limits = sorted({tight, *range(tight - tight % stride + stride, roomy, stride), roomy})
     return {
         "smallest_that_runs": tight * chunk,
         "smallest_without_spilling": roomy * chunk,
-        "limits": [_prediction(recording, Limit(chunks * chunk)) for chunks in limits],
+        "limits": [_prediction(log, Limit(chunks * chunk)) for chunks in limits],
         "notes": trace.notes,
     }

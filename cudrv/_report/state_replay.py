@@ -19,7 +19,7 @@ from cudrv._call.work import Queue, Work
 from cudrv._errors import Error, OutOfMemoryError
 from cudrv._host import Array
 from cudrv._report.null_device import null_residency
-from cudrv._report.recording import Step
+from cudrv._report.operation_log import Step
 from cudrv._report.schema import COUNTERS
 from cudrv._residency.buffer import Buffer, Current, Hold, HoldKind, Pin, PinKind
 from cudrv._residency.edits import Edit

@@ -13,7 +13,7 @@ from cudrv._report.findings import Finders, combined
 from cudrv._report.reader import Place, Trace
 from cudrv._report.schema import Event
 from cudrv._report.time_shares import PARTS
-from cudrv._report.timing import KernelTime, Timing
+from cudrv._report.time_tracker import KernelTime, TimeTracker
 from cudrv._report.tracker import MemoryTracker
 from cudrv._report.wording import counted
 from cudrv._trace import printable
@@ -31,27 +31,27 @@ class Analysis:
     ) -> None:
         self.trace = trace
         self.tracker = tracker = tracker or MemoryTracker()
-        self.timing = Timing(0.0)
+        self.times = TimeTracker(0.0)
         finders = Finders(tracker)
         for event in trace:
             if not tracker.events:
-                self.timing = Timing(trace.start(event["time"]))
+                self.times = TimeTracker(trace.start(event["time"]))
             finders.feed(event)
             tracker.feed(event)
-            self.timing.feed(event)
+            self.times.feed(event)
             if watch is not None:
                 watch(event)
-        self.timing.finish()
-        self.lacks_device_times = tracker.worked and not self.timing.has_device_times
-        self.findings = finders.findings(trace, self.timing)
+        self.times.finish()
+        self.lacks_device_times = tracker.worked and not self.times.has_device_times
+        self.findings = finders.findings(trace, self.times)
 
     def notes(self) -> list[str]:
         notes = list(self.trace.notes)
         if self.tracker.failures:
             notes.append(f"{counted(self.tracker.failures, 'call')} raised an error.")
         launches = self.tracker.during_trace("launches")
-        untimed = launches - sum(each.launches for each in self.timing.kernels.values())
-        if self.timing.has_device_times and untimed > 0:
+        untimed = launches - sum(each.launches for each in self.times.kernels.values())
+        if self.times.has_device_times and untimed > 0:
             notes.append(f"{untimed:,} of the {launches:,} launches have no device time, as when a process is killed.")
         return notes
 
@@ -64,7 +64,7 @@ def _added(counters: Iterable[dict[str, int]]) -> dict[str, int]:
 
 
 def _time(analyses: Sequence[Analysis], seconds: float) -> dict[str, float]:
-    parts = {part: sum(each.timing.shares.of_part(part) for each in analyses) for part in PARTS}
+    parts = {part: sum(each.times.shares.of_part(part) for each in analyses) for part in PARTS}
     parts["host"] = max(seconds - sum(parts.values()), 0.0)
     return {part: round(value, _DIGITS) for part, value in parts.items()}
 
@@ -73,7 +73,7 @@ def _kernels(analyses: Sequence[Analysis]) -> Summary:
     by_name: defaultdict[str, KernelTime] = defaultdict(KernelTime)
     by_line: defaultdict[tuple[str, Place], KernelTime] = defaultdict(KernelTime)
     for each in analyses:
-        for (name, site), time in each.timing.kernels.items():
+        for (name, site), time in each.times.kernels.items():
             by_name[name].add(time.launches, time.seconds)
             by_line[name, each.trace.place(site)].add(time.launches, time.seconds)
     rows = {

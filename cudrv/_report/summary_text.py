@@ -4,11 +4,11 @@ import textwrap
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cudrv._config import show_bytes
+from cudrv._config import show_bytes, show_seconds
 from cudrv._report.reader import Place
 from cudrv._report.summary import Summary
 from cudrv._report.tracker import ALL_COUNTERS
-from cudrv._report.wording import WHY_NO_TIMES, counted, show_counter, show_limit, show_seconds, show_share
+from cudrv._report.wording import WHY_NO_TIMES, counted, show_counter, show_limit, show_share
 from cudrv._trace import printable
 from cudrv._trace.tables import text_table
 

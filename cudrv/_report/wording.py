@@ -5,12 +5,6 @@ from cudrv._config import show_bytes
 WHY_NO_TIMES = "an older cudrv recorded it, or the process was killed early"
 
 
-def show_seconds(seconds: float, digits: int = 3) -> str:
-    rounded = float(f"{seconds:.{digits}g}")
-    unit, scale = ("s", 1.0) if rounded >= 1 or not rounded else ("ms", 1e3) if rounded >= 1e-3 else ("us", 1e6)
-    return f"{rounded * scale:,g} {unit}"
-
-
 def show_share(part: float, whole: float) -> str:
     return f"{part / whole if whole else 0:.0%}"
 

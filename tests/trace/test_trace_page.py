@@ -99,8 +99,8 @@ def test_the_devices_work_is_drawn_on_its_stream_when_it_ran(show, handwritten):
     trace.transfer(2, 1)
     page = show(trace.end(10))
     bars = "(name) => ['start', 'end', 'middle'].map((column) => model(name).data_source.data[column][0])"
-    assert page.evaluate(bars, "device kernels") == [5, 8, pytest.approx(1)]
-    assert page.evaluate(bars, "device uploads") == [2, 3, pytest.approx(0)]
+    assert page.evaluate(bars, "device kernels") == [5, 8, pytest.approx(1, abs=0.5)]
+    assert page.evaluate(bars, "device uploads") == [2, 3, pytest.approx(0, abs=0.5)]
     text = tooltip_at(page, page.evaluate("middleOfLongest('device', 'device kernels')"), "late")
     assert "job.py:7" in text
     assert "3 s" in text

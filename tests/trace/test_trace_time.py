@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from cudrv._config import show_seconds
 from cudrv._report import time_shares
 from cudrv._report.time_shares import PARTS, TimeShares
-from cudrv._report.wording import show_seconds
 
 
 def test_each_moment_counts_once_and_a_kernel_comes_first(handwritten, report):
@@ -51,6 +51,13 @@ def test_the_job_ends_with_its_last_work_and_not_with_the_report_of_it(handwritt
     trace.kernel(1, 4)
     trace.records[-1]["time"] = 60
     assert report("summary", trace.end(2))["time"] == {"kernels": 4, "transfers": 0, "builds": 0, "host": 1}
+
+
+@pytest.mark.parametrize(("start", "seconds"), [(0, 9), (3, 6), (7, 4), ("soon", 4), (None, 4)])
+def test_the_job_begins_when_the_header_says(handwritten, report, start, seconds):
+    trace = handwritten()
+    trace.records[0]["start"], trace.records[-1]["time"] = start, 5
+    assert report("summary", trace.end(9))["time"]["host"] == seconds
 
 
 def test_a_late_event_of_another_state_is_no_part_of_the_operation_that_it_interrupts(handwritten, report):
@@ -117,7 +124,7 @@ def test_a_trace_with_no_work_lacks_nothing(handwritten, trace_command):
     assert (status, "device times" in out + err) == (0, False)
 
 
-def test_perfetto_has_a_track_for_each_stream(handwritten, tmp_path, trace_command):
+def test_perfetto_has_tracks_for_each_stream(handwritten, tmp_path, trace_command):
     trace = handwritten()
     trace.kernel(5, 2, "late", launches=3, site=4)
     trace.kernel(6.999999, 1, "next")
@@ -129,10 +136,10 @@ def test_perfetto_has_a_track_for_each_stream(handwritten, tmp_path, trace_comma
     tracks = {(each["pid"], each["tid"]): each["args"]["name"] for each in events if each["name"] == "thread_name"}
     slices = {each["name"]: each for each in events if each["ph"] == "X"}
     assert {name: (tracks[each["pid"], each["tid"]], each["ts"], each["dur"]) for name, each in slices.items()} == {
-        "late": ("stream 0", 5e6, 2e6),
-        "next": ("stream 0", 7e6, 999999),
-        "upload": ("stream 0", 1e6, 1e6),
-        "beside": ("stream 3", 5.5e6, 1e6),
+        "late": ("stream 0: kernels", 5e6, 2e6),
+        "next": ("stream 0: kernels", 7e6, 999999),
+        "upload": ("stream 0: uploads", 1e6, 1e6),
+        "beside": ("stream 3: kernels", 5.5e6, 1e6),
     }
     assert slices["late"]["args"] == {"launches": 3, "line": "job.py:4", "source": "f4()", "stream": 0}
 
@@ -184,7 +191,7 @@ def test_the_intervals_do_not_fill_the_memory(monkeypatch):
 
 @pytest.mark.parametrize(
     ("seconds", "text"),
-    [(0, "0 s"), (2.5e-7, "0.25 us"), (0.00099996, "1 ms"), (0.01234, "12.3 ms"), (0.9999, "1 s"), (4321, "4,320 s")],
+    [(0, "0 s"), (2.5e-7, "0.25 µs"), (0.00099996, "1 ms"), (0.01234, "12.3 ms"), (0.9999, "1 s"), (4321, "4,320 s")],
 )
 def test_seconds_are_shown_in_a_unit_that_suits_them(seconds, text):
     assert show_seconds(seconds) == text

@@ -25,7 +25,7 @@ class Step:
 
 
 @dataclass
-class Recording:
+class OperationLog:
     trace: Trace
     memory: MemoryTracker = field(default_factory=MemoryTracker)
     steps: list[Step] = field(default_factory=list)
@@ -37,9 +37,9 @@ def _step_of(event: Event) -> Step:
     return Step(event["event"], event["state"], event.get("site", 0), fields)
 
 
-def read_recording(trace: Trace) -> Recording:
-    recording = Recording(trace)
-    steps = recording.steps
+def read_log(trace: Trace) -> OperationLog:
+    log = OperationLog(trace)
+    steps = log.steps
     calls: dict[tuple[object, ...], Step] = {}
     latest: dict[int, int] = {}  # by thread, the index of its last step that is not a drop
     # Each thread's drops since a collection, with their lines, until its `clean` ends.
@@ -52,7 +52,7 @@ def read_recording(trace: Trace) -> Recording:
 
     def add(step: Step, line: int) -> None:
         steps.append(step)
-        recording.lines.append(line)
+        log.lines.append(line)
 
     def end_without_clean(thread: int) -> None:
         """Closing a state collects outside any operation, so those drops are steps of their own."""
@@ -60,7 +60,7 @@ def read_recording(trace: Trace) -> Recording:
             add(_step_of(drop), line)
 
     for event in trace:
-        recording.memory.feed(event)
+        log.memory.feed(event)
         kind, thread = event["event"], event["thread"]
         if kind == "collect" and thread in latest:
             collecting.setdefault(thread, [])
@@ -87,4 +87,4 @@ def read_recording(trace: Trace) -> Recording:
             add(step, trace.line)
     for thread in list(collecting):
         end_without_clean(thread)
-    return recording
+    return log
