@@ -127,7 +127,12 @@ def _bare(x, y, out):
     return call
 
 
+_SMALL_TARGETS = [
+    Target("cudrv", None, 1 / 1.5),
+    Target("cudrv, tracing to a file", ("cudrv",), 3),
+    Target("cudrv", None, 1 / 2, goal=True),
+]
 ROWS = [
-    _row("small", "4 KiB", 1024, 100, 40, [Target("cudrv", None, 1 / 1.5), Target("cudrv", None, 1 / 2, goal=True)]),
+    _row("small", "4 KiB", 1024, 100, 40, _SMALL_TARGETS),
     _row("large", "256 MiB", 1 << 26, 1, 7, [Target("cudrv", ("CuPy",), 0.4), Target("cudrv", None, 0.2, goal=True)]),
 ]

@@ -97,10 +97,11 @@ def launch_event_cost(short: Path, scratch: Path) -> float:
     """Seconds to emit and write the event of one quick launch."""
     call = next(event for event in Trace(short) if event["event"] == "op/call")
     fields = {name: value for name, value in call.items() if name not in ("event", "time", "thread", "site")}
+    events = [("op/call", fields)]
 
     def burst() -> None:
         for _ in range(20_000):
-            _trace.repeat("op/call", fields)
+            _trace.repeat(events, _trace.user_site())
 
     with cudrv.tracing(scratch):
         return statistics.median(cpu_seconds(burst) for _ in range(7)) / 20_000

@@ -17,19 +17,21 @@ from cudrv.state import get_runtime
 def _replay(recording: Recording, executable: Executable) -> Work:
     """All the steps as one piece of work."""
     name = f"a graph of {', '.join(dict.fromkeys(work.name for work, _ in recording.steps))}"
+    launches = sum(work.launches for work, _ in recording.steps)
 
     def submit(_pointers: list[int], timeline: Queue) -> None:
         assert isinstance(timeline, Timeline)
         timeline.driver.note_kernel(name)
-        timeline.driver.launch_graph(executable.handle, timeline.handle)
+        timeline.submit_graph(executable.handle, launches)
 
     def checked(findings: list[Exception]) -> Submit:
         """A check reads its result after each launch, so the steps are made one by one."""
-        steps = [(work.checked(findings) if work.checked else work.submit, at) for work, at in recording.steps]
+        steps = [(work, work.checked(findings) if work.checked else work.submit, at) for work, at in recording.steps]
 
         def submit_steps(_pointers: list[int], timeline: Queue) -> None:
             assert isinstance(timeline, Timeline)
-            for step, pointers in steps:
+            for work, step, pointers in steps:
+                timeline.time_as(work.name if work.launches else None)
                 step(pointers, timeline)
                 timeline.advance()
             timeline.wait(timeline.tick)
@@ -37,7 +39,6 @@ def _replay(recording: Recording, executable: Executable) -> Work:
         return submit_steps
 
     spans = [whole_span(buffer, access) for buffer, access in recording.accesses.items()]
-    launches = sum(work.launches for work, _ in recording.steps)
     return Work(name, spans, submit, None, launches, list(recording.variables.values()), checked=checked)
 
 

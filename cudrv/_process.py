@@ -19,6 +19,12 @@ def in_worker() -> bool:
     return multiprocessing is not None and multiprocessing.parent_process() is not None
 
 
+def becoming_worker() -> bool:
+    """Is this a spawned worker that is still importing the main module, where programs define their kernels?"""
+    multiprocessing = sys.modules.get("multiprocessing")
+    return multiprocessing is not None and getattr(multiprocessing.current_process(), "_inheriting", False)
+
+
 def at_forked_exit(hook: Callable[[], None]) -> None:
     """Call `hook` when this process ends, if it is a forked worker: those leave by `os._exit`, past `atexit`."""
     if (util := sys.modules.get("multiprocessing.util")) is None:

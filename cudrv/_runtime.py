@@ -6,6 +6,7 @@ closed when the next is made, since a finalizer must not call the driver.
 
 import contextlib
 import functools
+import math
 import sys
 import weakref
 from collections.abc import Callable
@@ -24,6 +25,7 @@ from cudrv._signals import reraise_if_signalled, tolerating
 from cudrv._trace import sinks
 
 _EXIT_PATIENCE = 2.0  # seconds to wait at exit for a daemon thread to leave its call
+_EXIT_TIMING_PATIENCE = 5.0  # seconds to wait at exit for queued work, whose times a trace lacks
 _HEAP_ROUNDING = 2 << 20
 
 runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
@@ -127,7 +129,7 @@ def finish_all() -> None:
 
 
 def _finish(memory: Residency) -> None:
-    """Queued work is waited for only if printf output or a file depends on it. The driver frees whatever is left."""
+    """Queued work is waited for only if printf output, a file or a trace needs it. The driver frees the rest."""
 
     def finish() -> None:
         if _trace.on:
@@ -143,6 +145,7 @@ def _finish(memory: Residency) -> None:
 
     if memory.driver.fault is None and memory.lock.raw.acquire(timeout=_EXIT_PATIENCE):
         memory.lock.release()
+        memory.report_times(_EXIT_TIMING_PATIENCE)
         with tolerating(CudaError):  # nothing that anybody waits for is lost
             memory.lock.run(finish)
 
@@ -151,11 +154,19 @@ def introduce(sink: _trace.Sink) -> None:
     """Attach a trace file, after telling it what exists."""
     compiles, cache_hits = builds.counters()
     if compiles or cache_hits:
-        sink("had/builds", {"compiles": compiles, "cache_hits": cache_hits}, _trace.now(), None, False)
+        sink("had/builds", {"compiles": compiles, "cache_hits": cache_hits}, _trace.now(), None)
     journal.watch_collector(True)
     snapshot.introduce(sink)
 
 
+def report_times(patience: float = math.inf) -> None:
+    """Before a trace ends."""
+    for memory in list(open_states):
+        memory.report_times(patience)
+
+
 def apply_to_sinks(settings: _config.Settings) -> None:
+    if sinks.would_end_a_file(settings):
+        report_times()
     sinks.apply(settings, introduce)
     journal.watch_collector(sinks.recording())

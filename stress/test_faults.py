@@ -37,6 +37,12 @@ def test_a_fault_loses_no_gathered_launch(name, fault, stride):
     assert sweep(name, fault, "gathered", stride=stride) > 0
 
 
+@pytest.mark.parametrize("name", ["call_after_many", "warm_plain_call", "call_on_spilled_arrays", "capture_and_replay"])
+@pytest.mark.parametrize(("fault", "stride"), [("error", 3), ("no memory", 2), ("sticky error", 5), ("interrupt", 29)])
+def test_a_fault_in_a_traced_operation_loses_nothing(name, fault, stride):
+    assert sweep(name, fault, "traced", stride=stride) > 0
+
+
 @pytest.mark.parametrize("name", ["warm_call", "warm_plain_call"])
 def test_the_trials_take_the_generated_launcher(name):
     scene = Scene(Tripwire())

@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import math
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from cudrv._config import show_bytes
 from cudrv._residency import journal, snapshot
 from cudrv._residency.buffer import ON_HOST
 from cudrv._residency.residency import Residency, open_states
-from cudrv._runtime import introduce
+from cudrv._runtime import introduce, report_times
 from cudrv._trace import sinks
 from cudrv._trace.tables import html_table, text_table
 
@@ -24,18 +25,26 @@ def tracing(file: str | os.PathLike[str]) -> Iterator[str]:
             job()
 
     `path` is the name of the file that is written. Read it with `cudrv trace summary job.jsonl`.
+    The end of the block waits for the work that was submitted in it, so as to record the device's time.
     """
     if not isinstance(file, str | os.PathLike):
         raise TypeError(f"cudrv.tracing takes the name of a file, not {type(file).__name__}.")
     writer = sinks.start(os.path.abspath(os.path.expanduser(file)), introduce)
+    patience = math.inf
     try:
         yield writer.path
         for memory in list(open_states):  # so that the arrays which have just died are seen to
             if memory.driver.fault is None:
                 memory.refresh()
+    except BaseException as error:
+        patience = math.inf if isinstance(error, Exception) else 0  # Ctrl-C may be meant to escape a hung kernel
+        raise
     finally:
-        sinks.stop(writer)
-        journal.watch_collector(sinks.recording())
+        try:
+            report_times(patience)
+        finally:
+            sinks.stop(writer)
+            journal.watch_collector(sinks.recording())
 
 
 class Line(NamedTuple):

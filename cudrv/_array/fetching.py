@@ -11,6 +11,7 @@ from cudrv._held import guards
 from cudrv._held.guards import by_array
 from cudrv._held.retyping import Stale
 from cudrv._host import Array
+from cudrv._locks import may_wait
 from cudrv._residency.residency import holding, open_states
 from cudrv._residency.span import host_span
 from cudrv._signals import tolerating
@@ -41,7 +42,8 @@ def fetch(array: Array, part: Array | None = None, exactly: bool = False) -> Non
 
 def join_if_resident(array: Array) -> None:
     """A view that has been passed to cudrv is guarded from then on."""
-    if id(array) not in by_array and guards.guard_of(array) is not None and holding(host_span(array)):
+    # A traced launcher binds its plain arrays under the lock, where `holding` must assume that any array is resident.
+    if id(array) not in by_array and guards.guard_of(array) is not None and may_wait() and holding(host_span(array)):
         guards.join(array)
 
 

@@ -23,6 +23,12 @@ def _tell_of_writes(work: Work) -> None:
             array.on_write()
 
 
+def _submit_untimed(work: Work, timeline: Timeline) -> None:
+    """It does not run now, and an event that was recorded beside it would become part of their graph."""
+    timeline.time_as(None)
+    work.submit([], timeline)
+
+
 def record_in_their_capture(memory: Residency, work: Work, timeline: Timeline) -> bool:
     """False if none of the streams is capturing. It makes no driver call that could spoil a capture."""
     timelines = _timelines(memory, work, timeline)
@@ -39,7 +45,7 @@ def record_in_their_capture(memory: Residency, work: Work, timeline: Timeline) -
     else:
         _kept_loaded.add(work.code)
         _tell_of_writes(work)
-        under(memory.lock.raw, work.submit, [], timeline)
+        under(memory.lock.raw, _submit_untimed, work, timeline)
         return True
     raise Error(f"{work.name} cannot be part of another library's graph capture: it {problem}.")
 

@@ -64,6 +64,15 @@ def call_fields(memory: Residency, name: str, spans: list[Span], timeline: Timel
     }
 
 
+def lookup_fields(spans: list[Span], placement: Placement) -> dict[str, Any]:
+    missing = [buffer.key for buffer in placement.resident if not buffer.ptr]
+    return {
+        "found": [buffer.key for buffer in placement.resident if buffer.ptr],
+        "missing": missing + [buffer.key for buffer in placement.must_evict],
+        "plain": [span.low for span in spans if span.buffer is None and placement.places[span][0] is None],
+    }
+
+
 def _claim_edit_views(spans: list[Span]) -> None:
     """The view that `modify` gives of a DeviceArray is that array's memory, should one call take them both."""
     for buffer in {span.buffer for span in spans if span.buffer is not None and span.buffer.host}:
@@ -97,7 +106,7 @@ class _Call:
         memory, work, timeline = self._memory, self._work, self._timeline
         self._placement = Placement(self._spans, memory.buffers, with_gaps=bool(work.launches))
         if _trace.on:
-            self._trace_lookups()
+            _trace.emit("lookup", **lookup_fields(self._spans, self._placement))
         self._lease = lease = Lease(memory.lru, self._placement.resident)
         try:
             memory.copies.spilling = []
@@ -121,13 +130,6 @@ class _Call:
         if not all(array.stream_known for array, _ in work.borrowed):
             memory.lock.wait([(timeline, timeline.tick)])
             memory.lock.prepare()
-
-    def _trace_lookups(self) -> None:
-        placement = self._placement
-        found = [buffer.key for buffer in placement.resident if buffer.ptr]
-        missing = [buffer.key for buffer in placement.resident if not buffer.ptr]
-        plain = [span.low for span in self._spans if span.buffer is None and placement.places[span][0] is None]
-        _trace.emit("lookup", found=found, missing=missing + [each.key for each in placement.must_evict], plain=plain)
 
     # Room
 
@@ -204,7 +206,8 @@ class _Call:
             pieces, began = self._pieces(placement.uploads), time.perf_counter()
             fillings = [gap.filling() for gap in placement.gaps if copies.transfer.is_small(placement.scratch_bytes)]
             if pieces or fillings:
-                copies.transfer.upload(scratch, sorted(pieces + fillings, key=_OFFSET), timeline)
+                label = copies.transfer.label(pieces, timeline, upload=True)
+                copies.transfer.upload(scratch, sorted(pieces + fillings, key=_OFFSET), timeline, label)
             if pieces:
                 copies.count(scratch, pieces, timeline, True, began)
         if memory.edits.open:
@@ -265,6 +268,7 @@ class _Call:
                 memory.driver.upload(scratch.ptr + gap.offset, gap.address, gap.nbytes, timeline.handle)
         if placement.needs_upload and self._work.launches and not memory.copies.checking:
             self._blank_what_was_not_uploaded()
+        timeline.time_as(self._work.name if self._work.launches else None)
         self._work.submit(placement.pointers(self._spans, scratch), timeline)
         return contested
 
@@ -301,13 +305,17 @@ class _Call:
         self._lease.buffers = ()
         start = gaps[0].offset if gaps else pieces[0].offset
         extent = [Piece(start, gaps[-1].offset + gaps[-1].nbytes - start, 0)] if gaps else pieces
-        if (slot := copies.transfer.begin_download(scratch, extent, timeline)) is not None:
+        label = copies.transfer.label(pieces, timeline, upload=False)
+        if (slot := copies.transfer.begin_download(scratch, extent, timeline, label)) is not None:
             self._lease.drop_scratch()
             copies.transfer.slots.wait(slot, memory.lock.wait)
-            for gap in gaps:
-                gap.check(slot.bytes[gap.offset - start :][: gap.nbytes])
-            copies.transfer.end_download(slot, [Piece(start, 0, slot.address), *pieces])  # it counts from the first
-            copies.count(scratch, pieces, timeline, False, began)
+            try:
+                for gap in gaps:
+                    gap.check(slot.bytes[gap.offset - start :][: gap.nbytes])
+                # The first piece says where the slot's contents begin.
+                copies.transfer.end_download(slot, [Piece(start, 0, slot.address), *pieces])
+            finally:  # the results have crossed the bus even if an overrun keeps them from the user
+                copies.count(scratch, pieces, timeline, False, began)
             return
 
         def finish() -> None:

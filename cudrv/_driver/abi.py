@@ -314,6 +314,7 @@ PROTOTYPES: dict[str, tuple[Any, ...] | None] = {
     "cuStreamIsCapturing": (_handle, _out_int),
     "cuStreamBeginCapture_v2": (_handle, c_int),  # this and the next are for tests, which act as another library
     "cuStreamEndCapture": (_handle, _out_handle),
+    "cuThreadExchangeStreamCaptureMode": (_out_int,),
     "cuGraphCreate": (_out_handle, c_uint),
     "cuGraphAddKernelNode_v2": (*_new_node, POINTER(KernelNode)),
     "cuGraphAddMemsetNode": (*_new_node, POINTER(MemsetNode), _handle),

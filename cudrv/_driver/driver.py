@@ -14,6 +14,7 @@ from cudrv._driver.abi import Status
 from cudrv._driver.api import FORKED, Api
 from cudrv._driver.launch import Launch
 from cudrv._errors import CudaError, Error
+from cudrv._locks import Arguments
 from cudrv._signals import reraise_if_signalled
 
 _WRONG_CONTEXT = (Status.INVALID_CONTEXT, Status.INVALID_HANDLE, Status.CONTEXT_IS_DESTROYED)
@@ -278,6 +279,32 @@ class Driver:
         milliseconds = c_float()
         self.call("cuEventElapsedTime", milliseconds, start, end)
         return milliseconds.value / 1000
+
+    def seconds_if_done(self, start: int, end: int) -> float | None:
+        """`seconds_between`, inside `despite_captures`. None if either event has yet to complete."""
+        if not (status := self._functions["cuEventElapsedTime"](milliseconds := c_float(), start, end)):
+            return milliseconds.value / 1000
+        if status != _NOT_READY:
+            raise self.error("cuEventElapsedTime", status)
+        return None
+
+    def despite_captures(self, action: Callable[[*Arguments], object], *args: *Arguments) -> None:
+        """Run `action` in the context. It may ask about events, which would otherwise spoil a stream capture that
+        another library has open in any thread."""
+        symbol, mode = "cuThreadExchangeStreamCaptureMode", c_int(abi.CU_STREAM_CAPTURE_MODE_RELAXED)
+        exchange = self._functions[symbol]
+
+        def relaxed() -> int:
+            try:
+                if not (status := exchange(mode)):
+                    action(*args)
+                return status
+            finally:
+                if mode.value != abi.CU_STREAM_CAPTURE_MODE_RELAXED:
+                    exchange(mode)
+
+        if status := self.in_context(relaxed):
+            raise self.error(symbol, status)
 
     def synchronize_context(self) -> None:
         self.call("cuCtxSynchronize")

@@ -52,7 +52,7 @@ elif {conditions}:
     else:
         {before}
         try:
-            {unless_sent}timeline.submit(target.launch, packed)
+            {submit}
         except OutOfMemoryError:
             pass
         else:
@@ -60,6 +60,9 @@ elif {conditions}:
             {after}
             {end}
 """
+
+_SUBMIT = "timeline.submit(target.launch, packed)"
+_EMIT = "traced and trace.repeat(traced.events, traced.site)"
 
 
 def _disjoint(*extents: tuple[int, int]) -> bool:
@@ -75,6 +78,7 @@ def names_for(memory: Residency) -> dict[str, object]:
         "recordings": capture.recordings,
         "keep_dynamo_out": _dynamo.keep_out,
         "trace": _trace,
+        "stopwatch": memory.streams.stopwatch,
         "REFUSALS": (struct.error, OverflowError, TypeError, ValueError),
         "OutOfMemoryError": OutOfMemoryError,
         "reraise_if_signalled": reraise_if_signalled,
@@ -118,7 +122,7 @@ def _stream_conditions(case: Case) -> list[str]:
             "not (trace.on or (edits.open and edits.reach_other_libraries()))",
         ]
     if case.plain:
-        return ["(timeline := target.reservation.timeline) is home and not trace.on"]
+        return ["(timeline := target.reservation.timeline) is home and (not trace.on or trace.files)"]
     return ["(timeline := target.reservation.timeline) is not None"]
 
 
@@ -177,8 +181,8 @@ def _count(direction: str, moved: Sequence[Plain]) -> list[str]:
     return [f"copies.{direction}s += {len(moved)}", f"copies.bytes_{direction}ed += {sizes}"]
 
 
-def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], list[str]]:
-    """Those before the launch, and those after it. Arrays this small are uploaded even if they are writeonly."""
+def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], str, list[str]]:
+    """Those before the launch, its own, and those after it. Arrays this small go up even if they are writeonly."""
     before = [
         "staged, contents, slot.task = slot.address, slot.bytes, (home, tick)",
         "lru.stamp_borrowed(tick)",
@@ -192,21 +196,38 @@ def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], li
             checks.append(f"{pattern}.startswith({gap}) or report_gap({gap}, {number}, {follows}, {precedes})")
             first = first or start
     upload = "driver.upload(scratch, staged, size, home.handle)"
-    counts = ["lru.table.count_borrowed()", *_count("upload", plain)]
+    trip = "target.launch, packed, scratch, staged, size"
+    counts = ["lru.table.count_borrowed()", *_count("upload", plain), _EMIT]
     if not (down := [each for each in plain if each.access & WRITE]):
-        return [*before, upload], counts
-    before.append(f"(sent := trips.send(target.launch, packed, scratch, staged, size, first := {first})) or {upload}")
-    return before, [
-        "home.tick = tick = tick + 1",  # the download has its own, since the launch's may have been marked already
-        "slot.task = home, tick",
-        "lru.stamp_borrowed(tick)",
-        "sent or driver.download(staged + first, scratch + first, size - first, home.handle)",
-        *counts,  # while the device works
-        *_count("download", down),
-        "home.spin(tick) or transfer.slots.wait(slot, lock.wait)",
-        *checks,
-        *(f"copy_bytes({each.address}, staged + {each.offset}, {each.nbytes})" for each in down),
-    ]
+        submit = f"tracer.send_plain(traced, {trip}, size) if traced else {_SUBMIT}"
+        return [*before, f"traced or {upload}"], submit, counts
+    before += [f"first = {first}", f"(sent := traced or trips.send({trip}, first)) or {upload}"]
+    submit = f"tracer.send_plain(traced, {trip}, first) if traced else sent or {_SUBMIT}"
+    return (
+        before,
+        submit,
+        [
+            "home.tick = tick = tick + 1",  # the download has its own, since the launch's may have been marked already
+            "slot.task = home, tick",
+            "lru.stamp_borrowed(tick)",
+            "sent or driver.download(staged + first, scratch + first, size - first, home.handle)",
+            *_count("download", down),  # while the device works
+            *counts,
+            "traced and stopwatch.collect()",
+            "home.spin(tick) or transfer.slots.wait(slot, lock.wait)",
+            *checks,
+            *(f"copy_bytes({each.address}, staged + {each.offset}, {each.nbytes})" for each in down),
+        ],
+    )
+
+
+def _begin_tracing(case: Case, count: int) -> str:
+    """A statement that sets `traced`. The first of the places stands for the case."""
+    places = [str(hash((*case.type_tests, *case.guards))), *(each.nbytes for each in case.plain)]
+    places += [f"{buffer}.key, {place}.offset, {nbytes}" for buffer, place, nbytes, _ in case.resident]
+    addresses = "".join(f"{each.address}, " for each in case.plain)
+    arguments = f"timeline, ({keywords.arguments(count)}), ({', '.join(places)},), ({addresses})"
+    return f"traced = trace.on and tracer.begin({arguments})"
 
 
 def case_text(case: Case, count: int, packer: str, variables: bool | None) -> str:
@@ -225,15 +246,17 @@ def case_text(case: Case, count: int, packer: str, variables: bool | None) -> st
         stamps.append(f"loaded.{'written_at' if variables else 'read_at'} = ")
     before = [*case.statements, *(f"touch({each.buffer})" for each in case.resident)]
     before.append(f"{''.join(stamps)}timeline.tick = tick = timeline.tick + 1")
-    after: list[str] = []
+    submit, after = _SUBMIT, list[str]()
+    if not case.streams:  # a traced call on tensors takes the general path
+        before.insert(0, _begin_tracing(case, count))
     if case.plain:
         plain = sorted(case.plain, key=lambda each: each.access & WRITE)  # so that the results come down together
         conditions += _plain_conditions(plain)
-        more, after = _plain_statements(case, plain)
+        more, submit, after = _plain_statements(case, plain)
         before += more
     elif not case.streams:
-        places = "".join(f"{buffer}.key, {place}.offset, {nbytes}, " for buffer, place, nbytes, _ in case.resident)
-        after.append(f"trace.on and target.trace(({keywords.arguments(count)}), ({places}timeline,))")
+        # Finalizers come first, as on the general path, so that a replay may take either.
+        after.append("traced and ((queue or deferred) and catch_up() or trace.repeat(traced.events, traced.site))")
     elif stamps:  # our own memory needs an exact mark on their stream; theirs needs none
         after.append("timeline.finish()")
     pack = f"{packer}({', '.join(case.values)})"
@@ -242,7 +265,7 @@ def case_text(case: Case, count: int, packer: str, variables: bool | None) -> st
         conditions=" and ".join(conditions),
         pack=pack,
         before="; ".join(before),
-        unless_sent="sent or " * round_trip,
+        submit=submit,
         after="; ".join(after),
         end="release(); return None if sent else trips.count()" if round_trip else "return release()",
     )

@@ -3,16 +3,17 @@
 Nothing here is part of a reference cycle, so a module is unloaded as soon as its last holder is dropped.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from types import MethodType
 from typing import Any
 
-from cudrv import _dynamo, _trace
+from cudrv import _dynamo
 from cudrv._api.streams import NO_RESERVATION, Reservation, reservation_of, timeline_of
 from cudrv._array.device_array import DeviceArray, view_of
 from cudrv._call import capture
-from cudrv._call.execute import call_fields, execute
+from cudrv._call.execute import execute
 from cudrv._call.work import Queue, Submit, Work
 from cudrv._driver.launch import Launch, ParameterBuffer
 from cudrv._launch import codegen, keywords
@@ -20,6 +21,7 @@ from cudrv._launch.code import Code
 from cudrv._launch.memo import Launcher, remember
 from cudrv._launch.occupancy import Occupancy
 from cudrv._launch.round_trips import RoundTrips
+from cudrv._launch.tracing import Tracer
 from cudrv._locks import under
 from cudrv._marshal import kinds
 from cudrv._marshal.arguments import Arguments, offsets_of
@@ -61,10 +63,10 @@ class LaunchPlan:
         self._buffer = ParameterBuffer(offsets, nbytes)
         self._home = Reservation(runtime, self.memory.streams.home)
         self._launches: dict[Hashable, Launch] = {}  # by shape
-        self._traced: dict[Hashable, _trace.Fields] = {}
         # The launcher is one function for all shapes, so those that users hold gain each case that is learnt later.
         self._globals: dict[str, object] = {"state": state, "variables": variables, "loaded": variables.loaded}
         self._globals["trips"] = RoundTrips(runtime)
+        self._globals["tracer"] = Tracer(self.memory, name, functools.partial(Arguments, self.parameters, self._gaps))
         self._names: dict[int, str] = {}
         self._cases: dict[str, bool] = {}  # by their text, with whether each has been seen twice
         self._fruitless = 0
@@ -127,18 +129,6 @@ class LaunchPlan:
             code = codegen.launcher_code(len(args), learnt, "torch" in sys.modules)
             self.launcher.__code__ = keywords.renamed(code, self._keywords)
 
-    def trace(self, args: tuple[object, ...], places: tuple[Any, ...]) -> None:
-        """A launcher's event. It is the same whenever its arrays are in the same `places`, and on the same timeline."""
-        if (fields := self._traced.get(key := (places, *map(_promise_in, args)))) is None:
-            fields = call_fields(self.memory, self.name, self.bind(args).spans, places[-1], 1)
-            remember(self._traced, key, fields)
-        self.memory.lock.prepare()  # as the general path would have, so that a replay may take either
-        _trace.repeat("op/call", fields)
-
-
-def _promise_in(arg: object) -> object:
-    return getattr(arg, "access", arg is None)
-
 
 class Target:
     """A plan with a shape and a stream. What the user calls is the plan's launcher, bound to one of these."""
@@ -174,9 +164,6 @@ class Target:
 
     def choosing(self, choose: "Choose") -> "Target":
         return Target(self.plan, self.launch, self.reservation, choose=choose)
-
-    def trace(self, args: tuple[object, ...], places: tuple[Any, ...]) -> None:
-        self.plan.trace(args, places)
 
     def call(self, args: tuple[object, ...]) -> None:
         """The general path."""

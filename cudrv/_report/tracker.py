@@ -87,7 +87,7 @@ class MemoryTracker:
             self.end = time
         if (handler := self._handlers.get(kind)) is not None:
             handler(event)
-        if "state" in event and kind != "op/drop":
+        if "state" in event and kind != "op/drop" and not kind.startswith("device/"):  # those come at any time
             self._last_operation[event["state"]] = event
             self._exiting = kind == "op/exit"
 

@@ -114,8 +114,8 @@ class Arrays:
         self._edits.move_reached([(buffer, buffer.ptr + offset, buffer.ptr + offset + span.nbytes)], upload=True)
         if buffer.external:
             self._order.wait_for_context(buffer)
-        began = time.perf_counter()
-        if (slot := transfer.begin_download(buffer, pieces, self._home)) is None:
+        began, label = time.perf_counter(), transfer.label(pieces, self._home, upload=False)
+        if (slot := transfer.begin_download(buffer, pieces, self._home, label)) is None:
             copies.copy(buffer, pieces, self._home, upload=False)
         else:
             copies.count(buffer, pieces, self._home, False, began)

@@ -78,7 +78,8 @@ class Copies:
 
     def copy(self, buffer: Buffer, pieces: list[Piece], timeline: Timeline, upload: bool) -> None:
         began = time.perf_counter()
-        (self.transfer.upload if upload else self.transfer.download)(buffer, pieces, timeline)
+        move = self.transfer.upload if upload else self.transfer.download
+        move(buffer, pieces, timeline, self.transfer.label(pieces, timeline, upload))
         self.count(buffer, pieces, timeline, upload, began)
 
     def count(

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from cudrv import _trace
-from cudrv._table import next_key
 
 T = TypeVar("T")
 
@@ -15,8 +14,8 @@ _journals: "WeakSet[Journal]" = WeakSet()
 
 
 class Journal:
-    def __init__(self, queue: deque[Any]) -> None:
-        self.key = next_key()
+    def __init__(self, key: int, queue: deque[Any]) -> None:
+        self.key = key
         self._queue = queue
         self._cyclic: set[int] = set()  # the ids of the queued items that the cycle collector put there
         self._queued_before_collection = 0

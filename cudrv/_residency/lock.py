@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable
 from cudrv import _locks
 from cudrv._errors import Error
 from cudrv._locks import Arguments, T
-from cudrv._streams.timeline import Task, poll
+from cudrv._streams.events import poll
+from cudrv._streams.timeline import Task
 
 
 def reentered() -> Error:

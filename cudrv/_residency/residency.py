@@ -7,6 +7,7 @@ before any address is looked up, and again in the ladder's `clean`.
 
 import functools
 import gc
+import math
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -28,9 +29,11 @@ from cudrv._residency.lock import StateLock
 from cudrv._residency.lru import LRU
 from cudrv._residency.pins import EXPORTS, Pins
 from cudrv._residency.span import Span
+from cudrv._signals import tolerating
+from cudrv._streams.events import poll
 from cudrv._streams.order import Order
 from cudrv._streams.pool import Streams
-from cudrv._table import Table, remove_dead
+from cudrv._table import Table, next_key, remove_dead
 from cudrv._transfer.routes import Transfer
 from cudrv.remote import RemoteMemory
 
@@ -49,14 +52,15 @@ class Residency:
     ) -> None:
         self.driver = driver
         self.lock = lock = StateLock(self._catch_up, self._recover)
-        self.streams = streams = Streams(driver, lock.raw, relieve=lambda: self.table.purge())
+        key = next_key()
+        self.streams = streams = Streams(driver, lock.raw, relieve=lambda: self.table.purge(), state=key)
         self.order = order = Order(streams)
         opened: dict[Edit, None] = {}
         self.copies = copies = Copies(streams.home, order, make_transfer(streams, order), opened)
         hooks: dict[str, Any] = {"release_others": self._release_others, "finalise": self._finalise, "collect": collect}
         self.lru = lru = LRU(remote, streams.home, spill=copies.spill, **hooks)
         self.table: Table = lru.table
-        self.journal = journal = Journal(self.table.queue)
+        self.journal = journal = Journal(key, self.table.queue)
         self.deferred = Deferred(self.table.enqueue)
         self.buffers = buffers = Buffers(streams.home, order, lru, copies, journal)
         self.holds = Holds(buffers, lru, copies, journal)
@@ -133,6 +137,15 @@ class Residency:
     def refresh(self) -> None:
         """Only what begins any operation: run pending finalizers, or raise if the state has failed or closed."""
         self.lock.run(int)
+
+    def report_times(self, patience: float = math.inf) -> None:
+        """Wait, for at most `patience` seconds, until a trace has been told the time of all the work so far."""
+        stopwatch = self.streams.stopwatch
+        if self.driver.fault is None and _trace.files:
+            with tolerating(Error):  # the next operation meets it again, and the program may not make one
+                self.lock.run_aside(self.streams.send)
+                now = _trace.now()
+                poll(lambda: self.lock.run_aside(stopwatch.has_reported, now) or _trace.now() >= now + patience)
 
     # Failures
 
@@ -316,6 +329,7 @@ class Residency:
         for timeline, tick in self.streams.unfinished():
             timeline.wait(tick)
         self._release_others()
+        poll(lambda: self.streams.stopwatch.has_reported(math.inf))
         if _trace.on:
             self.journal.note("close")
         self.table.purge()

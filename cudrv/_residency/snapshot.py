@@ -42,5 +42,5 @@ def introduce(sink: _trace.Sink) -> None:
             locks.enter_context(memory.lock.raw)
         for memory in memories:
             for kind, fields, site in _events(memory):
-                sink(kind, {"state": memory.journal.key, **fields}, _trace.now(), site, False)
+                sink(kind, {"state": memory.journal.key, **fields}, _trace.now(), site)
         _trace.attach(sink)

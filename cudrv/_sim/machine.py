@@ -35,6 +35,7 @@ handles = itertools.count(0x5100_0000_0000, 16)
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.stack: list[Context] = []
+        self.capture_mode = 0  # global
 
 
 class Machine:

@@ -185,7 +185,7 @@ class Capture:
         return self.origin.capture is self
 
     @property
-    def bans_allocation(self) -> bool:
+    def bans_unsafe_calls(self) -> bool:
         if self._mode == CU_STREAM_CAPTURE_MODE_RELAXED:
             return False
         return self._mode == _MODE_GLOBAL or self._thread == threading.get_ident()

@@ -1,1 +1,2 @@
-"""Streams (`timeline`), where they come from (`pool`), and which work must wait for which (`order`)."""
+"""Streams (`timeline`), where they come from (`pool`), which work must wait for which (`order`), and how long it took
+(`stopwatch`)."""

@@ -6,7 +6,7 @@ of a spare graph, and one that keeps coming back gets a graph of its own. What i
 A graph holds only packed bytes, so it keeps no array alive. Callers hold the state's lock.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from cudrv._driver.driver import Driver
 from cudrv._driver.graphs import Chain, Executable
@@ -49,18 +49,21 @@ class Batches:
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen: dict[int, int] = {}  # how often recent lists that have no graph have come, by their hashes
 
-    def send(self, pending: Pending, stream: int) -> None:
-        """Each launch leaves `pending` just as the driver takes it, so an interrupt neither loses nor repeats one."""
+    def send(self, pending: Pending, stream: int, through: Callable[..., None]) -> None:
+        """Each launch leaves `pending` just as the driver takes it, so an interrupt neither loses nor repeats one.
+
+        `through(count, call, *arguments)` makes each call that launches `count` of them, so that it can time that.
+        """
         try:
             if len(pending) >= _SHORTEST_GRAPH and (graph := self._graph_of(tuple(pending), stream)) is not None:
                 for name in graph.names:
                     self._driver.note_kernel(name)
-                self._driver.send_graph(graph.executable.handle, pending, stream)
+                through(len(pending), self._driver.send_graph, graph.executable.handle, pending, stream)
         except (CudaError, OutOfMemoryError) as error:
             reraise_if_signalled(error)
             self._give_up()
         while pending:
-            self._driver.send_first(pending, stream)
+            through(1, self._driver.send_first, pending, stream)
 
     def send_whole(self, key: Hashable, launches: tuple[tuple[Launch, bytes], ...], stream: int) -> bool:
         """In the graph under `key`, which always has this many. False if none of them was sent."""

@@ -11,16 +11,19 @@ from cudrv import _trace
 from cudrv._driver import abi
 from cudrv._driver.driver import Driver
 from cudrv._streams.batches import Batches
-from cudrv._streams.timeline import Events, Resources, Task, Timeline
+from cudrv._streams.events import Events
+from cudrv._streams.stopwatch import Stopwatch
+from cudrv._streams.timeline import Resources, Task, Timeline
 
 _BUSY_STREAMS = 32
 
 
 class Streams:
-    def __init__(self, driver: Driver, lock: object, relieve: Callable[[], object]) -> None:
+    def __init__(self, driver: Driver, lock: object, relieve: Callable[[], object], state: int) -> None:
         self.driver = driver
         self.events, self.batches = Events(driver, relieve), Batches(driver)
-        self._resources = Resources(driver, self.events, self.batches, lock)
+        self.stopwatch = Stopwatch(driver, state)
+        self.resources = Resources(driver, self.events, self.batches, self.stopwatch, lock)
         self._gathering = False
         self._consents = {"settings": False}  # launches are gathered only while all of these are true
         self._own: list[Timeline] = []
@@ -36,11 +39,12 @@ class Streams:
         self.set_gathering(False)
         self.batches.clear()
         self.events.close()
+        self.stopwatch.close()
         while self._own:
             self.driver.destroy_stream(self._own.pop().abandon())
 
     def _timeline(self, handle: int, foreign: bool) -> Timeline:
-        return Timeline(self._resources, handle, len(self._own) + len(self._foreign), foreign)
+        return Timeline(self.resources, handle, len(self._own) + len(self._foreign), foreign)
 
     def create(self) -> Timeline:
         self._own.append(timeline := self._timeline(self.driver.create_stream(), foreign=False))

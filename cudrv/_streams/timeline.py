@@ -6,13 +6,12 @@ are made only where another stream may need one.
 
 Launches that arrive back to back are gathered in a list, and sent together. Their ticks advance as usual. Whatever else
 is done with the stream asks for its `handle`, which sends the list first, and the alarm sends what a program leaves.
+While launches are timed, a list holds only those of one kernel from one line, since it is timed as a whole.
 
 Callers hold the state's lock. They advance the tick before they submit the work, so an interrupt can only make work
 seem pending that was never submitted.
 """
 
-import os
-import time
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
@@ -26,48 +25,14 @@ from cudrv._errors import Error, OutOfMemoryError
 from cudrv._signals import reraise_if_signalled, tolerating
 from cudrv._streams import alarm
 from cudrv._streams.batches import LENGTHS, Batches, Pending
+from cudrv._streams.events import Events, poll
+from cudrv._streams.stopwatch import Stopwatch
+from cudrv._trace import Label
 
 _SPINS = 300
-_SHORTEST_SLEEP, _LONGEST_SLEEP = 0.0001, 0.002  # a shorter one would last about as long anyway
 _MARKS_BEFORE_POLLING = 32
 # Gathering begins after this many launches in a row, with no longer than this between one and the next.
 _STREAK, _LONGEST_GAP = 8, 10e-6
-
-
-def poll(done: Callable[[], bool]) -> None:
-    """Wait in Python, where Ctrl-C works. Sleeping adds at most a fiftieth to the wait."""
-    start = perf_counter()
-    while not done():
-        pause = (perf_counter() - start) / 50
-        os.sched_yield() if pause < _SHORTEST_SLEEP else time.sleep(min(pause, _LONGEST_SLEEP))
-
-
-class Events:
-    """Events for marks, which are used again. `relieve` frees some device memory without needing one."""
-
-    def __init__(self, driver: Driver, relieve: Callable[[], object]) -> None:
-        self._driver, self._relieve = driver, relieve
-        self._all: list[int] = []
-        self._spare: list[int] = []
-        self.give_back = self._spare.append
-
-    def take(self) -> int | None:
-        """None if memory is too short for one. The caller then waits on the host."""
-        if not (self._spare or self.has_spare()):
-            self._relieve()
-        return self._spare.pop() if self._spare or self.has_spare() else None
-
-    def has_spare(self) -> bool:
-        """It makes one if need be, but frees no memory for it."""
-        if not self._spare:
-            with tolerating(OutOfMemoryError):
-                self._all.append(self._driver.create_event())
-                self._spare.append(self._all[-1])
-        return bool(self._spare)
-
-    def close(self) -> None:
-        while self._all:
-            self._driver.destroy_event(self._all.pop())
 
 
 class Resources(NamedTuple):
@@ -76,19 +41,22 @@ class Resources(NamedTuple):
     driver: Driver
     events: Events
     batches: Batches
+    stopwatch: Stopwatch
     lock: Any  # the state's, which only the alarm takes here
 
 
 class Timeline:
     def __init__(self, resources: Resources, handle: int, number: int, foreign: bool = False) -> None:
-        self.driver, self._events, self._batches, self._lock = resources
+        self.driver, self._events, self._batches, self._stopwatch, self._lock = resources
         self._handle = handle
         self.number = number  # for traces
+        self._wait_event = [("stream/wait", {"stream": number})]
         self.foreign = foreign  # it is another library's
         # Its owner may destroy it, so its handle is good only during a call that names it.
         self.transient = foreign and handle != CU_STREAM_LEGACY
         self.precise = False  # every operation is marked, so that another stream waits for no more than it must
         self.may_gather = False
+        self.label: Label | None = None  # under which launches are timed, both those in the list and those to come
         self.tick = self.completed = 0
         self._marks: deque[tuple[int, int]] = deque()  # ticks and their events, oldest first
         self._followed: dict[Timeline, int] = {}
@@ -122,7 +90,10 @@ class Timeline:
             self.send()
         if self.may_gather:
             self._streak = self._streak + 1 if perf_counter() - self._launched_at < _LONGEST_GAP else 1
-        self.driver.launch(launch, packed, self._handle)
+        if self.label is None:
+            self.driver.launch(launch, packed, self._handle)
+        else:
+            self._launch(1, self.driver.launch, launch, packed, self._handle)
         launch.accepted = launch.suits_graphs
         if self.precise:
             self._mark_launches(self.tick)
@@ -131,12 +102,42 @@ class Timeline:
                 self._length, self._lists_seen = LENGTHS[0], -1
             self._launched_at = perf_counter()
 
+    def submit_alone(self, launch: Launch, packed: bytes) -> None:
+        """It is neither gathered nor marked."""
+        self._launch(1, self.driver.launch, launch, packed, self.handle)
+
+    def submit_graph(self, executable: int, launches: int) -> None:
+        self._launch(launches, self.driver.launch_graph, executable, self.handle)
+
+    def set_label(self, label: Label | None) -> None:
+        if label != self.label:
+            self.send()
+        self.label = label
+
+    def time_as(self, name: str | None) -> None:
+        """Have the launches that follow timed, as those of `name` from the user's present line; or else not timed."""
+        if name is not None and _trace.files:
+            self.set_label(self._stopwatch.kernel(name, self.number, _trace.user_site()))
+        elif self.label is not None:
+            self.set_label(None)
+
+    def _launch(self, launches: int, call: Callable[..., None], *arguments: object) -> None:
+        """Make a driver call that launches so many kernels."""
+        if not _trace.files:  # a launcher sets no label once the trace has ended, and so leaves the last one here
+            self.label = None
+        if (label := self.label) is None:
+            call(*arguments)
+            return
+        if launches > 1:
+            label = label._replace(fields=label.fields | {"launches": launches})
+        self._stopwatch.measure(self._handle, (label, call, arguments))
+
     def submit_as_one(self, slot: int, launches: tuple[tuple[Launch, bytes], ...]) -> bool:
         """All of them, in the graph that is kept for a pinned slot, or else none."""
         return self._batches.send_whole(("slot", slot), launches, self.handle)
 
     def _send_list(self) -> None:
-        self._batches.send(self._pending, self._handle)
+        self._batches.send(self._pending, self._handle, self._launch)
         self._lists_sent += 1
         if self.precise:
             self._mark_launches(self._gathered_to)
@@ -251,6 +252,8 @@ class Timeline:
             self._events.give_back(self._marks.popleft()[1])
         if self.driver.prints and tick == self.tick and not self.foreign:
             self.driver.flush_printf(self.handle)
+        if self._stopwatch.outstanding:
+            self._stopwatch.collect_if_due()
 
     def spin(self, tick: int) -> bool:
         """Wait for about as long as a small kernel takes, and return whether that was enough."""
@@ -259,7 +262,7 @@ class Timeline:
         if tick <= self.completed:
             return True
         if _trace.on:
-            _trace.emit("stream/wait", stream=self.number)
+            _trace.repeat(self._wait_event, _trace.user_site())
         if self._marks or self.transient:
             return any(self.done(tick) for _ in range(_SPINS))
         handle, stream_done = self._handle, self.driver.stream_done  # the usual wait, with less between the polls

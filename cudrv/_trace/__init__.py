@@ -6,10 +6,10 @@ lock, and again from a finalizer that interrupts it; so it must neither raise no
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from cudrv._trace.ownership import PACKAGE as PACKAGE
 from cudrv._trace.ownership import our_files
@@ -17,10 +17,41 @@ from cudrv._trace.ownership import warn_user as warn_user
 
 Fields = dict[str, Any]  # JSON values
 Site = tuple[CodeType, int] | None  # a code object and an instruction: finding the line can wait
-Sink = Callable[[str, Fields, float, Site, bool], None]  # kind, fields, time, site; will these fields come again?
+Sink = Callable[[str, Fields, float, Site], None]  # kind, fields, time, site
+Events = Sequence[tuple[str, Fields]]  # each with its kind
+
+
+class Label(NamedTuple):
+    """The event that some of the device's work will get, but for its times."""
+
+    kind: str
+    fields: Fields
+    site: Site
+    files: "tuple[File, ...]"  # a trace that begins while the work is queued does not hear of it
+
+    def report(self, start: float, seconds: float) -> None:
+        for file in self.files:
+            file.note_times((self,), start, (seconds,))
+
+
+@runtime_checkable
+class File(Protocol):
+    """A sink that writes a trace. It alone is told the device's times, which cost much more than events.
+
+    What these methods are given never changes, and may come again, so a file can remember its text.
+    """
+
+    def note_all(self, events: Events, time: float, site: Site) -> None: ...
+
+    def note_times(self, labels: Sequence[Label], start: float, seconds: Sequence[float]) -> None:
+        """Each label's work began as that of the one before it ended."""
+
 
 on = False
+files: tuple[File, ...] = ()
+reading_interval = 0.001  # seconds between two looks for the device's finished work; 0 if the process may end unseen
 _sinks: tuple[Sink, ...] = ()
+_other_sinks: tuple[Sink, ...] = ()  # than files
 _START = perf_counter()
 
 
@@ -34,38 +65,44 @@ def emit(kind: str, **fields: Any) -> None:
     site = fields.pop("site") if "site" in fields else user_site()
     time = perf_counter() - _START
     for sink in _sinks:
-        sink(kind, fields, time, site, False)
+        sink(kind, fields, time, site)
 
 
-def repeat(kind: str, fields: Fields) -> None:
-    """`emit`, for fields that the caller keeps, never changes and sends again: sinks may remember their text."""
-    site, time = user_site(), perf_counter() - _START
-    for sink in _sinks:
-        sink(kind, fields, time, site, True)
+def repeat(events: Events, site: Site) -> None:
+    """`emit`, for a sequence of events that the caller keeps, never changes and sends again."""
+    time = perf_counter() - _START
+    for file in files:
+        file.note_all(events, time, site)
+    for sink in _other_sinks:
+        for kind, fields in events:
+            sink(kind, fields, time, site)
+
+
+def _set_sinks(sinks: tuple[Any, ...]) -> None:
+    global _sinks, _other_sinks, on, files
+    writing = tuple(sink for sink in sinks if isinstance(sink, File))
+    others = tuple(sink for sink in sinks if sink not in writing)
+    _sinks, _other_sinks, on, files = sinks, others, bool(sinks), writing
 
 
 def attach(sink: Sink) -> None:
-    global _sinks, on
-    _sinks = (*_sinks, sink)
-    on = True
+    _set_sinks((*_sinks, sink))
 
 
 def detach(sink: Sink) -> None:
-    global _sinks, on
-    _sinks = tuple(other for other in _sinks if other != sink)
-    on = bool(_sinks)
+    _set_sinks(tuple(other for other in _sinks if other != sink))
 
 
 def silence() -> tuple[Sink, ...]:
     """Detach every sink, and return them."""
-    global _sinks, on
-    before, _sinks, on = _sinks, (), False
+    before = _sinks
+    _set_sinks(())
     return before
 
 
-def user_site() -> Site:
-    """The innermost caller that is not cudrv."""
-    frame: FrameType | None = sys._getframe(1)  # noqa: SLF001 (`inspect` is too slow for this)
+def user_site(skip: int = 1) -> Site:
+    """The innermost caller that is not cudrv. The search passes over `skip` frames, this function's among them."""
+    frame: FrameType | None = sys._getframe(skip)  # noqa: SLF001 (`inspect` is too slow for this)
     while frame is not None:
         code = frame.f_code
         if not our_files[code.co_filename]:

@@ -21,7 +21,7 @@ class Log:
         self._logging = logging
         self._thread = threading.local()
 
-    def __call__(self, kind: str, fields: Fields, _time: float, site: Site, _repeats: bool) -> None:
+    def __call__(self, kind: str, fields: Fields, _time: float, site: Site) -> None:
         topic = topic_of(kind)
         if topic is None or getattr(self._thread, "busy", False):  # a handler's own events would never end
             return
@@ -50,7 +50,7 @@ class Nvtx:
         self._nvtx = nvtx
         self._open: dict[Hashable, object] = {}
 
-    def __call__(self, kind: str, fields: Fields, _time: float, site: Site, _repeats: bool) -> None:
+    def __call__(self, kind: str, fields: Fields, _time: float, site: Site) -> None:
         if kind == "insert":
             self._begin(fields["key"], "block", f"block of {show_bytes(fields['size'])}, {show_site(site)}")
         elif kind == "op/hold":

@@ -19,7 +19,7 @@ _claimed: set[str] = set()
 
 
 def is_worker() -> bool:
-    return os.getpid() != _IMPORTED_BY or _process.in_worker()
+    return os.getpid() != _IMPORTED_BY or _process.in_worker() or _process.becoming_worker()
 
 
 def _job_start() -> float:

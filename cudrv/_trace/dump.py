@@ -99,7 +99,7 @@ class Dump:
     def __init__(self, topic: str) -> None:
         self._topic = topic
 
-    def __call__(self, kind: str, fields: Fields, time: float, site: Site, _repeats: bool) -> None:
+    def __call__(self, kind: str, fields: Fields, time: float, site: Site) -> None:
         if (topic := topic_of(kind)) == self._topic:
             where = "" if site is None else f"  [{printable(show_site(site))}]"
             say("".join(f"[{time:8.3f}] {topic}: {line}{where}\n" for line in lines_of(kind, fields)))
@@ -111,7 +111,7 @@ class Totals:
     def __init__(self) -> None:
         self._totals = dict.fromkeys(("bytes_allocated", "bytes_evicted", "cleans", "purges"), 0)
 
-    def __call__(self, kind: str, fields: Fields, _time: float, _site: Site, _repeats: bool) -> None:
+    def __call__(self, kind: str, fields: Fields, _time: float, _site: Site) -> None:
         if kind == "malloc/new":
             self._totals["bytes_allocated"] += fields["size"]
         elif kind == "evict":

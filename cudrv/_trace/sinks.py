@@ -66,6 +66,10 @@ def apply(settings: _config.Settings, introduce: Introduce = _trace.attach) -> N
         _flags, _by_flag = settings.flags, by_flag
 
 
+def would_end_a_file(settings: _config.Settings) -> bool:
+    return _configured is not None and not _suspended and settings.trace != _path
+
+
 def start(path: str, introduce: Introduce) -> "Writer":
     """Begin a trace file."""
     from cudrv._trace.writer import Writer

@@ -15,11 +15,13 @@ import threading
 import time
 import warnings
 from collections import deque
+from collections.abc import Sequence
+from typing import Any
 
 from cudrv import _trace
 from cudrv._errors import Error
 from cudrv._signals import reraise_if_signalled, tolerating
-from cudrv._trace import Fields, Site
+from cudrv._trace import Events, Fields, Label, Site
 from cudrv._trace.claim import claim, is_worker
 from cudrv._trace.dump import say
 from cudrv._version import __version__
@@ -34,6 +36,11 @@ _REMEMBERED = 4096
 _LONGEST_SOURCE = 200
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=str).encode
+
+
+def _ending(fields: Fields) -> str:
+    """The last part of an event's line."""
+    return f",{_encode(fields)[1:]}\n" if fields else "}\n"
 
 
 class _Thread(threading.local):
@@ -63,7 +70,7 @@ class Writer:
         # By id, since code objects hash slowly and compare equal across files. Each value keeps its id in use.
         self._sites: dict[tuple[int, int], tuple[str, Site]] = {}
         self._places: dict[tuple[str, int, str], str] = {}
-        self._texts: dict[int, tuple[str, Fields]] = {}
+        self._texts: dict[int, tuple[Any, object]] = {}
         header = {"format": FORMAT, "version": VERSION, "cudrv": __version__, "pid": os.getpid()}
         program = os.path.basename(sys.argv[0]) if sys.argv else ""
         self._lines.append(_encode(header | {"program": program, "epoch": time.time() - _trace.now()}) + "\n")
@@ -77,24 +84,51 @@ class Writer:
             reraise_if_signalled(error)
             self.stop_buffering()
 
-    def __call__(self, kind: str, fields: Fields, time: float, site: Site, repeats: bool) -> None:
-        if self._descriptor is None:
-            return
-        where = "" if site is None else (self._sites.get((id(site[0]), site[1])) or self._define(site))[0]
-        if repeats:
-            rest = (self._texts.get(id(fields)) or self._remember(fields))[0]
-        else:
-            rest = f",{_encode(fields)[1:]}" if fields else "}"
-        self._lines.append(f'{{"event":"{kind}","time":{time:.6f}{self._thread.text}{where}{rest}\n')
+    def __call__(self, kind: str, fields: Fields, time: float, site: Site) -> None:
+        if self._descriptor is not None:
+            where = self._where(site)
+            self._add(f'{{"event":"{kind}","time":{time:.6f}{self._thread.text}{where}{_ending(fields)}', time)
+
+    def note_all(self, events: Events, time: float, site: Site) -> None:
+        if self._descriptor is not None:
+            parts = (self._texts.get(id(events)) or self._remember_events(events))[0]
+            self._add(f"{time:.6f}{self._thread.text}{self._where(site)}".join(parts), time)
+
+    def note_times(self, labels: Sequence[Label], start: float, seconds: Sequence[float]) -> None:
+        if self._descriptor is not None:
+            time, lines = _trace.now(), ""
+            stamp = f'"time":{time:.6f}{self._thread.text}'
+            for label, duration in zip(labels, seconds, strict=True):
+                ending = (self._texts.get(id(label)) or self._remember_label(label))[0]
+                lines += f'{{"event":"{label.kind}",{stamp},"start":{start:.7f},"seconds":{duration:.9f}{ending}'
+                start += duration
+            self._add(lines, time)
+
+    def _add(self, lines: str, time: float) -> None:
+        self._lines.append(lines)
         if time >= self._due:
             self._due = time + self._burst
             self.flush(_PATIENCE if len(self._lines) > _MOST_WAITING else 0)
 
-    def _remember(self, fields: Fields) -> tuple[str, Fields]:
+    def _where(self, site: Site) -> str:
+        return "" if site is None else (self._sites.get((id(site[0]), site[1])) or self._define(site))[0]
+
+    def _remember(self, subject: object, text: Any) -> tuple[Any, object]:
         if len(self._texts) >= _REMEMBERED:
             self._texts.clear()
-        entry = self._texts[id(fields)] = (f",{_encode(fields)[1:]}" if fields else "}", fields)
+        entry = self._texts[id(subject)] = (text, subject)
         return entry
+
+    def _remember_events(self, events: Events) -> tuple[Any, object]:
+        """Their lines, cut wherever the time, the thread and the site belong."""
+        parts = [""]
+        for kind, fields in events:
+            parts[-1] += f'{{"event":"{kind}","time":'
+            parts.append((self._texts.get(id(fields)) or self._remember(fields, _ending(fields)))[0])
+        return self._remember(events, parts)
+
+    def _remember_label(self, label: Label) -> tuple[Any, object]:
+        return self._remember(label, self._where(label.site) + _ending(label.fields))
 
     def _define(self, site: Site) -> tuple[str, Site]:
         assert site is not None
@@ -150,7 +184,7 @@ class Writer:
 
     def stop_buffering(self) -> None:
         """For the end of the process, when no thread can be relied on."""
-        self._burst = self._due = 0.0
+        self._burst = self._due = _trace.reading_interval = 0.0
         self.flush()
 
     def abandon(self) -> None:

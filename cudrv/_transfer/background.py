@@ -14,11 +14,13 @@ import os
 import queue
 import threading
 
+from cudrv import _trace
 from cudrv._locks import helpers
 from cudrv._signals import reraise_if_signalled, tolerating
+from cudrv._streams.events import poll
 from cudrv._streams.order import History, Order, Used
 from cudrv._streams.pool import Streams
-from cudrv._streams.timeline import Resources, Timeline, poll
+from cudrv._streams.timeline import Timeline
 from cudrv._transfer.ring import SKEW, Pinned, Slot
 from cudrv._transfer.staging import Chunk, Piece, chunks, gather, scatter
 
@@ -39,10 +41,15 @@ class Copy(Timeline):
     """No element of a piece that must be packed is larger than CHUNK_BYTES. `keep` keeps the pieces' memory alive."""
 
     def __init__(self, streams: Streams, ptr: int, pieces: list[Piece], upload: bool, keep: object) -> None:
-        super().__init__(Resources(streams.driver, streams.events, streams.batches, None), 0, streams.home.number)
+        super().__init__(streams.resources, 0, streams.home.number)
         self.tick = self.completed = 1  # until it is submitted, there is nothing to wait for
         self.ptr, self.upload = ptr, upload
-        self.chunks = chunks(pieces, _chunk_size(sum(piece.nbytes for piece in pieces)))
+        nbytes = sum(piece.nbytes for piece in pieces)
+        self.chunks = chunks(pieces, _chunk_size(nbytes))
+        self._label = None
+        if _trace.files:
+            self._label = streams.stopwatch.transfer(upload, nbytes, self.number, _trace.user_site())
+        self.began = 0.0  # when a lane took its first chunk, on the trace's clock
         self.earlier: list[tuple[Timeline, int, int]] = []  # the work that comes first, each with its event
         self.seen = False  # by the thread that watches
         self.cancelled = True  # no chunk is begun while this is set
@@ -85,6 +92,8 @@ class Copy(Timeline):
             self._unfinished -= count
             if not self._unfinished:
                 self.chunks, self.earlier, self._keep = [], [], None
+                if self._label is not None and not self.cancelled:
+                    self._label.report(self.began, _trace.now() - self.began)
                 self.completed = 1
                 self._latch.release()
 
@@ -201,6 +210,7 @@ class Background:
             copy, chunk = task
             try:
                 if not copy.cancelled:
+                    copy.began = copy.began or _trace.now()
                     (self._upload if copy.upload else self._download)(copy.ptr, chunk, slot)
             except Exception as error:
                 reraise_if_signalled(error)

@@ -22,11 +22,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cudrv import _trace
 from cudrv._driver.driver import Driver
 from cudrv._errors import OutOfMemoryError
 from cudrv._host import address_of
 from cudrv._locks import helpers, under
 from cudrv._signals import reraise_if_signalled, signalled
+from cudrv._trace import Label
 from cudrv._transfer.staging import Chunk, Piece, chunks, gather, scatter
 
 SLOT_BYTES = 4 << 20
@@ -178,7 +180,9 @@ class Ring:
         except (OutOfMemoryError, RuntimeError) as error:
             reraise_if_signalled(error)
 
-    def copy(self, ptr: int, pieces: list[Piece], upload: bool, prepare: Reader | None = None) -> bool:
+    def copy(
+        self, ptr: int, pieces: list[Piece], upload: bool, label: Label | None, prepare: Reader | None = None
+    ) -> bool:
         """False, with nothing done, if not even one lane can be made.
 
         With `prepare`, each piece goes whole to one lane, which first calls that on its addresses.
@@ -198,7 +202,7 @@ class Ring:
             trips = zip(taken if prepare is None else prepared(taken, prepare), slots, strict=False)
             (copy.upload if upload else copy.download)(trips)
 
-        return self._share(_Job(chunks(pieces, size) if prepare is None else pieces, serve), lanes)
+        return self._share(_Job(chunks(pieces, size) if prepare is None else pieces, serve), lanes, label)
 
     def for_each(self, read: Reader, groups: list[list[tuple[int, int]]]) -> None:
         """Read extents of host memory side by side. Those of one group go to one thread."""
@@ -211,10 +215,11 @@ class Ring:
         if len(groups) < 2 or total < _WORTH_SHARING or not self._share(_Job(groups, serve), _lanes_for(total, True)):
             serve(groups)
 
-    def _share(self, job: _Job, wanted: int) -> bool:
+    def _share(self, job: _Job, wanted: int, label: Label | None = None) -> bool:
         self._grow(wanted)
         if not (lanes := self._lanes[: min(wanted, self._helpers + 1)]):
             return False
+        began = _trace.now()  # making the lanes is no part of the copy
         try:
             for lane in lanes[1:]:
                 self._tasks.put((job, lane))
@@ -237,6 +242,8 @@ class Ring:
             if interrupts:
                 raise interrupts.pop()  # noqa: B904 (it has the first exception as its context already)
             raise
+        if label is not None:
+            label.report(began, _trace.now() - began)
         return True
 
     def _come_to_rest(self, lanes: list[_Lane]) -> None:

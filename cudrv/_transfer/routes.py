@@ -4,19 +4,25 @@ Three routes: small pieces share one pinned slot and one copy; large ones go thr
 memory goes directly, on a stream for each direction. The first two are done with the host memory when they
 return. The third is not: wait for the block's work before touching that memory.
 
+A copy that is given a label is timed for a trace: by events if it is queued on a stream, and by the host's clock if it
+goes through the ring, where the host's part and the bus's overlap.
+
 Callers hold the state's lock.
 """
 
 import os
+from collections.abc import Callable
 
 import numpy as np
 
+from cudrv import _trace
 from cudrv._errors import OutOfMemoryError
 from cudrv._host import Array, address_of, alias_of
 from cudrv._signals import reraise_if_signalled
 from cudrv._streams.order import Order, Used
 from cudrv._streams.pool import Streams
 from cudrv._streams.timeline import Timeline
+from cudrv._trace import Label
 from cudrv._transfer.background import Background
 from cudrv._transfer.checksums import Checksums
 from cudrv._transfer.ring import Reader, Ring, share_size
@@ -74,39 +80,52 @@ class Transfer:
         """Apply one of `sums`' methods to host memory that no copy is passing through."""
         self._ring.for_each(action, sums.by_cell(extents))
 
+    def label(self, pieces: list[Piece], timeline: Timeline, upload: bool) -> Label | None:
+        if not (_trace.files and pieces):
+            return None
+        nbytes = sum(piece.nbytes for piece in pieces)
+        return self._streams.stopwatch.transfer(upload, nbytes, timeline.number, _trace.user_site())
+
+    def _queue(self, label: Label | None, stream: int, submit: Callable[..., None], *arguments: int) -> None:
+        if label is None:
+            submit(*arguments, stream)
+        else:
+            self._streams.stopwatch.measure(stream, (label, submit, (*arguments, stream)))
+
     def copy_summed(self, block: Used, piece: Piece, timeline: Timeline, upload: bool, sums: Checksums) -> None:
         """An upload records the checksums of its source. A download first verifies those of its destination."""
         low, high, prepare = piece.address, piece.address + piece.nbytes, sums.record if upload else sums.remove
+        label = self.label([piece], timeline, upload)
         if piece.nbytes > max(SMALL_BYTES, sums.cell_bytes):
             self._order.wait_for(block, writes=upload)
             cells = [Piece(piece.offset + start - low, end - start, start) for start, end in sums.cut(low, high)]
-            if self._ring.copy(block.ptr, cells, upload, prepare):
+            if self._ring.copy(block.ptr, cells, upload, label, prepare):
                 return
         self.in_cells(sums, prepare, [(low, high)])
-        (self.upload if upload else self.download)(block, [piece], timeline)
+        (self.upload if upload else self.download)(block, [piece], timeline, label)
 
-    def upload(self, block: Used, pieces: list[Piece], timeline: Timeline) -> None:
+    def upload(self, block: Used, pieces: list[Piece], timeline: Timeline, label: Label | None = None) -> None:
         """Bytes of the block that lie between the pieces may be overwritten."""
         start, extent = _extent(pieces)
         if extent > SMALL_BYTES:
-            self._copy_large(block, pieces, timeline, upload=True)
+            self._copy_large(block, pieces, timeline, label, upload=True)
             return
         slot = self.slots.take()
         for piece in pieces:
             gather(piece, 0, piece.nbytes, slot.address + piece.offset - start)
         self._order.begin(timeline, [(block, True)])
         slot.task = (timeline, timeline.tick)
-        self._driver.upload(block.ptr + start, slot.address, extent, timeline.handle)
+        self._queue(label, timeline.handle, self._driver.upload, block.ptr + start, slot.address, extent)
         timeline.finish()
 
-    def download(self, block: Used, pieces: list[Piece], timeline: Timeline) -> None:
-        if (slot := self.begin_download(block, pieces, timeline)) is None:
-            self._copy_large(block, pieces, timeline, upload=False)
+    def download(self, block: Used, pieces: list[Piece], timeline: Timeline, label: Label | None = None) -> None:
+        if (slot := self.begin_download(block, pieces, timeline, label)) is None:
+            self._copy_large(block, pieces, timeline, label, upload=False)
         else:
             timeline.wait(timeline.tick)
             self.end_download(slot, pieces)
 
-    def begin_download(self, block: Used, pieces: list[Piece], timeline: Timeline) -> Slot | None:
+    def begin_download(self, block: Used, pieces: list[Piece], timeline: Timeline, label: Label | None) -> Slot | None:
         """Queue a copy into a slot, or return None if it is too large. Wait for the slot, and then end it."""
         start, extent = _extent(pieces)
         if extent > SMALL_BYTES:
@@ -114,7 +133,7 @@ class Transfer:
         slot = self.slots.take()
         self._order.begin(timeline, [(block, False)])
         slot.task = (timeline, timeline.tick)
-        self._driver.download(slot.address, block.ptr + start, extent, timeline.handle)
+        self._queue(label, timeline.handle, self._driver.download, slot.address, block.ptr + start, extent)
         if timeline.foreign:
             timeline.finish()
         return slot
@@ -123,27 +142,41 @@ class Transfer:
         for piece in pieces:
             scatter(piece, 0, piece.nbytes, slot.address + piece.offset - pieces[0].offset)
 
-    def _copy_large(self, block: Used, pieces: list[Piece], timeline: Timeline, upload: bool) -> None:
-        move = self.upload if upload else self.download
-        if any(piece.array is not None and piece.array.itemsize > SMALL_BYTES for piece in pieces):
-            for piece in pieces:  # an element fits no slot, so pack it whole
-                if piece.array is None:
-                    move(block, [piece], timeline)
-                    continue
-                packed = np.ascontiguousarray(alias_of(piece.array), piece.array.dtype.newbyteorder("="))
-                move(block, [Piece(piece.offset, piece.nbytes, address_of(packed))], timeline)
-                if not upload:
-                    np.copyto(alias_of(piece.array), packed)
-            return
+    def _copy_large(
+        self, block: Used, pieces: list[Piece], timeline: Timeline, label: Label | None, upload: bool
+    ) -> None:
         self._order.wait_for(block, writes=upload)
-        if not self._ring.copy(block.ptr, pieces, upload):
-            staging = np.empty(SMALL_BYTES, np.uint8)
-            for piece, start, nbytes in chunks(pieces, SMALL_BYTES):
-                if upload:
-                    gather(piece, start, nbytes, address_of(staging))
-                move(block, [Piece(piece.offset + start, nbytes, address_of(staging))], timeline)
-                if not upload:
-                    scatter(piece, start, nbytes, address_of(staging))
+        began = _trace.now()
+        if any(piece.array is not None and piece.array.itemsize > SMALL_BYTES for piece in pieces):
+            self._copy_packed_whole(block, pieces, timeline, upload)
+        elif self._ring.copy(block.ptr, pieces, upload, label):
+            return
+        else:
+            self._copy_through_slots(block, pieces, timeline, upload)
+        if label is not None:
+            label.report(began, _trace.now() - began)
+
+    def _copy_packed_whole(self, block: Used, pieces: list[Piece], timeline: Timeline, upload: bool) -> None:
+        """For arrays whose elements fit no slot."""
+        move = self.upload if upload else self.download
+        for piece in pieces:
+            if piece.array is None:
+                move(block, [piece], timeline)
+                continue
+            packed = np.ascontiguousarray(alias_of(piece.array), piece.array.dtype.newbyteorder("="))
+            move(block, [Piece(piece.offset, piece.nbytes, address_of(packed))], timeline)
+            if not upload:
+                np.copyto(alias_of(piece.array), packed)
+
+    def _copy_through_slots(self, block: Used, pieces: list[Piece], timeline: Timeline, upload: bool) -> None:
+        """For when there is no memory for the ring."""
+        move, staging = self.upload if upload else self.download, np.empty(SMALL_BYTES, np.uint8)
+        for piece, start, nbytes in chunks(pieces, SMALL_BYTES):
+            if upload:
+                gather(piece, start, nbytes, address_of(staging))
+            move(block, [Piece(piece.offset + start, nbytes, address_of(staging))], timeline)
+            if not upload:
+                scatter(piece, start, nbytes, address_of(staging))
 
     # Page-locked memory
 
@@ -185,14 +218,18 @@ class Transfer:
         if sums is not None and not upload:
             self.in_cells(sums, sums.remove, [extent])
         self._order.begin(timeline, [(block, upload)])
-        # The bus carries a tenth more where the host's side is aligned, and NumPy's arrays start just past a page.
-        head = min(-piece.address % _PAGE, piece.nbytes)
-        for start, nbytes in ((0, head), (head, piece.nbytes - head)):
-            ptr, address = block.ptr + piece.offset + start, piece.address + start
-            if nbytes and upload:
-                self._driver.upload(ptr, address, nbytes, timeline.handle)
-            elif nbytes:
-                self._driver.download(address, ptr, nbytes, timeline.handle)
+
+        def submit(stream: int) -> None:
+            # The bus carries a tenth more where the host's side is aligned, and NumPy's arrays start just past a page.
+            head = min(-piece.address % _PAGE, piece.nbytes)
+            for start, nbytes in ((0, head), (head, piece.nbytes - head)):
+                ptr, address = block.ptr + piece.offset + start, piece.address + start
+                if nbytes and upload:
+                    self._driver.upload(ptr, address, nbytes, stream)
+                elif nbytes:
+                    self._driver.download(address, ptr, nbytes, stream)
+
+        self._queue(self.label([piece], timeline, upload), timeline.handle, submit)
         timeline.mark()
         if sums is not None and upload:
             self.in_cells(sums, sums.record, [extent])

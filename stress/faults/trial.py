@@ -3,11 +3,17 @@
 import contextlib
 import gc
 import itertools
+import tempfile
 import traceback
+from unittest import mock
 
 import numpy as np
 
 import cudrv
+from cudrv import _trace
+from cudrv._report.reader import Trace
+from cudrv._residency import journal
+from cudrv._trace import writer
 from stress import gathering, tuning
 from stress.audit import audit_state
 from stress.device import dispose_of, memory_of, set_limit
@@ -15,7 +21,8 @@ from stress.faults.scene import HOST_ARRAYS, LIMIT, OPERATIONS, Scene
 from stress.faults.tripwire import SIGNALS, Tripwire
 
 GATHERED = "gathered"  # small copies, and launches left unsent when the operation begins
-ROUTES = [*tuning.ROUTES, GATHERED]
+TRACED = "traced"  # the same, while a trace is written
+ROUTES = [*tuning.ROUTES, GATHERED, TRACED]
 
 
 def sweep(name, fault, route, stride=1):
@@ -28,15 +35,17 @@ def sweep(name, fault, route, stride=1):
 
 def trial(name, fault, route, point):
     """False if the operation ended before that point."""
-    wire = Tripwire()
+    wire, gathers = Tripwire(), route in (GATHERED, TRACED)
     with tuning.quiet_collector(), contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(tuning.tuned("small" if route == GATHERED else route))
-        cleanup.enter_context(gathering.gathering(gathering.AT_ONCE if route == GATHERED else gathering.NEVER))
+        cleanup.enter_context(tuning.tuned("small" if gathers else route))
+        cleanup.enter_context(gathering.gathering(gathering.AT_ONCE if gathers else gathering.NEVER))
         scene = Scene(wire)
         cleanup.callback(dispose_of, scene.state)
         cleanup.enter_context(scene.state)
+        if route == TRACED:
+            cleanup.enter_context(_traced(scene, fault))
         scene.fill()
-        for _ in range(3 if route == GATHERED else 0):
+        for _ in range(3 if gathers else 0):
             scene.update("used", "device")
         OPERATIONS[name].prepare(scene)
         try:
@@ -46,6 +55,19 @@ def trial(name, fault, route, point):
             error.add_note(f"After trial({name!r}, {fault!r}, {route!r}, {point}), which struck at:\n{where}")
             raise
     return wire.stack is not None
+
+
+@contextlib.contextmanager
+def _traced(scene, fault):
+    """The trace opens, and times each launch once. A fault may cost a launch its count, or a list its time."""
+    with tempfile.TemporaryDirectory() as directory, mock.patch.object(_trace, "reading_interval", 0):
+        with mock.patch.object(writer, "_BURST", 0), cudrv.tracing(f"{directory}/trace.jsonl") as path:
+            journal.watch_collector(False)  # Python discards an exception in a collector's callback, as in `__del__`
+            yield
+        timed = sum(event["launches"] for event in Trace(path) if event["event"] == "device/kernel")
+    launches = memory_of(scene.state).launches
+    least = 0 if fault == "sticky error" else launches - 4 * (fault in SIGNALS)
+    assert least <= timed <= launches + 1, f"{timed} of {launches} launches were timed"
 
 
 def _spoil(scene, operation, fault, route, point):

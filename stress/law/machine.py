@@ -14,6 +14,7 @@ from cudrv._residency.span import host_span
 from stress import gathering, kernels, tuning
 from stress.device import UNBOUNDED, memory_of
 from stress.law import descriptors
+from stress.law.accounts import Accounts
 from stress.law.compiled_code import CompiledCode
 from stress.law.mistakes import Mistakes
 from stress.law.model import CHUNK, Part, View, call_may_be_refused, chunks, own_bytes, size_class
@@ -92,6 +93,8 @@ class LawMachine(CompiledCode, Mistakes, Races, Textures, Timing, Machine):
         "gathered graph",
         "overwritten graph",
         "plain call as one graph",
+        "traced plain call",
+        "traced list of launches",
         "block handed straight over",
         "graph replay",
         "timed call",
@@ -117,7 +120,7 @@ class LawMachine(CompiledCode, Mistakes, Races, Textures, Timing, Machine):
         held=st.lists(st.sampled_from([None, "run", "use"]), min_size=SLOTS, max_size=SLOTS),
         limit=rooms,
         route=st.sampled_from(list(tuning.ROUTES)),
-        mode=st.sampled_from(["silent", "traced", "silent", "traced", "traced", "check-host"]),
+        mode=st.sampled_from(["silent", "traced", "silent", "file", "file", "check-host"]),
         quirks=st.sets(st.sampled_from(["eager collector", "one stream", "old driver", "gathering"])),
     )
     def start(self, arrays, held, limit, route, mode, quirks):
@@ -129,8 +132,9 @@ class LawMachine(CompiledCode, Mistakes, Races, Textures, Timing, Machine):
         pace = gathering.AT_ONCE if "gathering" in quirks else gathering.NEVER
         self.alarm = self.cleanup.enter_context(gathering.gathering(pace))
         self.cleanup.enter_context(mock.patch.object(plan, "LEARNING", self.generated_launchers))
+        self.accounts = Accounts() if mode == "file" else None
         if mode != "silent":
-            self.cleanup.enter_context(listening(count_event))
+            self.cleanup.enter_context(listening(self.accounts or count_event))
         self.world = World(self.cleanup, check_host=mode == "check-host", old_driver="old driver" in quirks)
         self.world.set_limit(UNBOUNDED if limit is None else limit * CHUNK)
         self.slots = [self.world.create(kind, nbytes) for kind, nbytes in arrays]
@@ -153,6 +157,8 @@ class LawMachine(CompiledCode, Mistakes, Races, Textures, Timing, Machine):
         kept = self.kept()  # a DeviceArray's `ptr` pins it for as long as it lives
         world.unpin([pin for pin in world.pins if pin.array not in kept])
         world.check()
+        if self.accounts:
+            self.accounts.check(memory_of(world.state))
 
     def finish(self):
         while self.runs:
@@ -160,6 +166,8 @@ class LawMachine(CompiledCode, Mistakes, Races, Textures, Timing, Machine):
         self.loans.clear()  # a State does not close under an export
         gc.collect()
         self.world.close(View(0))
+        if self.accounts:
+            self.accounts.finish(memory_of(self.world.state), any("tiles" in name for name, _ in self.program))
 
     def teardown(self):
         """Each program is run again with every launch on the general path."""

@@ -220,6 +220,8 @@ MUTANTS = [
         "            pass\n        return self._handle",
     ),
     Mutant("a timer ignores other streams", "law", "_api/timing.py", "home.follow(timeline, tick)", "pass"),
+    Mutant("a list is timed as one launch", "law", "_streams/timeline.py", "if launches > 1:", "if False:"),
+    Mutant("timed events are not used again", "law", "_streams/stopwatch.py", "+= measurement.events", "+= []"),
     Mutant("a graph's nodes keep their old values", "law", "_driver/graphs.py", "if item != before:", "if not before:"),
     Mutant(
         "an interrupt repeats a list of launches",

@@ -18,7 +18,7 @@ from cudrv._driver.launch import Launch, ParameterBuffer
 from cudrv._host import address_of, bytes_at
 from cudrv._shape import Shape
 from cudrv._sim import Simulator
-from cudrv._streams.timeline import poll
+from cudrv._streams.events import poll
 
 SOURCE = r"""
 __device__ int counter = 7;

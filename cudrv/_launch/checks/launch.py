@@ -101,7 +101,7 @@ class CheckedLaunch:
         driver.upload(table_at, address_of(contents), contents.nbytes, timeline.handle)
         for theirs, ours, nbytes in variables:
             timeline.copy(ours, theirs, nbytes)
-        driver.launch(self._launch, packed, timeline.handle)
+        timeline.submit_alone(self._launch, packed)
         for theirs, ours, nbytes in variables if self._original.binary.stateful else ():
             timeline.copy(theirs, ours, nbytes)
         timeline.wait(timeline.tick)  # here Ctrl-C works

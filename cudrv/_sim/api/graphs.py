@@ -38,6 +38,11 @@ def cuStreamBeginCapture_v2(machine: Machine, handle: int, mode: int) -> None:
     stream.context.captures.append(stream.capture)
 
 
+def cuThreadExchangeStreamCaptureMode(machine: Machine, mode: c_int) -> None:
+    require(0 <= mode.value <= CU_STREAM_CAPTURE_MODE_RELAXED)
+    machine.thread.capture_mode, mode.value = mode.value, machine.thread.capture_mode
+
+
 def cuStreamEndCapture(machine: Machine, handle: int, graph: c_void_p) -> None:
     machine.current()
     stream = machine.stream(handle)

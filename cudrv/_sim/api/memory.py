@@ -14,7 +14,7 @@ from cudrv._driver.abi import (
 )
 from cudrv._sim import libc
 from cudrv._sim.api.outcome import Outcome, Then
-from cudrv._sim.capture import check_may_allocate
+from cudrv._sim.capture import check_unsafe_call
 from cudrv._sim.context import Context
 from cudrv._sim.machine import Machine
 from cudrv._sim.memory import Kind, Region
@@ -167,7 +167,7 @@ def _fill(machine: Machine, destination: int, value: int, width: int, count: int
 
 def _allocating_context(machine: Machine) -> Context:
     context = machine.current()
-    check_may_allocate(context)
+    check_unsafe_call(context, machine.thread.capture_mode)
     return context
 
 

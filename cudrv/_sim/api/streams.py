@@ -4,7 +4,7 @@ from ctypes import c_float, c_void_p
 
 from cudrv._driver.abi import CU_EVENT_DISABLE_TIMING, CU_STREAM_NON_BLOCKING, Status
 from cudrv._sim.api.outcome import Outcome
-from cudrv._sim.capture import check_no_capture
+from cudrv._sim.capture import check_no_capture, check_unsafe_call
 from cudrv._sim.context import Context
 from cudrv._sim.machine import Event, Machine
 from cudrv._sim.status import OtherStatus, Refusal, require
@@ -82,12 +82,12 @@ def cuEventSynchronize(machine: Machine, handle: int) -> Outcome:
 
 
 def cuEventElapsedTime(machine: Machine, milliseconds: c_float, first: int, second: int) -> Outcome:
-    machine.current()
+    check_unsafe_call(machine.current(), machine.thread.capture_mode)
     events = machine.get(Event, first), machine.get(Event, second)
     start, end = map(_recorded, events)
     if not (start and end and all(event.timed and event.context is events[0].context for event in events)):
         raise Refusal(Status.INVALID_HANDLE)
-    if _poll(start) or _poll(end):
+    if not (start.done and end.done):  # unlike a query, this is never a way to wait
         return _NOT_READY
     milliseconds.value = (end.time - start.time) * 1000
     return None

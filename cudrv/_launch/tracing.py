@@ -1,0 +1,102 @@
+"""What a generated launcher tells a trace.
+
+A call's events are the same whenever it comes from the same line with its arrays in the same places. So they are
+worked out once, from the general path's own rules, and sinks may remember their text. Callers hold the state's lock.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from cudrv import _trace
+from cudrv._call.execute import call_fields, lookup_fields
+from cudrv._call.placement import Placement
+from cudrv._driver.launch import Launch
+from cudrv._launch.memo import remember
+from cudrv._marshal.arguments import Arguments
+from cudrv._residency.residency import Residency
+from cudrv._residency.span import Span
+from cudrv._streams.stopwatch import Step
+from cudrv._streams.timeline import Timeline
+from cudrv._table import next_key
+from cudrv._trace import Label
+
+
+class TracedCall(NamedTuple):
+    events: list[tuple[str, _trace.Fields]]
+    site: _trace.Site
+    addresses: tuple[int, ...]  # of its plain arrays
+    elsewhere: dict[Hashable, Any]  # the same call, by other such addresses
+    kernel: Label
+    transfers: list[Label]  # of its plain arrays: the upload, and the download if there is one
+
+    def moved_to(self, addresses: tuple[int, ...]) -> "TracedCall":
+        """This is much quicker than binding, and a loop over the rows of an array needs it in every call."""
+        new = dict(zip(self.addresses, addresses, strict=True))
+        (_, call), (_, lookup), *others = self.events
+        spans = [
+            [0, new[low], new[low] + high - low, *rest] if not key and low in new else [key, low, high, *rest]
+            for key, low, high, *rest in call["spans"]
+        ]
+        plain = [new.get(address, address) for address in lookup["plain"]]
+        events = [("op/call", call | {"spans": spans}), ("lookup", lookup | {"plain": plain}), *others]
+        return self._replace(events=events, addresses=addresses, elsewhere={})
+
+
+class Tracer:
+    """That of one kernel."""
+
+    def __init__(self, memory: Residency, name: str, bind: Callable[[tuple[object, ...]], Arguments]) -> None:
+        self._memory, self._name, self._bind = memory, name, bind
+        self._stopwatch = memory.streams.stopwatch
+        self._calls: dict[Hashable, TracedCall] = {}
+
+    def begin(
+        self, timeline: Timeline, args: tuple[object, ...], places: tuple[int, ...], addresses: tuple[int, ...]
+    ) -> TracedCall:
+        """Before the launch. `places`, with the plain arrays' `addresses`, determine the spans."""
+        site = _trace.user_site(skip=2)
+        # By id, since code objects hash slowly. The value keeps the id in use.
+        call = self._calls.get(key := (site and (id(site[0]), site[1]), timeline, places))
+        if call is None or call.kernel.files is not _trace.files:
+            remember(self._calls, key, call := self._describe(timeline, self._bind(args).spans, addresses, site))
+        elif addresses != call.addresses:
+            if (moved := call.elsewhere.get(addresses)) is None:
+                remember(call.elsewhere, addresses, moved := call.moved_to(addresses))
+            call = moved
+        if call.kernel is not timeline.label:
+            timeline.set_label(call.kernel)
+        return call
+
+    def _describe(
+        self, timeline: Timeline, spans: list[Span], addresses: tuple[int, ...], site: _trace.Site
+    ) -> TracedCall:
+        memory, stopwatch, stream = self._memory, self._stopwatch, timeline.number
+        events = [("op/call", call_fields(memory, self._name, spans, timeline, 1))]
+        call = TracedCall(events, site, addresses, {}, stopwatch.kernel(self._name, stream, site), [])
+        placement = Placement(spans, memory.buffers, with_gaps=True)
+        if not placement.scratch_bytes:
+            return call
+        key, size = next_key(), memory.table.size_class(placement.scratch_bytes)
+        events += [("lookup", lookup_fields(spans, placement)), ("malloc/nursery", {"size": size})]
+        events.append(("insert", {"key": key, "size": size}))
+        uploads = placement.uploads + placement.unfilled  # a launcher sends all of its slot
+        for kind, copies in {"upload": uploads, "download": placement.downloads}.items():
+            if sizes := [each.nbytes for each in copies]:
+                # The host only queues the copy. How long it takes is for the device's own event to say.
+                events.append((kind, {"key": key, "sizes": sizes, "stream": stream, "seconds": 0.0, "direct": False}))
+                call.transfers.append(stopwatch.transfer(kind == "upload", sum(sizes), stream, site))
+        events.append(("free/evict", {"key": key, "size": size}))
+        return call
+
+    def send_plain(
+        self, call: TracedCall, launch: Launch, packed: bytes, block: int, slot: int, nbytes: int, first: int
+    ) -> None:
+        """All of the pinned `slot` goes up, the kernel runs, and what lies from `first` on comes back."""
+        driver, stream = self._memory.driver, self._memory.streams.home.handle
+        steps: list[Step] = [
+            (call.transfers[0], driver.upload, (block, slot, nbytes, stream)),
+            (call.kernel, driver.launch, (launch, packed, stream)),
+        ]
+        if first < nbytes:
+            steps.append((call.transfers[1], driver.download, (slot + first, block + first, nbytes - first, stream)))
+        self._stopwatch.measure(stream, *steps)
