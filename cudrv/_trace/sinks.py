@@ -27,6 +27,7 @@ _totals: "Totals | None" = None
 _configured: "Writer | None" = None
 _writers: "list[Writer]" = []
 _suspended = 0
+_process_start = 0.0  # on the trace's clock, which a forked child inherits
 
 
 def _sink_for(flag: str) -> _trace.Sink:
@@ -53,7 +54,9 @@ def apply(settings: _config.Settings, introduce: Introduce = _trace.attach) -> N
             if flag.startswith(_SINK_FLAGS)
         }
         if settings.trace != _path:
-            old, _configured = _configured, None if settings.trace is None else start(settings.trace, introduce)
+            # A setting that is in force already came from the environment or a parent, and is for the whole process.
+            since = _process_start if settings.trace == _config.settings().trace else None
+            old, _configured = _configured, None if settings.trace is None else start(settings.trace, introduce, since)
             _path = settings.trace
             if old is not None:
                 stop(old)
@@ -70,12 +73,12 @@ def would_end_a_file(settings: _config.Settings) -> bool:
     return _configured is not None and not _suspended and settings.trace != _path
 
 
-def start(path: str, introduce: Introduce) -> "Writer":
-    """Begin a trace file."""
+def start(path: str, introduce: Introduce, since: float | None = None) -> "Writer":
+    """Begin a trace file, which covers the time from `since`, or else from now."""
     from cudrv._trace.writer import Writer
 
     with _changing:
-        writer = Writer(path)
+        writer = Writer(path, _trace.now() if since is None else since)
         try:
             _writers.append(writer)
             introduce(writer)
@@ -89,6 +92,7 @@ def stop(writer: "Writer") -> None:
     """Idempotent."""
     with _changing:
         _trace.detach(writer)
+        writer("trace/end", {}, _trace.now(), None)
         writer.close()
         if writer in _writers:
             _writers.remove(writer)
@@ -124,8 +128,8 @@ def finish(counters: list[dict[str, int]]) -> None:
 
 def _leave_to_parent() -> None:
     """A forked child that goes on to use cudrv claims a file of its own."""
-    global _changing, _path, _configured
-    _changing = threading.RLock()
+    global _changing, _path, _configured, _process_start
+    _changing, _process_start = threading.RLock(), _trace.now()
     while _writers:
         _trace.detach(_writers[-1])
         _writers.pop().abandon()

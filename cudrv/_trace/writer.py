@@ -49,7 +49,9 @@ class _Thread(threading.local):
 
 
 class Writer:
-    def __init__(self, path: str) -> None:
+    """`start` is the time at which the trace is taken to begin."""
+
+    def __init__(self, path: str, start: float) -> None:
         try:
             descriptor, self.path = claim(path)
         except OSError as error:
@@ -73,7 +75,8 @@ class Writer:
         self._texts: dict[int, tuple[Any, object]] = {}
         header = {"format": FORMAT, "version": VERSION, "cudrv": __version__, "pid": os.getpid()}
         program = os.path.basename(sys.argv[0]) if sys.argv else ""
-        self._lines.append(_encode(header | {"program": program, "epoch": time.time() - _trace.now()}) + "\n")
+        times = {"epoch": time.time() - _trace.now(), "start": round(start, 6)}
+        self._lines.append(_encode(header | {"program": program} | times) + "\n")
         self.flush()
         if is_worker():  # pools end theirs with a signal, or with os._exit
             self.stop_buffering()
