@@ -1,4 +1,4 @@
-"""A job with one of each mistake that the summary advises on. It made format1.jsonl and the picture in the docs."""
+"""A job with one of each mistake that the summary finds. It made format1.jsonl and the picture in the docs."""
 
 import gc
 import os
