@@ -33,17 +33,17 @@ __all__ = ["DevicePlugin"]
 
 _DEFAULT_LIMIT = Limit(90, percent=True)  # every worker's context needs memory too
 _SHARE_MESSAGE = "cudrv-share"
-_PATIENCE = 0.2  # seconds for which the event loop waits for a change
+_WAIT_SECONDS = 0.2  # seconds for which the event loop waits for a change
 
 _own_settings: dict[str, _config.Settings] = {}  # this process's before the plugin came, for each of its workers
 
 
 @functools.cache
-def _changer() -> futures.Executor:
+def _settings_thread() -> futures.Executor:
     return futures.ThreadPoolExecutor(1, "cudrv-settings")
 
 
-os.register_at_fork(after_in_child=_changer.cache_clear)  # the child lacks its thread
+os.register_at_fork(after_in_child=_settings_thread.cache_clear)  # the child lacks its thread
 
 
 @functools.cache
@@ -52,52 +52,54 @@ def _process_token(pid: int) -> str:
     return os.urandom(16).hex()
 
 
-class _Seat(NamedTuple):
-    """A process's use of a GPU. The workers of one process share one state, and so one seat."""
+class _Assignment(NamedTuple):
+    """A process's use of a GPU. The workers of one process share one state, and so one assignment."""
 
     gpu: str  # its UUID, since ordinals and CUDA_VISIBLE_DEVICES mean different GPUs in different jobs
     process: str
 
 
-class _Dealer(SchedulerPlugin):
+class _Assigner(SchedulerPlugin):
     """Runs in the scheduler's event loop, so that no two claims interleave."""
 
-    name = "cudrv-dealer"
+    name = "cudrv-assigner"
 
     def __init__(self) -> None:
-        self._seats: dict[str, _Seat] = {}  # by the worker's address
+        self._assignments: dict[str, _Assignment] = {}  # by the worker's address
         self._serials = itertools.count()
 
     def claim(self, scheduler: Scheduler, worker_id: str, process: str, gpus: list[str]) -> tuple[str, int, int]:
-        """Seats a worker at the least used of `gpus`. Returns that GPU, a serial and the number of its users."""
+        """Assigns a worker to the least used of `gpus`. Returns that GPU, a serial and the number of its users."""
         # The scheduler resolves host names, so it may know a worker by another address than the worker's own.
         worker = {known.server_id: address for address, known in scheduler.workers.items()}[worker_id]
         self.remove_worker(scheduler, worker)
-        taken = set(self._seats.values())
-        options = (_Seat(gpu, process) for gpu in gpus)
-        seat = self._seats[worker] = min(options, key=lambda option: (option not in taken, len(self._users(option))))
-        return seat.gpu, *self._announce(scheduler, seat)
+        taken = set(self._assignments.values())
+        options = (_Assignment(gpu, process) for gpu in gpus)
+        assignment = self._assignments[worker] = min(
+            options, key=lambda option: (option not in taken, len(self._users(option)))
+        )
+        return assignment.gpu, *self._announce(scheduler, assignment)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **details: Any) -> None:
-        if seat := self._seats.pop(worker, None):
-            self._announce(scheduler, seat)
+        if assignment := self._assignments.pop(worker, None):
+            self._announce(scheduler, assignment)
 
-    def _users(self, seat: _Seat) -> set[_Seat]:
-        return {other for other in self._seats.values() if other.gpu == seat.gpu}
+    def _users(self, assignment: _Assignment) -> set[_Assignment]:
+        return {other for other in self._assignments.values() if other.gpu == assignment.gpu}
 
-    def _announce(self, scheduler: Scheduler, changed: _Seat) -> tuple[int, int]:
+    def _announce(self, scheduler: Scheduler, changed: _Assignment) -> tuple[int, int]:
         serial, users = next(self._serials), self._users(changed)
-        for worker, seat in self._seats.items():
-            if seat in users and worker in scheduler.stream_comms:
+        for worker, assignment in self._assignments.items():
+            if assignment in users and worker in scheduler.stream_comms:
                 scheduler.worker_send(worker, {"op": _SHARE_MESSAGE, "serial": serial, "users": len(users)})
         return serial, len(users)
 
 
 def _claim(worker_id: str, process: str, gpus: list[str], dask_scheduler: Scheduler) -> tuple[str, int, int]:
-    dealer = dask_scheduler.plugins.get(_Dealer.name)
-    if not isinstance(dealer, _Dealer):
-        dask_scheduler.add_plugin(dealer := _Dealer())
-    return dealer.claim(dask_scheduler, worker_id, process, gpus)
+    assigner = dask_scheduler.plugins.get(_Assigner.name)
+    if not isinstance(assigner, _Assigner):
+        dask_scheduler.add_plugin(assigner := _Assigner())
+    return assigner.claim(dask_scheduler, worker_id, process, gpus)
 
 
 def _change_limit(change: Callable[[], None]) -> None:
@@ -109,7 +111,7 @@ def _change_limit(change: Callable[[], None]) -> None:
             logging.getLogger(__name__).warning("This worker keeps its earlier memory limit: %s", error)
 
     try:
-        futures.wait([_changer().submit(attempt)], _PATIENCE)
+        futures.wait([_settings_thread().submit(attempt)], _WAIT_SECONDS)
     except RuntimeError as error:  # the interpreter is exiting
         reraise_if_signalled(error)
         attempt()
@@ -148,7 +150,7 @@ class DevicePlugin(WorkerPlugin):
     async def setup(self, worker: Worker) -> None:
         """Give `worker` its device and its share. Dask calls this. The first task that needs a context makes it."""
         if not _own_settings:  # an earlier plugin's limit may not have gone yet
-            await asyncio.wrap_future(_changer().submit(lambda: None))
+            await asyncio.wrap_future(_settings_thread().submit(lambda: None))
         settings = _own_settings[worker.id] = next(iter(_own_settings.values()), _config.settings())
         candidates = self._candidates(settings.device)
         worker.stream_handlers[_SHARE_MESSAGE] = self._take_share
@@ -156,7 +158,7 @@ class DevicePlugin(WorkerPlugin):
         arguments = (worker.id, _process_token(os.getpid()), list(candidates))
         reply = await worker.scheduler.run_function(function=pickle.dumps(_claim), args=pickle.dumps(arguments))
         gpu, serial, users = reply["result"]
-        await asyncio.wrap_future(_changer().submit(configure, device=str(candidates[gpu])))
+        await asyncio.wrap_future(_settings_thread().submit(configure, device=str(candidates[gpu])))
         self._take_share(serial, users)
 
     def teardown(self, worker: Worker) -> None:

@@ -20,8 +20,8 @@ from hypothesis.stateful import precondition
 import cudrv
 from cudrv import _config
 from cudrv._compile import cache, staging, toolkit
+from cudrv._compile.inputs import from_source
 from cudrv._compile.model import Binary
-from cudrv._compile.program import from_source
 from stress.machine import Machine, count_event, first_step, listening, step
 
 ROOM = 4  # entries

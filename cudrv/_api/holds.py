@@ -12,7 +12,7 @@ import numpy as np
 from cudrv._array import held_methods
 from cudrv._array.device_array import DeviceArray, empty, view_of, wrap
 from cudrv._array.fetching import fetched
-from cudrv._array.layout import layout_of
+from cudrv._array.layout import Layout
 from cudrv._array.view import HeldView
 from cudrv._call import capture
 from cudrv._foreign import torch
@@ -169,7 +169,7 @@ def use(a: object) -> DeviceArray:
         return empty(array.shape, array.dtype)
     runtime = get_runtime()
     memory = runtime.memory
-    view = HeldView.without_buffer(runtime, layout_of(array.shape, array.dtype, guards.writeable(array)))
+    view = HeldView.without_buffer(runtime, Layout(array.shape, array.dtype, guards.writeable(array)))
     view.attach(memory.lock.run(memory.use, host_span(array), _make_hold(memory, a, array, HoldKind.USE)), array, a)
     return wrap(view)
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from cudrv._array import strided
 from cudrv._array.fetching import fetched
-from cudrv._array.layout import layout_of
+from cudrv._array.layout import Layout
 from cudrv._array.view import View
 from cudrv._call.capture import refuse_if_capturing
 from cudrv._call.execute import execute
@@ -27,7 +27,7 @@ def up_to_date(value: object) -> object:
     return value if array is None else fetched(array)
 
 
-def _repeat(queue: Queue, ptr: int, pattern: bytes, nbytes: int) -> None:
+def _fill_range(queue: Queue, ptr: int, pattern: bytes, nbytes: int) -> None:
     for width in (1, 2, 4):
         if ptr % width == 0 and pattern == pattern[:width] * (len(pattern) // width):
             queue.memset(ptr, int.from_bytes(pattern[:width], "little"), width, nbytes // width)
@@ -35,7 +35,7 @@ def _repeat(queue: Queue, ptr: int, pattern: bytes, nbytes: int) -> None:
     # No memset is wide enough, so write one element in pieces, and then keep doubling it.
     width = 4 if ptr % 4 == len(pattern) % 4 == 0 else 1
     for offset in range(0, len(pattern), width):
-        _repeat(queue, ptr + offset, pattern[offset : offset + width], width)
+        _fill_range(queue, ptr + offset, pattern[offset : offset + width], width)
     filled = len(pattern)
     while filled < nbytes:
         queue.copy(ptr + filled, ptr, min(filled, nbytes - filled))
@@ -45,12 +45,12 @@ def _repeat(queue: Queue, ptr: int, pattern: bytes, nbytes: int) -> None:
 def fill_bytes(view: View, pattern: bytes) -> None:
     span, layout = view.span_to_write(), view.layout
     if layout.extent > layout.nbytes:
-        fill_bytes(element := View.allocate(view.runtime, layout_of((), view.dtype)), pattern)
+        fill_bytes(element := View.allocate(view.runtime, Layout((), view.dtype)), pattern)
         source = strided.Operand(element.span(), 0, [0] * len(layout.shape))
         strided.copy(view.runtime, layout.shape, view.dtype.itemsize, view.operand(span), source)
     elif span.nbytes:
         execute(
-            view.runtime.memory, Work("fill", [span], lambda at, queue: _repeat(queue, at[0], pattern, span.nbytes))
+            view.runtime.memory, Work("fill", [span], lambda at, queue: _fill_range(queue, at[0], pattern, span.nbytes))
         )
 
 
@@ -63,7 +63,7 @@ def fill(view: View, value: object) -> None:
     assign(view, element)
 
 
-def _has_others_fields(view: View) -> bool:
+def _gaps_may_hold_data(view: View) -> bool:
     """Might the gaps in its elements hold data, as in `a[["x", "z"]]`?"""
     if view.dtype.names is None or not has_gaps(view.dtype):
         return False
@@ -80,7 +80,7 @@ def _overlap(first: Span, second: Span) -> bool:
 
 def copy_of(view: View) -> View:
     view.check_not_freed()
-    result = View.allocate(view.runtime, layout_of(view.layout.shape, view.dtype))
+    result = View.allocate(view.runtime, Layout(view.layout.shape, view.dtype))
     _copy(result, view)
     return result
 
@@ -100,13 +100,13 @@ def assign(target: View, value: object) -> None:
     """`target[...] = value`, for a View or anything that NumPy can read."""
     if isinstance(value, View):
         alike = (value.runtime, value.layout.shape, value.dtype) == (target.runtime, target.layout.shape, target.dtype)
-        if alike and not _has_others_fields(target):
+        if alike and not _gaps_may_hold_data(target):
             _copy(target, value)
             return
         value = value.read()
     source = np.asarray(up_to_date(value), target.dtype)
     shape = target.layout.shape
-    if _has_others_fields(target):  # by way of the host, since the device's copies and fills take whole elements
+    if _gaps_may_hold_data(target):  # by way of the host, since the device's copies and fills take whole elements
         raw = target.derive(lambda array: array[..., None].view(np.uint8))
         data = raw.read()
         data.view(target.dtype).reshape(shape)[...] = source
@@ -126,7 +126,7 @@ def upload(view: View, source: Array) -> None:
     span, memory = view.span_to_write(), view.runtime.memory
     refuse_if_capturing("Copying a host array to the device")
     if not view.layout.contiguous:
-        upload(packed := View.allocate(view.runtime, layout_of(view.layout.shape, view.dtype)), source)
+        upload(packed := View.allocate(view.runtime, Layout(view.layout.shape, view.dtype)), source)
         _copy(view, packed)
     elif span.nbytes:
         origin = host_span(source)

@@ -10,7 +10,7 @@ import numpy as np
 
 from cudrv import _trace
 from cudrv._array import contents, export
-from cudrv._array.layout import check_index, layout_of, parse, parsed
+from cudrv._array.layout import Layout, check_index, parse, parsed
 from cudrv._array.view import View
 from cudrv._call.capture import refuse_if_capturing
 from cudrv._foreign import dlpack, torch
@@ -116,7 +116,7 @@ class DeviceArray:
         elif isinstance(value, DeviceArray):
             contents.assign(target, view_of(value))
         else:
-            contents.assign(target, _adopt(target.runtime, value) if on_device(value) else value)
+            contents.assign(target, _share_foreign(target.runtime, value) if on_device(value) else value)
 
     def reshape(self, *shape: Any) -> "DeviceArray":
         """Return a view with another `shape`, given as NumPy takes it. It never copies.
@@ -268,9 +268,9 @@ def zeros(shape: int | tuple[int, ...], dtype: "np.typing.DTypeLike" = np.float6
     return wrap(view)
 
 
-def _adopt(runtime: Runtime, value: object) -> View:
+def _share_foreign(runtime: Runtime, value: object) -> View:
     borrowed, memory = borrow(value, runtime.memory.streams, runtime.device.ordinal), runtime.memory
-    view = View.without_buffer(runtime, layout_of(tuple(borrowed.shape), borrowed.dtype, borrowed.writeable))
+    view = View.without_buffer(runtime, Layout(tuple(borrowed.shape), borrowed.dtype, borrowed.writeable))
     view.buffer = memory.lock.run(
         memory.arrays.adopt, view, borrowed.ptr, borrowed.nbytes, borrowed.keep, borrowed.on_write
     )
@@ -291,7 +291,7 @@ def asarray(a: object) -> DeviceArray:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     try:
         if on_device(a):
-            return wrap(_adopt(runtime, a))
+            return wrap(_share_foreign(runtime, a))
         host = host_array(a, written=False)
     except (TypeError, ValueError) as error:
         reraise_if_signalled(error)

@@ -23,12 +23,12 @@ from cudrv._held.retyping import Held, Stale, original_of
 from cudrv._host import address_of, bounds_of, set_writeable
 from cudrv._signals import tolerating
 
-_FACTS = ("shape", "size", "dtype", "ndim", "nbytes", "itemsize", "strides", "device")
-_OWNERSHIP = ("flags", "base")
+_METADATA_ATTRIBUTES = ("shape", "size", "dtype", "ndim", "nbytes", "itemsize", "strides", "device")
+_OWNERSHIP_ATTRIBUTES = ("flags", "base")
 _VIEWING_ATTRIBUTES = ("T", "mT", "real", "imag")
-_ADDRESSES = ("flat", "data", "ctypes")
+_RAW_ATTRIBUTES = ("flat", "data", "ctypes")
 _VIEWING_METHODS = ("reshape", "ravel", "view", "transpose", "swapaxes", "squeeze", "getfield", "diagonal", "astype")
-_BLIND_METHODS = ("__len__", "__array_namespace__", "__array_wrap__", "__delitem__", "__dlpack_device__")
+_METADATA_METHODS = ("__len__", "__array_namespace__", "__array_wrap__", "__delitem__", "__dlpack_device__")
 _BINARY = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor")
 _OPERATORS = (
     *(prefix + name for name in _BINARY for prefix in ("", "r", "i")),
@@ -36,7 +36,7 @@ _OPERATORS = (
     "complex", "index", "contains", "setitem", "repr", "str", "format", "copy", "deepcopy",
 )  # fmt: skip
 # NumPy's functions that read no element of their first argument, and those that may only view it.
-_BLIND_FUNCTIONS = {
+_METADATA_FUNCTIONS = {
     "empty_like", "zeros_like", "ones_like", "full_like", "shape", "ndim", "size", "result_type", "iscomplexobj",
     "isrealobj", "may_share_memory", "shares_memory",
 }  # fmt: skip
@@ -88,7 +88,7 @@ def _wrapped(result: Any, operands: list[Operand], read_only: bool = False) -> A
     for array, plain, member in operands if issubclass(type(result), np.ndarray) else ():
         if _is_view(result, plain):
             if retyping.types_for(result) is None:  # it will never be able to fetch
-                _current(array)
+                _fetched_ordinary(array)
             guards.join_view_of(result, member, read_only and not result.flags.writeable)
             break
     return result
@@ -100,32 +100,32 @@ def _bring_up_to_date(operands: list[Operand]) -> None:
             fetch(array)
 
 
-def _call(function: Callable[..., Any], name: str, viewing: bool, blind: bool, args: Any, kwargs: Any) -> Any:
-    """A `viewing` or `blind` function is first tried without fetching its first argument."""
+def _call(function: Callable[..., Any], name: str, viewing: bool, metadata_only: bool, args: Any, kwargs: Any) -> Any:
+    """A `viewing` or `metadata_only` function is first tried without fetching its first argument."""
     operands: list[Operand] = []
     first = args[0] if args else None
     args, kwargs = _unwrapped(args, operands), kwargs and _unwrapped(kwargs, operands)
-    spared = bool((viewing or blind) and operands and operands[0][0] is first)
-    _bring_up_to_date(operands[spared:])
-    was_current = not spared or operands[0][2].current
+    skip_first = bool((viewing or metadata_only) and operands and operands[0][0] is first)
+    _bring_up_to_date(operands[skip_first:])
+    was_current = not skip_first or operands[0][2].current
     result = function(*args, **kwargs)
-    if not (was_current or blind or _is_view(result, operands[0][1])):
+    if not (was_current or metadata_only or _is_view(result, operands[0][1])):
         _bring_up_to_date(operands)
         result = function(*args, **kwargs)
     return _wrapped(result, operands, name in _READ_ONLY_VIEWS)
 
 
 def _method(name: str) -> Callable[..., Any]:
-    viewing, blind = name in _VIEWING_METHODS, name in _BLIND_METHODS
+    viewing, metadata_only = name in _VIEWING_METHODS, name in _METADATA_METHODS
 
     def invoke(plain: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(plain, name)(*args, **kwargs)
 
     @functools.wraps(getattr(np.ndarray, name), ("__name__", "__doc__"), ())
     def method(*args: Any, **kwargs: Any) -> Any:
-        # A conversion of old values could warn or fail, so `astype` is tried blindly only where it gives the array.
+        # Converting old values could warn or fail, so `astype` skips the fetch only where it returns the array itself.
         may_view = viewing and (name != "astype" or (kwargs.get("copy") is False and args[1:] == (args[0].dtype,)))
-        return _call(invoke, name, may_view, blind, args, kwargs)
+        return _call(invoke, name, may_view, metadata_only, args, kwargs)
 
     return method
 
@@ -137,14 +137,14 @@ def _alias(array: Any) -> Any:
 
 def _attribute(name: str) -> property:
     get = operator.attrgetter(name)
-    if name in _OWNERSHIP:
+    if name in _OWNERSHIP_ATTRIBUTES:
         return property(lambda array: get(_alias(array)))
-    if name in _FACTS:
+    if name in _METADATA_ATTRIBUTES:
         return property(lambda array: get(ordinary(array)))
     return property(lambda array: _call(get, name, name in _VIEWING_ATTRIBUTES, False, (array,), {}))
 
 
-def _current(array: Any) -> Any:
+def _fetched_ordinary(array: Any) -> Any:
     if (member := by_array.get(id(array))) is not None and not member.current:
         fetch(array)
     return ordinary(array)
@@ -152,7 +152,7 @@ def _current(array: Any) -> Any:
 
 def _thawed_view(array: Any) -> Any:
     """For code that would otherwise refuse a frozen array, or write to a copy of it. Checksums find its writes."""
-    plain = _current(array)
+    plain = _fetched_ordinary(array)
     view = plain.view()
     if type(plain) is not np.ndarray:
         view.__dict__ = plain.__dict__
@@ -160,7 +160,7 @@ def _thawed_view(array: Any) -> Any:
     return view
 
 
-class _Both:
+class _SpecialCases:
     """Only a namespace: its contents go to `Held` and to `Stale`."""
 
     def __getitem__(self: Any, key: Any) -> Any:
@@ -190,12 +190,12 @@ class _Both:
     def __array__(self: Any, dtype: Any = None, copy: bool | None = None) -> Any:
         # SciPy's in-place routines name a dtype, and would silently write to a copy of a read-only result.
         subok = issubclass(type(self), Stale)  # NumPy is converting it, and knows whether it wants the subclass
-        view = _current(self) if dtype is None else _thawed_view(self)
+        view = _fetched_ordinary(self) if dtype is None else _thawed_view(self)
         return np.array(np.ndarray.view(view), dtype, copy=copy, subok=subok)
 
     def __dlpack__(self: Any, /, **options: Any) -> Any:
         """Older consumers cannot be given a read-only array."""
-        return (_current(self) if options.get("max_version") else _thawed_view(self)).__dlpack__(**options)
+        return (_fetched_ordinary(self) if options.get("max_version") else _thawed_view(self)).__dlpack__(**options)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         return _thawed_view(self).__reduce_ex__(protocol)
@@ -214,7 +214,7 @@ class _Both:
         name = function.__name__
         if not any(array is self for array, _, _ in found):  # it is in some other container, so NumPy will convert it
             return getattr(function, "_implementation", function)(*args, **kwargs)
-        return _call(function, name, name in _VIEWING_FUNCTIONS, name in _BLIND_FUNCTIONS, args, kwargs)
+        return _call(function, name, name in _VIEWING_FUNCTIONS, name in _METADATA_FUNCTIONS, args, kwargs)
 
     def __array_finalize__(self: Any, parent: Any) -> None:
         """C code has derived this from a held array, and may not have finished. So it becomes an ordinary array."""
@@ -230,7 +230,7 @@ class _Both:
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if name not in ("shape", "strides", "dtype"):
-            setattr(_current(self) if hasattr(self.__class__, name) else ordinary(self), name, value)
+            setattr(_fetched_ordinary(self) if hasattr(self.__class__, name) else ordinary(self), name, value)
             return
         fetch(self)
         if (member := by_array.get(id(self))) is None:
@@ -248,7 +248,7 @@ class _Both:
     @property
     def _baseclass(self: Any) -> type:
         """`numpy.ma` asks for this just before it makes a view that no reference count reveals."""
-        _current(self)
+        _fetched_ordinary(self)
         if (member := by_array.get(id(self))) is not None:
             member.guard.untraceable_views = True
         return ordinary(self).__class__  # type: ignore[no-any-return]
@@ -261,7 +261,7 @@ def _class_of(array: Any) -> Any:
     ours = package in sys.stdlib_module_names or caller.f_code.co_filename.startswith(_trace.PACKAGE)
     if issubclass(type(array), Stale) and not ours:
         with tolerating(Error):  # a read will raise it again
-            _current(array)
+            _fetched_ordinary(array)
     return kind
 
 
@@ -272,16 +272,19 @@ def _stale_attribute(array: Any, name: str) -> Any:
     # Asking whether it has one must not fetch, and a property must not be computed from old values.
     if not hasattr(type(plain := ordinary(array)), name):
         getattr(plain, name)
-    plain = _current(array)
+    plain = _fetched_ordinary(array)
     return getattr(plain if issubclass(type(array), Stale) else array, name)
 
 
 def install() -> None:
     public = [name for name in dir(np.ndarray) if name[0] != "_" and callable(getattr(np.ndarray, name))]
     special = [f"__{name}__" for name in _OPERATORS]
-    contents: dict[str, Any] = {name: _method(name) for name in (*public, *special, *_BLIND_METHODS)}
-    contents |= {name: _attribute(name) for name in (*_FACTS, *_OWNERSHIP, *_VIEWING_ATTRIBUTES, *_ADDRESSES)}
-    own = {name: value for name, value in vars(_Both).items() if callable(value) or isinstance(value, property)}
+    contents: dict[str, Any] = {name: _method(name) for name in (*public, *special, *_METADATA_METHODS)}
+    contents |= {
+        name: _attribute(name)
+        for name in (*_METADATA_ATTRIBUTES, *_OWNERSHIP_ATTRIBUTES, *_VIEWING_ATTRIBUTES, *_RAW_ATTRIBUTES)
+    }
+    own = {name: value for name, value in vars(_SpecialCases).items() if callable(value) or isinstance(value, property)}
     for kind in (Held, Stale):
         # Assigning to a type's `__class__` would change its metaclass, so this goes straight into its dictionary.
         gc.get_referents(vars(kind))[0]["__class__"] = property(_class_of)
@@ -290,4 +293,4 @@ def install() -> None:
     Stale.__getattr__ = _stale_attribute
     Stale.__new__ = staticmethod(lambda kind, *args, **kwargs: original_of[kind](*args, **kwargs))  # for type(a)(...)
     if sys.version_info >= (3, 12):
-        Held.__buffer__ = lambda array, flags: _current(array).__buffer__(flags)
+        Held.__buffer__ = lambda array, flags: _fetched_ordinary(array).__buffer__(flags)

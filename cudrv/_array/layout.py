@@ -14,7 +14,7 @@ from cudrv._shape import cannot_change
 from cudrv._signals import reraise_if_signalled
 
 _REMEMBERED = 1024
-_UNREADABLE = 4096  # an address
+_UNREADABLE = 4096  # an address in no mapping, so that a read by mistake cannot pass unseen
 
 _numbers = itertools.count(1)
 _signatures: dict[tuple[object, ...], int] = {}
@@ -41,7 +41,11 @@ class Layout:
     """It never changes. The elements lie in `extent` bytes, and the one whose indexes are all zero is at `first`."""
 
     def __init__(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], writeable: bool, strides: tuple[int, ...] | None = None
+        self,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        writeable: bool = True,
+        strides: tuple[int, ...] | None = None,
     ) -> None:
         """`strides` are given only if they are not those of C order."""
         self.shape, self.dtype, self.writeable = shape, dtype, writeable
@@ -76,10 +80,6 @@ class Layout:
         return Layout(view.shape, view.dtype, self.writeable, strides), address_of(view) - address_of(whole)
 
 
-def layout_of(shape: tuple[int, ...], dtype: np.dtype[Any], writeable: bool = True) -> Layout:
-    return Layout(shape, dtype, writeable)
-
-
 # What `empty` was given, and what that comes to: the layout, its bytes, and its signature at the start of a block.
 parsed: dict[tuple[Any, Any], tuple[Layout, int, int]] = {}
 
@@ -96,7 +96,7 @@ def parse(shape: Any, dtype: Any) -> tuple[Layout, int, int]:
     element = np.dtype(dtype)
     if element.hasobject or not element.itemsize or not is_native(element):
         raise TypeError(f"A DeviceArray holds plain data in native byte order, which the dtype {element} is not.")
-    layout = layout_of(lengths + element.shape, element.base)
+    layout = Layout(lengths + element.shape, element.base)
     result = layout, layout.nbytes, signature_of(layout.dtype, 0, True)
     if cannot_change(shape) and isinstance(dtype, type | str | np.dtype):
         if len(parsed) >= _REMEMBERED:

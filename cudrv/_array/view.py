@@ -10,7 +10,7 @@ import numpy as np
 
 from cudrv import _trace
 from cudrv._array import strided
-from cudrv._array.layout import Layout, layout_of
+from cudrv._array.layout import Layout
 from cudrv._call.capture import refuse_if_capturing
 from cudrv._errors import OutOfMemoryError
 from cudrv._held.guards import owner_of
@@ -102,7 +102,7 @@ class View:
         span, layout, memory = self.span(), self.layout, self.runtime.memory
         if layout.extent > max(2 * layout.nbytes, _CHEAP_TO_READ) and self.buffer.current is DIRTY:
             with tolerating(OutOfMemoryError):  # gather it on the device, so that the gaps do not come down
-                packed = View.allocate(self.runtime, layout_of(layout.shape, self.dtype))
+                packed = View.allocate(self.runtime, Layout(layout.shape, self.dtype))
                 target = packed.operand(packed.span(WRITE))
                 strided.copy(self.runtime, layout.shape, self.dtype.itemsize, target, self.operand(span))
                 return packed.read()

@@ -1,6 +1,7 @@
 """GPU architectures, and which code runs on which."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 # The GPUs that are part of a system on a chip: Jetson's (Thor is 10.1 in CUDA 12, and 11.0 later) and DGX Spark's.
@@ -30,6 +31,11 @@ class Arch(NamedTuple):
         """A cubin loads on any driver of its major version; PTX needs one as new as its compiler."""
         major, minor = compiler
         return 1000 * major + 10 * minor * self.virtual <= driver_version
+
+
+def best(usable: Iterable[Arch]) -> Arch:
+    """Choose among code that can all run on one device: a cubin before PTX, then the newest and most specific."""
+    return max(usable, key=lambda each: (not each.virtual, each.number, each.suffix))
 
 
 def show_driver(version: int) -> str:

@@ -15,8 +15,8 @@ from collections.abc import Iterator
 
 from cudrv import _config, _timers, _trace
 from cudrv._compile import process, snapshot, toolkit
-from cudrv._compile.model import Binary, Request, Target
-from cudrv._compile.request import AUTOMATIC
+from cudrv._compile.model import Binary, Target
+from cudrv._compile.request import AUTOMATIC, Request
 from cudrv._errors import CompileError, CompileWarning
 from cudrv._locks import helpers
 from cudrv._signals import reraise_if_signalled
@@ -59,7 +59,7 @@ class Build:
         if self._outcome is None:
             with _timers.paused():
                 while self._outcome is None:
-                    self._hurry()
+                    self._jump_the_queue()
                     # A signal that lands on another thread does not wake this one, hence the timeout.
                     self._finished.wait(0.1)
         with _lock:
@@ -70,13 +70,13 @@ class Build:
             return self._outcome
         raise CompileError(*self._outcome)
 
-    def _hurry(self) -> None:
+    def _jump_the_queue(self) -> None:
         with _lock:
             if not self.waiting() or len(_running) >= 2 * _cores() + 2 or _spawn(self):
                 return
             _running.add(self)
         # No thread is to be had, as in an exit hook.
-        _work([self])
+        _run_in_thread([self])
 
     def waiting(self) -> bool:
         return self._outcome is None and self not in _running
@@ -94,9 +94,9 @@ class Build:
         outcome: Binary | tuple[str, str]
         cached = False
         try:
-            outcome, cached = self._obtain(request, target)
+            outcome, cached = self._load_or_compile(request, target)
             if "warning" in outcome.log:
-                self._heed(request, outcome.log)
+                self._collect_warnings(request, outcome.log)
         except CompileError as error:
             reraise_if_signalled(error)
             outcome = (str(error), error.log)
@@ -104,7 +104,7 @@ class Build:
             reraise_if_signalled(error)
             outcome = (f"{request.label} could not be built: {type(error).__name__}: {error}", "")
         if not isinstance(outcome, Binary):
-            outcome = (_harmless(outcome[0]), _harmless(outcome[1]))
+            outcome = (_without_controls(outcome[0]), _without_controls(outcome[1]))
         try:
             if _trace.on:
                 _trace.emit(
@@ -124,7 +124,7 @@ class Build:
                 self._outcome = outcome
             self._finished.set()
 
-    def _obtain(self, request: Request, target: Target) -> tuple[Binary, bool]:
+    def _load_or_compile(self, request: Request, target: Target) -> tuple[Binary, bool]:
         global _compiles, _cache_hits
         from cudrv._compile import cache  # here, off the main thread and out of `import cudrv`
 
@@ -151,11 +151,13 @@ class Build:
             self._warn_once(self._cache_dir, error)
         return binary, False
 
-    def _heed(self, request: Request, log: str) -> None:
+    def _collect_warnings(self, request: Request, log: str) -> None:
         with process.undisturbed():
             from cudrv._compile import diagnostics
 
-        self._warnings += [CompileWarning(_harmless(message)) for message in diagnostics.likely_bugs(request, log)]
+        self._warnings += [
+            CompileWarning(_without_controls(message)) for message in diagnostics.likely_bugs(request, log)
+        ]
 
     def _warn_once(self, directory: str, error: OSError) -> None:
         with _lock:
@@ -168,7 +170,7 @@ class Build:
                 self._warnings.append(RuntimeWarning(message))
 
 
-def _harmless(text: str) -> str:
+def _without_controls(text: str) -> str:
     """Errors quote the source, and a terminal would obey its control characters. Columns stay in place."""
     controls = [*range(9), *range(11, 32), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)]
     return text.translate(dict.fromkeys(controls, "?"))
@@ -229,7 +231,7 @@ def counters() -> tuple[int, int]:
     return _compiles, _cache_hits
 
 
-def _next() -> Build | None:
+def _next_waiting() -> Build | None:
     while _queue:
         build = _queue.popleft()()
         if build is not None and build.waiting():
@@ -243,7 +245,7 @@ def _cores() -> int:
 
 def _dispatch() -> None:
     with _lock:
-        while len(_running) < _cores() and (build := _next()):
+        while len(_running) < _cores() and (build := _next_waiting()):
             if not _spawn(build):
                 _queue.appendleft(weakref.ref(build))
                 return
@@ -254,7 +256,7 @@ def _spawn(build: Build) -> bool:
     if process.exiting:
         return False
     try:
-        _thread.start_new_thread(_work, ([build],))
+        _thread.start_new_thread(_run_in_thread, ([build],))
     except RuntimeError as error:
         reraise_if_signalled(error)
         return False
@@ -263,8 +265,8 @@ def _spawn(build: Build) -> bool:
     return True
 
 
-def _work(handed: list[Build]) -> None:
-    build = handed.pop()
+def _run_in_thread(holder: list[Build]) -> None:
+    build = holder.pop()
     try:
         helpers.add(threading.get_ident())
         build.run()

@@ -4,6 +4,7 @@ A file is a checksum, a line of JSON and the image. It appears by an atomic rena
 the key too, so a reader gets the right entry whole or nothing. Its modification time is its last use.
 """
 
+import functools
 import hashlib
 import json
 import os
@@ -13,7 +14,8 @@ from typing import NamedTuple
 
 from cudrv import _trace
 from cudrv._compile import codec
-from cudrv._compile.model import Binary, Request
+from cudrv._compile.model import Binary
+from cudrv._compile.request import Request
 from cudrv._signals import reraise_if_signalled, tolerating
 from cudrv._version import __version__
 
@@ -24,7 +26,6 @@ LEAST_CHARGE = 64 << 10
 _OUR_FILE = r"[0-9a-f]{64}\.(kernel|[0-9a-f]{16}\.partial)"
 _ABANDONED_SECONDS = 3600
 _written: dict[str, int] = {}  # by directory, since this process last pruned it
-_own_stamp = ""
 
 
 class File(NamedTuple):
@@ -33,23 +34,21 @@ class File(NamedTuple):
     path: str
 
 
-def _our_own_identity() -> str:
-    """Covers every module in this folder, since they shape the entries and change between versions in a checkout."""
-    global _own_stamp
-    if not _own_stamp:
-        digest = hashlib.sha256(__version__.encode())
-        for folder, subfolders, names in os.walk(os.path.dirname(__file__)):
-            subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
-            for name in sorted(names):
-                if name.endswith((".py", ".pyc", ".h")) and not name.startswith("."):
-                    with open(os.path.join(folder, name), "rb") as file:
-                        digest.update(file.read())
-        _own_stamp = digest.hexdigest()
-    return _own_stamp
+@functools.cache
+def _package_digest() -> str:
+    """Hash every module in this folder, since they shape the entries and change between versions in a checkout."""
+    digest = hashlib.sha256(__version__.encode())
+    for folder, subfolders, names in os.walk(os.path.dirname(__file__)):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith((".py", ".pyc", ".h")) and not name.startswith("."):
+                with open(os.path.join(folder, name), "rb") as file:
+                    digest.update(file.read())
+    return digest.hexdigest()
 
 
 def key(request: Request, identity: str) -> str:
-    return hashlib.sha256(json.dumps([_our_own_identity(), identity, request]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([_package_digest(), identity, request]).encode()).hexdigest()
 
 
 def _checksum(key: str, body: bytes) -> bytes:

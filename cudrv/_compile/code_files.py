@@ -32,7 +32,6 @@ _LZ4, _ZSTANDARD, _ONE_DEVICE, _ONE_FAMILY = 0x2000, 0x8000, 0x100000, 0x200000
 _MOST_EXPANDED = 1 << 30
 _PARAMETER, _LARGE_PARAMETER = 0x17, 0x45  # attributes in .nv.info
 _IS_KERNEL = 0x10  # in a symbol's st_other
-_PRINTING = ("vprintf", "__assertfail", "__assert_fail")
 
 
 class Storage(NamedTuple):
@@ -95,7 +94,7 @@ def read_cubin(data: bytes, label: str) -> Contents:
     table = by_name[".symtab"]
     kernels, variables, prints = {}, {}, False
     for index, symbol in enumerate(table.iter_symbols()):
-        prints |= symbol.name in _PRINTING
+        prints |= symbol.name in ptx.PRINTING_FUNCTIONS
         if not isinstance(symbol["st_shndx"], int):
             continue
         home = sections[symbol["st_shndx"]].name
@@ -126,16 +125,14 @@ def read_ptx(data: bytes) -> Contents:
     if not module.target:
         raise ValueError("It has no .target line.")
     variables = {
-        name: Storage(each.size, each.space == "const")
-        for name, each in module.variables.items()
-        if each.space in ("global", "const") and each.linkage != "extern" and not each.type.endswith("ref")
+        name: Storage(each.size, each.space == "const") for name, each in module.variables.items() if each.has_storage
     }
     return Contents(
         text.encode() + b"\0",
         arches.parse(module.target[0])._replace(virtual=True),
         {name: [each.size for each in kernel.parameters] for name, kernel in module.kernels.items()},
         variables,
-        any(name in module.functions for name in _PRINTING),
+        module.prints,
         module,
     )
 
@@ -196,7 +193,7 @@ def read(data: bytes, label: str, device: Arch) -> Contents:
     def choose(offered: list[Arch]) -> int:
         usable = [each for each in offered if each.runs_on(device) and each.virtual >= device.virtual]
         if usable:
-            return offered.index(max(usable, key=lambda each: (not each.virtual, each.number, each.suffix)))
+            return offered.index(arches.best(usable))
         has = f"only code for {', '.join(map(str, offered))}" if offered else "no cubin and no PTX"
         if device.virtual:
             raise CompileError(

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from cudrv._compile.arch import Arch
-from cudrv._compile.model import Output, Request
+from cudrv._compile.model import Output
+from cudrv._compile.request import Request
 
 
 class Compiler(Protocol):

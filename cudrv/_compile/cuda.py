@@ -7,7 +7,8 @@ import re
 
 from cudrv._compile import arch as arches
 from cudrv._compile import compilers, toolkit
-from cudrv._compile.model import Binary, Request
+from cudrv._compile.model import Binary
+from cudrv._compile.request import Request
 
 
 class CudaTarget:

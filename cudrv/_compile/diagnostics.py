@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from cudrv._compile import declarations, hints, probe, staging
-from cudrv._compile.model import Request
+from cudrv._compile.request import Request
 from cudrv._errors import CompileError
 
 _HEADING = re.compile(

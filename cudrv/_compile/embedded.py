@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from cudrv._compile.model import Binary, Target
 
 FORMAT = 1
-PREBUILT = "prebuilt"  # the `compiler` of a request whose `source` is a packed binary of PTX, for the simulator
+_NO_COMPILER = "prebuilt"  # the `compiler` of a request from `request_for_ptx`
 
 _REGENERATE = "Run `cudrv embed` again"
 
@@ -61,6 +61,16 @@ def unpack_binary(text: str) -> "Binary":
 
     description, image = unpack(text)
     return codec.restore(image, description)
+
+
+def request_for_ptx(packed: str, names: tuple[str, ...]) -> Request:
+    """Make a request whose `source` is a packed binary of PTX. The simulator and the checks can start from that."""
+    return Request(packed, None, names, (), (), _NO_COMPILER, (), True)
+
+
+def holds_ptx(request: Request) -> bool:
+    """Did `request_for_ptx` make this request?"""
+    return request.compiler == _NO_COMPILER
 
 
 def request_fields(request: Request) -> dict[str, Any]:
@@ -108,7 +118,7 @@ class EmbeddedProgram(NamedTuple):
         """What the simulator builds. Code for one device's own instructions comes with no PTX."""
         for arch, packed in self.code.items():
             if arch.startswith("compute_"):
-                return Request(packed, None, self.names, (), (), PREBUILT, (), True)
+                return request_for_ptx(packed, self.names)
         if self.source is None:
             raise CompileError(
                 f"The embedded module has code for {', '.join(self.code)} but no PTX and no source, so it cannot run "
@@ -126,7 +136,7 @@ class EmbeddedProgram(NamedTuple):
                 f"The embedded module has no code for {device}, only for {', '.join(self.code)}. "
                 f"{_REGENERATE} with --arch {device} as well."
             )
-        best = max(usable, key=lambda each: (not each.virtual, each.number, each.suffix))
+        best = arch.best(usable)
         driver = getattr(target, "driver_version", None)
         if driver is not None and not best.loads_on(driver, self.cuda):
             # A compiler that is older than the device has only PTX for it, so a cubin is not always to be had.

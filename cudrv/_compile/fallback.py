@@ -17,7 +17,7 @@ from cudrv._signals import reraise_if_signalled
 _Built = TypeVar("_Built")
 
 _LACKING_IN_NVRTC = rf'{hints.HOST_CODE}|JIT mode|open source file|unrecognized option|namespace "[\w:]+" has no member'
-_SLIP = (
+_SIMPLE_ERROR = (
     r'expected |missing closing quote|missing return|unrecognized token|identifier "(\w+)" is undefined'
     r'|expression must (?!have a constant)|too (?:few|many) arguments|class "\w+" has no member'
 )
@@ -41,13 +41,13 @@ def _plain_mistake(request: Request, first: Diagnostic) -> bool:
     """Whether nvcc would say the same. The errors after the first may only follow from it."""
     if not first.file:  # from the assembler, which the two share, or from the end of the source
         return True
-    slip = re.match(_SLIP, first.text)
-    if slip is None or re.fullmatch(_MAY_BE_DECLARED, slip[1] or ""):
+    simple = re.match(_SIMPLE_ERROR, first.text)
+    if simple is None or re.fullmatch(_MAY_BE_DECLARED, simple[1] or ""):
         return False
     return request.certain and not re.search(_DIALECT, declarations.code(request))
 
 
-def with_either(request: Request, build: Callable[[Request], _Built]) -> _Built:
+def build_with_either_compiler(request: Request, build: Callable[[Request], _Built]) -> _Built:
     """`build(request)`, or else that of the same request for nvcc, where the request leaves the choice open."""
     try:
         return build(request)

@@ -16,8 +16,7 @@ from typing import Any
 from cudrv._compile import arch as arches
 from cudrv._compile import builds, compilers, cuda, declarations, embedded, pipeline
 from cudrv._compile.arch import Arch
-from cudrv._compile.model import Request
-from cudrv._compile.request import AUTOMATIC
+from cudrv._compile.request import AUTOMATIC, Request
 from cudrv._errors import CompileError
 from cudrv._signals import reraise_if_signalled, tolerating
 
@@ -82,13 +81,13 @@ def architectures(given: Iterable[str], request: Request) -> list[Arch]:
     return found
 
 
-def _home(request: Request) -> str:
+def _source_directory(request: Request) -> str:
     return os.path.realpath(os.path.dirname(request.path) if request.path else os.getcwd())
 
 
 def _portable(request: Request) -> Request:
     """The request with its paths relative to the source, so that it is the same in every checkout."""
-    home = _home(request)
+    home = _source_directory(request)
 
     def relative(path: str) -> str:
         return path and os.path.relpath(path, home)
@@ -117,7 +116,7 @@ def _to_build(request: Request) -> Request:
         return _to_build(request._replace(linked=()))._replace(linked=linked)
     if request.certain:
         return _portable(request)
-    home = _home(request)
+    home = _source_directory(request)
     directories = tuple(os.path.relpath(os.path.realpath(directory), home) for directory in request.include_dirs)
     return _portable(request)._replace(include_dirs=directories, certain=False, nonce=request.nonce, home=home)
 
@@ -129,7 +128,7 @@ def _digest(request: Request, archs: list[Arch], with_source: bool) -> str:
     return hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
 
 
-def _code(request: Request, archs: list[Arch]) -> tuple[dict[str, str], tuple[int, int]]:
+def _build_code(request: Request, archs: list[Arch]) -> tuple[dict[str, str], tuple[int, int]]:
     """The packed binaries, and the version of the newest compiler that made one."""
     newest = Arch(archs[-1].number, virtual=True)
     started = {arch: builds.start(request, cuda.CudaTarget(str(arch))) for arch in [*archs, newest]}
@@ -175,7 +174,7 @@ def _render(data: dict[str, Any], kernels: dict[str, str]) -> str:
 
 
 def module_text(request: Request, kernels: dict[str, str], archs: list[Arch], with_source: bool) -> str:
-    code, version = _code(_to_build(request), archs)
+    code, version = _build_code(_to_build(request), archs)
     data = {
         "inputs": _digest(request, archs, with_source),
         "code": code,

@@ -1,17 +1,86 @@
-"""Reads the files of compiled code that a kernel is made from, and the other sources that it is linked with."""
+"""Checks the arguments of `kernel`, `module` and `embed.write`, and reads the files that they name into a request."""
 
 import os
 import re
 from collections.abc import Iterable
 
-from cudrv._compile.program import from_source
-from cudrv._compile.request import CodeFile, Request
+from cudrv import _config
+from cudrv._compile import snapshot, sources
+from cudrv._compile.program import SourceProgram
+from cudrv._compile.request import AUTOMATIC, CodeFile, Request
 from cudrv._errors import CompileError
 from cudrv._signals import reraise_if_signalled
 
 Source = str | os.PathLike[str]
 
+COMPILERS = ("nvcc", "nvrtc")
 _SUFFIXES = (".cubin", ".fatbin", ".ptx", ".o", ".a")
+
+
+def _strings(values: Iterable[Source], what: str) -> tuple[str, ...]:
+    if isinstance(values, str | os.PathLike):
+        # Several options in one string would be read as one, and a macro's value would take in the rest.
+        items = re.split(r"\s+(?=-)", os.fspath(values).strip()) if what == "options" else [os.fspath(values)]
+        raise TypeError(f"{what} must be a list of strings, not a single one. Write {what}={items!r}.")
+    if isinstance(values, bytes) or not isinstance(values, Iterable):
+        raise TypeError(f"{what} must be a list of strings, not {type(values).__name__}.")
+    strings = tuple(os.fspath(value) if isinstance(value, os.PathLike) else value for value in values)
+    for value in strings:
+        if not isinstance(value, str):
+            raise TypeError(f"{what} must be strings, but one is {value!r}.")
+        if not value.strip() or "\0" in value:
+            raise ValueError(f"{what} holds {value!r}, which is empty or has a NUL in it.")
+    return strings
+
+
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    checked = tuple(dict.fromkeys(_strings(names, "names")))
+    if not checked:
+        raise ValueError("names is empty. Give the name of at least one kernel.")
+    for name in checked:
+        balanced = name.count("(") == name.count(")")
+        if not balanced or re.search(r'[\n\r;{}#"\\]|//|/\*', name) or not re.match(r"\s*([^\W\d]|[:(&])", name):
+            raise ValueError(
+                f"{name[:60]!r} is not a kernel's name. Give its C++ name, such as 'axpy' or "
+                "'ns::k<float, 4>', after the source."
+            )
+    return checked
+
+
+def _text_and_path(source: Source) -> tuple[str, str | None]:
+    """The source's text, and its path if it has one."""
+    if isinstance(source, os.PathLike):
+        path = os.path.abspath(os.path.expanduser(os.fsdecode(source)))
+        try:
+            return sources.read(path), path
+        except OSError as error:
+            reraise_if_signalled(error)
+            raise type(error)(error.errno, f"Cannot read the kernel source: {error.strerror}", path) from None
+    if not isinstance(source, str):
+        raise TypeError(f"The source must be a str of CUDA C++ or a pathlib.Path, not {type(source).__name__}.")
+    one_line = not re.search(r"[\n;{#]", source)
+    if one_line and (re.search(r"\.(cuh?|[ch](pp|xx|c)?)$", source, re.IGNORECASE) or os.path.isfile(source)):
+        raise ValueError(f"A str is taken as CUDA C++, but this looks like a path. Pass Path({source!r}).")
+    return sources.tidy(source, "The source"), None
+
+
+def from_source(
+    source: Source,
+    names: Iterable[str],
+    options: Iterable[str] = (),
+    include_dirs: Iterable[Source] = (),
+    compiler: str | None = None,
+) -> SourceProgram:
+    """Reads the source and its headers now. Later edits do not reach the program."""
+    if compiler is not None and compiler not in COMPILERS:
+        raise ValueError(f"{compiler!r} is not a compiler. {_config.suggest(str(compiler), COMPILERS)}")
+    text, path = _text_and_path(source)
+    directories = _strings(include_dirs, "include_dirs")
+    for directory in directories:
+        if os.path.isfile(directory):
+            raise ValueError(f"include_dirs holds the file {directory}. Give the directory that it is in.")
+    flags = tuple(option.strip() for option in _strings(options, "options"))
+    return SourceProgram(snapshot.take(text, path, _names(names), flags, directories, compiler or AUTOMATIC))
 
 
 def _is_code(source: object) -> bool:

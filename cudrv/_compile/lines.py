@@ -4,21 +4,19 @@ import os
 import re
 
 from cudrv._compile import embedded, ptx, staging
-from cudrv._compile.model import Request
-
-_HAS_LINES = r"--?(G|lineinfo|device-debug|generate-line-info)"
+from cudrv._compile.request import LINE_OPTIONS, Request
 
 
 def with_lines(request: Request) -> Request:
     """The same build, with its lines recorded in the PTX."""
-    if any(re.fullmatch(_HAS_LINES, option) for option in request.options):
+    if any(re.fullmatch(LINE_OPTIONS, option) for option in request.options):
         return request
     return request._replace(options=(*request.options, "-lineinfo"))
 
 
 class Lines:
     def __init__(self, request: Request) -> None:
-        sources = () if request.compiler == embedded.PREBUILT else request.sources
+        sources = () if embedded.holds_ptx(request) else request.sources
         files = [file for each in sources for file in (*each.headers, (each.label, each.source))]
         self._files = {staging.spelling(path): (path, text.split("\n")) for path, text in files}
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from cudrv._compile import code_files, hints, pipeline, prebuilt, process, ptx, symbols, toolkit
 from cudrv._compile.arch import Arch
-from cudrv._compile.model import Binary, Request, Variable
+from cudrv._compile.model import Binary, Variable
 from cudrv._compile.ptx import merge
-from cudrv._compile.request import CodeFile
+from cudrv._compile.request import CodeFile, Request
 from cudrv._errors import CompileError
 from cudrv._signals import reraise_if_signalled
 
@@ -33,7 +33,7 @@ def build(request: Request, device: Arch) -> tuple[Binary, ptx.Module]:
         options += ("-rdc=true",)
     sources = [each._replace(options=options, linked=()) for each in request.sources]
     units = [pipeline.build_unit(each, device._replace(virtual=True), None, partial=True)[0] for each in sources]
-    files = [_checked(each) for each in request.linked if isinstance(each, CodeFile)]
+    files = [_checked_input(each) for each in request.linked if isinstance(each, CodeFile)]
     labels = [*(each.label for each in sources), *(each.label for each in files if each.kind == "PTX")]
     texts = [*(each.ptx for each in units), *(each.data.decode() for each in files if each.kind == "PTX")]
     apart = merge.kept_apart([ptx.read(text.rstrip("\0")) for text in texts])
@@ -75,7 +75,7 @@ def build(request: Request, device: Arch) -> tuple[Binary, ptx.Module]:
         log="".join(unit.log for unit in units),
     )
     known = None if machine_code or needs_runtime else merged
-    return prebuilt.typed(code, "The linked code", declared, known)._replace(ptx=merged.text), merged
+    return prebuilt.with_declared_types(code, "The linked code", declared, known)._replace(ptx=merged.text), merged
 
 
 def _defined_in(file: _Input, device: Arch) -> list[str]:
@@ -125,7 +125,7 @@ def _needs_machine_code(files: Sequence[_Input], device: Arch) -> CompileError:
     )
 
 
-def _checked(file: CodeFile) -> _Input:
+def _checked_input(file: CodeFile) -> _Input:
     """The linker runs in this process, so it gets no file that is cut short."""
     data = file.data
     with code_files.refusing_damage(file.label):
@@ -207,12 +207,12 @@ def _link(inputs: Sequence[_Input], options: list[str]) -> bytes:
         linker.get_error_log(handle, log := bytearray(linker.get_error_log_size(handle) + 1))
         text = log.decode(errors="replace").strip("\0\n")
         if failure:
-            raise _failure(culprit, text or failure)
+            raise _link_error(culprit, text or failure)
         linker.get_linked_cubin(handle, cubin := bytearray(linker.get_linked_cubin_size(handle)))
     return bytes(cubin)
 
 
-def _failure(culprit: str, log: str) -> CompileError:
+def _link_error(culprit: str, log: str) -> CompileError:
     if missing := re.findall(_UNDEFINED, log):
         return CompileError(hints.undefined(missing), log)
     readable = re.sub(r"\b_Z\w+", lambda match: symbols.demangle(match[0]), log)

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from cudrv._compile.request import Request as Request
-from cudrv._signals import reraise_if_signalled
+from cudrv._compile.request import Request
+from cudrv._signals import tolerating
 
 Kind = Literal[
     "void", "bool", "char", "int", "uint", "float", "bfloat", "e4m3", "e5m2", "e8m0", "complex", "pointer", "struct"
@@ -90,6 +90,11 @@ def qualified(ctype: CType, const: bool) -> str:
     return f"{ctype.name}{' const' * const}" if ctype.kind == "pointer" else f"{'const ' * const}{ctype.name}"
 
 
+def opaque_type(size: int, alignment: int) -> CType:
+    """Make a type of which only the size is known."""
+    return CType(f"struct of {size} bytes", "struct", size, alignment)
+
+
 def pointer_type(target: CType, const: bool) -> CType:
     return CType(f"{qualified(target, const)}*", "pointer", 8, 8, target=target, const=const)
 
@@ -117,26 +122,23 @@ _DTYPE_CODES = {
 }
 
 
-def bfloat16() -> np.dtype[Any]:
-    """ml_dtypes' bfloat16 where it is installed, else the raw bits."""
-    try:
+def _from_ml_dtypes(name: str, bits: Any) -> np.dtype[Any]:
+    with tolerating(ImportError):
         import ml_dtypes
-    except ImportError as error:
-        reraise_if_signalled(error)
-        return np.dtype(np.uint16)
-    dtype: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+
+        bits = getattr(ml_dtypes, name, bits)
+    dtype: np.dtype[Any] = np.dtype(bits)
     return dtype
+
+
+def bfloat16() -> np.dtype[Any]:
+    """Return ml_dtypes' bfloat16 where it is installed, and otherwise a dtype for the raw bits."""
+    return _from_ml_dtypes("bfloat16", np.uint16)
 
 
 def float8(name: str) -> np.dtype[Any]:
-    """ml_dtypes' type where it is installed, else the raw bits in a field that names the format."""
-    try:
-        import ml_dtypes
-    except ImportError as error:
-        reraise_if_signalled(error)
-        return np.dtype([(name, np.uint8)])
-    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, [(name, np.uint8)]))
-    return dtype
+    """Return ml_dtypes' type where it is installed, and otherwise the raw bits in a field that names the format."""
+    return _from_ml_dtypes(name, [(name, np.uint8)])
 
 
 class Parameter(NamedTuple):

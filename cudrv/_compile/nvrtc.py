@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from cudrv._compile import probe, process, staging, toolkit
 from cudrv._compile.arch import Arch
-from cudrv._compile.model import Output, Request
+from cudrv._compile.model import Output
+from cudrv._compile.request import Request
 from cudrv._errors import CompileError
 
 NAME = "NVRTC"

@@ -42,7 +42,7 @@ class _Server:
         try:
             self.pid = process.spawn([python, "-S", "-P", nvrtc_server.__file__, *map(str, its_ends)], its_ends)
         except OSError:
-            self.hang_up()
+            self.close_pipes()
             raise
         finally:
             os.close(its_jobs)
@@ -50,14 +50,14 @@ class _Server:
         _all.add(self)
         nvrtc_server.send(self.jobs, [os.path.abspath(entry) for entry in sys.path if os.path.exists(entry)])
 
-    def hang_up(self) -> None:
+    def close_pipes(self) -> None:
         os.close(self.jobs)
         os.close(self.replies)
 
     def retire(self) -> None:
         with process.undisturbed():
             _all.discard(self)
-            self.hang_up()
+            self.close_pipes()
         process.kill(self.pid)
 
 
@@ -98,11 +98,11 @@ def ask(libraries: list[str], job: tuple[Any, ...] | None, directory: str = "") 
         except BaseException:
             server.retire()
             raise
-        _keep(server)
+        _make_idle(server)
         return reply
 
 
-def _keep(server: _Server) -> None:
+def _make_idle(server: _Server) -> None:
     global _retiring
     with process.undisturbed(), tolerating(RuntimeError):
         _idle[server] = time.monotonic() + IDLE_SECONDS
@@ -129,13 +129,13 @@ def _retire_idle() -> None:
                 server.retire()
 
 
-def _disown() -> None:
+def _after_fork() -> None:
     global _retiring
     for server in _all:
-        server.hang_up()
+        server.close_pipes()
     _all.clear()
     _idle.clear()
     _retiring = False
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_after_fork)

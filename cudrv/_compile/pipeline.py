@@ -19,7 +19,8 @@ from cudrv._compile import (
 )
 from cudrv._compile.arch import Arch
 from cudrv._compile.compilers import Compiler
-from cudrv._compile.model import Binary, CType, Entry, Request, Variable
+from cudrv._compile.model import Binary, CType, Entry, Variable, opaque_type
+from cudrv._compile.request import Request
 from cudrv._errors import CompileError
 from cudrv._signals import reraise_if_signalled
 
@@ -41,7 +42,7 @@ def build_unit(
     """Compiles one source. If it is `partial`, it need only declare its kernels."""
     if not request.certain:
         computed_includes.check(request)
-    return fallback.with_either(request, lambda each: _build(each, device, driver_version, partial))
+    return fallback.build_with_either_compiler(request, lambda each: _build(each, device, driver_version, partial))
 
 
 def _build(request: Request, device: Arch, driver_version: int | None, partial: bool) -> tuple[Binary, ptx.Module]:
@@ -50,15 +51,15 @@ def _build(request: Request, device: Arch, driver_version: int | None, partial: 
     if not any(re.match(r"--?std\b", option) for option in options):
         options += ("-std=c++17",)
     request = request._replace(options=options)
-    arch = _choose(compiler, device, asked)
+    arch = _choose_arch(compiler, device, asked)
     _check_driver(compiler, arch, driver_version)
     output = compiler.translate(request, probe.table(request.names), arch)
     if not output.image:
-        raise _failure(compiler, request, arch, output.log)
+        raise _explain_failure(compiler, request, arch, output.log)
     module = ptx.read(output.ptx)
     entries = module.kernels
     kernels = {}
-    rows = [_words(module, probe.kernel_row(index)) for index in range(len(request.names))]
+    rows = [_probe_row(module, probe.kernel_row(index)) for index in range(len(request.names))]
     found: list[dict[int, CType]] = [{} for _ in rows]
     if any(wanted := [probe.structs(row) for row in rows]):
         with process.undisturbed():
@@ -70,22 +71,22 @@ def _build(request: Request, device: Arch, driver_version: int | None, partial: 
             raise probe.not_a_kernel(name)
         signature = probe.signature(request, name, rows[index], found[index])
         kernels[name] = usage.entry_for(module, symbol, signature) if symbol in entries else Entry(symbol, signature)
-    variables, stateful = _variables(compiler, request, arch, users := _users(request, module))
-    has_statics = len(users) > len({variable.symbol for variable in variables.values()})
-    prints = any(name in module.functions for name in ("vprintf", "__assertfail", "__assert_fail"))
-    binary = Binary(output.image, kernels, variables, stateful, prints, has_statics)
+    users_variables = _users_variables(request, module)
+    variables, stateful = _describe_variables(compiler, request, arch, users_variables)
+    has_statics = len(users_variables) > len({variable.symbol for variable in variables.values()})
+    binary = Binary(output.image, kernels, variables, stateful, module.prints, has_statics)
     listing = probe.without_rows(module).rstrip("\0")
     return binary._replace(compiler=compiler.NAME.lower(), log=output.log, ptx=listing), module
 
 
-def _words(module: ptx.Module, row: str) -> list[int]:
+def _probe_row(module: ptx.Module, row: str) -> list[int]:
     """A row of the probe's table."""
     variable = module.variables[row]
     data = variable.initializer.data
     return [int.from_bytes(data[start : start + 8], "little") for start in range(0, variable.size, 8)]
 
 
-def _choose(compiler: Compiler, arch: Arch, asked: Arch | None) -> Arch:
+def _choose_arch(compiler: Compiler, arch: Arch, asked: Arch | None) -> Arch:
     if asked is not None and asked.suffix and asked.runs_on(arch):
         arch = asked._replace(virtual=arch.virtual)
     elif asked is not None and (asked.suffix or asked.number > arch.number):
@@ -141,7 +142,7 @@ def split_arch(options: tuple[str, ...]) -> tuple[tuple[str, ...], Arch | None]:
     return tuple(rest), asked
 
 
-def _failure(compiler: Compiler, request: Request, arch: Arch, log: str) -> CompileError:
+def _explain_failure(compiler: Compiler, request: Request, arch: Arch, log: str) -> CompileError:
     """Where only our own text drew errors, the source alone shows whether it or a name is at fault."""
     known: set[str] = set()
     if not diagnostics.blames_user(log):
@@ -153,7 +154,7 @@ def _failure(compiler: Compiler, request: Request, arch: Arch, log: str) -> Comp
     return diagnostics.compile_error(request, log, compiler.NAME, known)
 
 
-def _users(request: Request, module: ptx.Module) -> list[ptx.Variable]:
+def _users_variables(request: Request, module: ptx.Module) -> list[ptx.Variable]:
     """Leaves out our probe, the compiler's literals, and the tables of CUDA's libraries."""
     candidates = [
         variable
@@ -181,7 +182,7 @@ def _users(request: Request, module: ptx.Module) -> list[ptx.Variable]:
     return [variable for variable in candidates if written_by_user(variable.name)]
 
 
-def _variables(
+def _describe_variables(
     compiler: Compiler, request: Request, arch: Arch, found: list[ptx.Variable]
 ) -> tuple[dict[str, Variable], bool]:
     """The variables by name, and whether a kernel can write any. Their types take a second compile."""
@@ -195,7 +196,7 @@ def _variables(
         name = names.get(symbol, symbol)
         row = rows.get(name)
         stateful |= not constant and not (row and probe.is_const(row))
-        opaque = Variable(symbol, CType(f"struct of {size} bytes", "struct", size, alignment), (), constant)
+        opaque = Variable(symbol, opaque_type(size, alignment), (), constant)
         if row:
             variables[name] = probe.variable(symbol, row, constant)
             if symbol in instances:  # every instance also answers to its mangled name
@@ -211,7 +212,7 @@ def _probe_variables(compiler: Compiler, request: Request, arch: Arch, names: li
         output = compiler.translate(request._replace(names=()), after, arch._replace(virtual=True))
         if output.image:
             module = ptx.read(output.ptx)
-            return {name: _words(module, probe.variable_row(index)) for index, name in enumerate(names)}
+            return {name: _probe_row(module, probe.variable_row(index)) for index, name in enumerate(names)}
         # A name can be ambiguous, private or hidden by a macro; the others still get their types.
         failed = {diagnostic.file for diagnostic in diagnostics.parse(output.log) if diagnostic.fatal}
         rest = [name for index, name in enumerate(names) if probe.variable_row(index) not in failed]

@@ -5,10 +5,11 @@ import re
 from cudrv._compile import code_files, pipeline, probe, ptx, symbols, usage
 from cudrv._compile.arch import Arch
 from cudrv._compile.code_files import Contents
-from cudrv._compile.model import Binary, CType, Entry, Request, Variable
+from cudrv._compile.model import Binary, Entry, Variable, opaque_type
+from cudrv._compile.request import Request
 from cudrv._errors import CompileError
 
-DRIVERS_FUNCTIONS = ("vprintf", "malloc", "free", "__assertfail", "__assert_fail")
+_DRIVER_FUNCTIONS = ("malloc", "free", *ptx.PRINTING_FUNCTIONS)
 
 
 def build(request: Request, device: Arch) -> tuple[Binary, ptx.Module]:
@@ -26,17 +27,17 @@ def build(request: Request, device: Arch) -> tuple[Binary, ptx.Module]:
     declared, _ = pipeline.build_unit(
         request._replace(prebuilt=None), device._replace(virtual=True), None, partial=True
     )
-    return typed(code, label, declared, code.module), code.module or ptx.Module("")
+    return with_declared_types(code, label, declared, code.module), code.module or ptx.Module("")
 
 
 def undefined(module: ptx.Module) -> list[str]:
     """What the module uses, and expects of another."""
     functions = [name for name, each in module.functions.items() if not each.body_span]
     variables = [name for name, each in module.variables.items() if each.linkage == "extern" and each.space != "shared"]
-    return [name for name in [*functions, *variables] if module.mentions[name] > 1 and name not in DRIVERS_FUNCTIONS]
+    return [name for name in [*functions, *variables] if module.mentions[name] > 1 and name not in _DRIVER_FUNCTIONS]
 
 
-def typed(code: Contents, label: str, declared: Binary, module: ptx.Module | None) -> Binary:
+def with_declared_types(code: Contents, label: str, declared: Binary, module: ptx.Module | None) -> Binary:
     """`module` is the PTX of all that can run, if that is known."""
     kernels = {}
     for name, entry in declared.kernels.items():
@@ -57,8 +58,7 @@ def typed(code: Contents, label: str, declared: Binary, module: ptx.Module | Non
     }
     for symbol, (size, constant) in others.items():
         if symbol not in described and not re.search(r"\$|^__", symbol) and (plain := symbols.variable_name(symbol)):
-            opaque = CType(f"struct of {size} bytes", "struct", size, 1)
-            variables.setdefault(plain, Variable(symbol, opaque, (), constant))
+            variables.setdefault(plain, Variable(symbol, opaque_type(size, 1), (), constant))
     stateful = not all(each.constant for each in others.values())
     return declared._replace(
         image=code.image,

@@ -13,7 +13,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from cudrv._compile import declarations
-from cudrv._compile.model import CType, Kind, Parameter, Request, Variable, pointer_type, view_type
+from cudrv._compile.model import CType, Kind, Parameter, Variable, pointer_type, view_type
+from cudrv._compile.request import Request
 from cudrv._errors import CompileError
 
 if TYPE_CHECKING:

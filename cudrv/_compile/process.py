@@ -121,10 +121,10 @@ def at_exit() -> None:
                 break
 
 
-def _disown() -> None:
+def _after_fork() -> None:
     _children.clear()
     _directories.clear()
     _lock.release()
 
 
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_disown)
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_after_fork)

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 AUTOMATIC = "auto"  # the `compiler` of a request that names none: NVRTC, or else nvcc
+LINE_OPTIONS = r"--?(G|lineinfo|device-debug|generate-line-info)"  # each makes the compiler record source lines
 _RELOCATABLE = r"^(?:-rdc|--relocatable-device-code)[=\s]+true$|^(?:-dc|--device-c)$"
 
 

@@ -20,7 +20,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from cudrv._compile import process, snapshot, sources
-from cudrv._compile.model import Request
+from cudrv._compile.request import Request
 from cudrv._errors import CompileError
 
 SOURCE = "cudrv_source.cu"
@@ -112,8 +112,8 @@ def unit(
     """
     # A computed include may reach the original of a header, and `#pragma once` cannot match it to a copy.
     originals = ((os.path.join(request.home, path), text) for path, text in request.headers)
-    live = not request.certain and all(sources.reads_as(*header) for header in originals)
-    headers = () if live else request.headers
+    use_originals = not request.certain and all(sources.reads_as(*header) for header in originals)
+    headers = () if use_originals else request.headers
     names = {path: f"{directory}cudrv_header_{index}.h" for index, (path, _) in enumerate(headers)}
     links = {(includer, spelt): f'"{names[to]}"' for includer, spelt, to in request.links if to in names}
 

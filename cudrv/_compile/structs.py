@@ -15,11 +15,11 @@ from elftools.elf.elffile import ELFFile
 from cudrv._compile import dwarf, probe
 from cudrv._compile.arch import Arch
 from cudrv._compile.compilers import Compiler
-from cudrv._compile.model import CType, Indexing, Request
+from cudrv._compile.model import CType, Indexing
+from cudrv._compile.request import LINE_OPTIONS, Request
 
 _MOST_BUILDS = 3  # a struct, a span inside it, and the span's elements
 _KERNEL = f"{probe.PREFIX}structs"
-_CLASHING = r"--?(G|device-debug|lineinfo|generate-line-info)"
 
 _TEMPLATES = """
 template <class $T> struct $inner { typedef $T $type; };
@@ -84,7 +84,7 @@ def _indexing(facts: Any, size: int) -> Indexing | None:
     return Indexing(static, _ORDERS[order], code if signed else code.upper())
 
 
-def _held(cubin: bytes) -> Iterator[tuple[Any, Indexing | None]]:
+def _probed_types(cubin: bytes) -> Iterator[tuple[Any, Indexing | None]]:
     """The entry for each type that the probe holds."""
     for unit in ELFFile(io.BytesIO(cubin)).get_dwarf_info(relocate_dwarf_sections=False).iter_CUs():
         for entry in unit.get_top_DIE().iter_children():
@@ -106,14 +106,14 @@ def describe(
         f"decltype(cudrv_parameter<{position}>({probe.address(request.names[kernel])}))::cudrv_type"
         for kernel, position in places
     ]
-    options = tuple(option for option in request.options if not re.fullmatch(_CLASHING, option))
+    options = tuple(option for option in request.options if not re.fullmatch(LINE_OPTIONS, option))
     debugged = request._replace(names=(), options=(*options, "-G"))
     found: list[dict[int, CType]] = [{} for _ in positions]
     for _ in range(_MOST_BUILDS):
         output = compiler.translate(debugged, _probe(types), arch._replace(virtual=False))
         if not output.image:  # a pointer is private, or the code needs optimising: what is not known keeps its size
             break
-        held = list(_held(output.image))
+        held = list(_probed_types(output.image))
         reader = dwarf.Reader({spelling: indexing for spelling, (_, indexing) in zip(types, held, strict=True)})
         for (kernel, position), spelling, (entry, _) in zip(places, types, held, strict=False):
             ctype = reader.read(entry, spelling, level=0 if positions[kernel][position] else 1)

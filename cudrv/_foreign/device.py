@@ -59,7 +59,7 @@ def _check_context(ptr: int, driver: Driver) -> None:
         )
 
 
-def _unusual(shape: Sequence[int], strides: Sequence[int] | None, step: int) -> tuple[int, ...] | None:
+def _strides_unless_c_order(shape: Sequence[int], strides: Sequence[int] | None, step: int) -> tuple[int, ...] | None:
     """The strides, unless they are those of C order."""
     if strides is not None and 0 not in shape:
         for length, stride in zip(reversed(shape), reversed(strides), strict=True):
@@ -96,7 +96,7 @@ def _from_interface(value: object, interface: dict[str, Any], driver: Driver, or
         dtype = np.dtype(interface["typestr"])
     if not is_native(dtype):
         raise TypeError("it is byte-swapped. Make it in native byte order")
-    strides = _unusual(shape, interface.get("strides"), dtype.itemsize)
+    strides = _strides_unless_c_order(shape, interface.get("strides"), dtype.itemsize)
     if math.prod(shape):
         _check_device(driver.device_of(ptr), ordinal)
         _check_context(ptr, driver)
@@ -130,7 +130,7 @@ def _from_dlpack(value: Any, read_only: bool, streams: Streams, ordinal: int) ->
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     dtype = tensor.dtype()
     given = [stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim]] if tensor.strides else None
-    strides = _unusual(shape, given, dtype.itemsize)
+    strides = _strides_unless_c_order(shape, given, dtype.itemsize)
     if math.prod(shape):
         if not tensor.data:
             raise ValueError("it has elements but no memory for them. Pass an array that has been computed")

@@ -145,6 +145,7 @@ def hand_over(giver: Array, taker: Array, array: Array, kind: type) -> None:
     type_at, type_cell = word_of(array) + _TYPE, _carrier(kind)
     type_carried, type_word = type_at if type_cell is None else word_of(type_cell) + _CONTENTS, id(kind)
     old, new, carried, w = word_of(giver), word_of(taker), word_of(_cell := CellType(taker)) + _CONTENTS, WORDS
+    # The three base words (a, b, c) rotate, the allocators (d, e) swap, and OWNDATA moves between the flags (f, g).
     a, b, c = old + _BASE, new + _BASE, carried
     d, e, f, g = old + _ALLOCATOR, new + _ALLOCATOR, old + _FLAGS, new + _FLAGS
     w[a], w[b], w[c], w[d], w[e], w[f], w[g], w[type_carried], w[type_at] = (

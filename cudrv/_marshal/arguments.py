@@ -9,7 +9,7 @@ from typing import Any
 from cudrv._array.texture import Handle
 from cudrv._foreign.device import Borrowed
 from cudrv._marshal import kinds
-from cudrv._marshal.binding import Inside, Table, Value
+from cudrv._marshal.binding import Inside, PointerTable, Value
 from cudrv._marshal.overlap import reconcile
 from cudrv._marshal.parameters import KernelParameter
 from cudrv._residency.span import READ, WRITE, Span
@@ -72,7 +72,7 @@ class Arguments:
         self.packer = _packer(tuple(layouts), gaps)
 
     def _add(self, value: Value, into: Any, index: int) -> None:
-        span, offset = value if type(value) is Inside else (value.span if type(value) is Table else value, 0)
+        span, offset = value if type(value) is Inside else (value.span if type(value) is PointerTable else value, 0)
         if type(span) is not Span:
             into[index] = value
             self.has_textures |= type(value) is Handle
@@ -81,21 +81,23 @@ class Arguments:
         self.spans.append(span)
         if span.access == WRITE and span.nbytes <= _MOST_BYTES_KEPT:
             span.access |= READ
-        if type(value) is Table:
+        if type(value) is PointerTable:
             self.has_tables = True
             for position, address in enumerate(value.addresses):
                 self._add(address, span.array, position)
 
     def _reconcile(self) -> None:
         """A packed array that overlaps another cannot take results either."""
-        doubted = [span for span in self.spans if isinstance(span.name, KernelParameter) and span.name.doubted]
-        if doubted:
+        suspects = [
+            span for span in self.spans if isinstance(span.name, KernelParameter) and span.name.const_but_stored
+        ]
+        if suspects:
             with tolerating(ValueError):
                 reconcile([copy.copy(span) for span in self.spans])
-                doubted = []
-        for span in doubted:
+                suspects = []
+        for span in suspects:
             assert isinstance(span.name, KernelParameter)
-            span.access, span.name = READ, span.name.unwritable
+            span.access, span.name = READ, span.name.as_unwritten
         reconcile(self.spans)
 
     def promises(self, all_of_them: bool) -> dict[Span, int]:
@@ -103,7 +105,7 @@ class Arguments:
         found = {}
         for span in self.spans:
             parameter = span.name
-            if not isinstance(parameter, KernelParameter) or not (all_of_them or parameter.verified):
+            if not isinstance(parameter, KernelParameter) or not (all_of_them or parameter.must_stay_unchanged):
                 continue
             alone = span.access == READ or self.spans.count(span) == 1  # two arguments may share a span
             if alone and (parameter.promise == READ or (parameter.promise == WRITE and not parameter.use.reads)):

@@ -14,14 +14,14 @@ class Inside(NamedTuple):
     offset: int
 
 
-class Table(NamedTuple):
+class PointerTable(NamedTuple):
     """The address of an array of ours, in `span`, which is given `addresses` once they are known."""
 
     span: Span
     addresses: "tuple[Value, ...]"
 
 
-Value = Span | Inside | Table | Handle | int | float | bytes
+Value = Span | Inside | PointerTable | Handle | int | float | bytes
 
 
 class Binding(NamedTuple):

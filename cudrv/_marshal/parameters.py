@@ -78,14 +78,14 @@ class KernelParameter:
         self.promise = promise or READ * self.const
         self.access = _access(self.promise, use)
         # A store in the code may be on a path that this call does not take, so the promise may yet be true.
-        self.doubted = self.promise == READ and use.writes
-        self.verified = False  # see `unwritable`
+        self.const_but_stored = self.promise == READ and use.writes
+        self.must_stay_unchanged = False  # see `as_unwritten`
         self.packed = packed
         self.writes = self.access >= WRITE
         self.overaligned = self.pointer and self.element.alignment > BLOCK_ALIGNMENT  # then no offset is sure to suit
         # For each type of argument, whatever its kind's guards know the earlier ones by.
         self.accepted: defaultdict[type, set[object]] = defaultdict(set)
-        self.kept: dict[str, Any] = {}  # whatever else its kind's cases share
+        self.launcher_cache: dict[str, Any] = {}  # whatever else its kind's cases share
         self._parts: dict[str, KernelParameter] = {}
         self._alignments: dict[np.dtype[Any], int] = {}
         self._variants: dict[tuple[int, bool], KernelParameter] = {}
@@ -120,11 +120,11 @@ class KernelParameter:
         return f"k.signature[{self.position}].dtype" if whole else f"np.{self.element.dtype!r}"
 
     @functools.cached_property
-    def unwritable(self) -> "KernelParameter":
+    def as_unwritten(self) -> "KernelParameter":
         """A doubted parameter, for an array that cannot take results. The call then verifies that there are none."""
         use = self.use._replace(writes=False)
         variant = KernelParameter(self.declared, self.kernel, self.runtime, READ, self.packed, use)
-        variant.verified = True
+        variant.must_stay_unchanged = True
         return variant
 
     def advise(self, copy: str) -> str:

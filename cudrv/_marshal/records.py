@@ -13,6 +13,7 @@ import numpy as np
 
 from cudrv._compile.model import FLOAT8, CType
 
+_LANE_NAMES = ("x", "y", "z", "w")
 _CHARACTERS = np.dtype("S1")
 
 
@@ -45,19 +46,19 @@ def _paths(path: str, shape: tuple[int, ...]) -> Iterator[tuple[int, str]]:
     return enumerate(path + "".join(f"[{each}]" for each in index) for index in np.ndindex(shape))
 
 
-def _declared(ctype: CType, path: str, base: int, places: dict[str, set[int]]) -> Iterator[_Run]:
+def _declared_runs(ctype: CType, path: str, base: int, places: dict[str, set[int]]) -> Iterator[_Run]:
     """`places` gathers the offsets at which each name occurs."""
     for name, offset, inner, shape in ctype.fields:
         places.setdefault(name, set()).add(at := base + offset)
         if inner.fields:
             for index, each in _paths(path + name, shape):
-                yield from _declared(inner, f"{each}.", at + index * inner.size, places)
+                yield from _declared_runs(inner, f"{each}.", at + index * inner.size, places)
         else:
             title = inner.name + "".join(f"[{length}]" for length in shape)
             yield _Run(path + name, at, inner.size * math.prod(shape), _lanes_for(inner), title)
 
 
-def _given(dtype: np.dtype[Any], path: str, base: int, names: list[tuple[str, int]]) -> Iterator[_Run]:
+def _given_runs(dtype: np.dtype[Any], path: str, base: int, names: list[tuple[str, int]]) -> Iterator[_Run]:
     """`names` gathers each field's, with its offset."""
     if dtype.base.fields is None:
         yield _Run(
@@ -68,7 +69,7 @@ def _given(dtype: np.dtype[Any], path: str, base: int, names: list[tuple[str, in
         for name in dtype.base.names or ():
             inner, offset = dtype.base.fields[name][:2]
             names.append((name, at := base + index * dtype.base.itemsize + offset))
-            yield from _given(inner, f"{each}.{name}" if each else name, at, names)
+            yield from _given_runs(inner, f"{each}.{name}" if each else name, at, names)
 
 
 def _covers(given: list[_Run], wanted: _Run) -> bool:
@@ -81,7 +82,7 @@ def _covers(given: list[_Run], wanted: _Run) -> bool:
     return reached >= end
 
 
-def _instead(given: list[_Run], wanted: _Run) -> str:
+def _found_instead(given: list[_Run], wanted: _Run) -> str:
     there = [run for run in given if -run.nbytes < run.offset - wanted.offset < wanted.nbytes]
     runs = [run for run in given if run.path == wanted.path] or there[:2]
     found = " and ".join(f"{run.title}{f' `{run.path}`' * bool(run.path)} at offset {run.offset}" for run in runs)
@@ -95,12 +96,12 @@ def difference(struct: CType, dtype: np.dtype[Any]) -> str | None:
     if struct.fields and not (dtype.type is np.void and dtype.fields is None):  # bare bytes claim nothing
         places: dict[str, set[int]] = {}
         names: list[tuple[str, int]] = []
-        declared = list(_declared(struct, "", 0, places))
-        given = sorted(_given(dtype, "", 0, names), key=lambda run: run.offset)
+        declared = list(_declared_runs(struct, "", 0, places))
+        given = sorted(_given_runs(dtype, "", 0, names), key=lambda run: run.offset)
         problems = [
             (
                 run.offset,
-                f"its field `{run.path}` is {run.title} at offset {run.offset}, but got {_instead(given, run)}",
+                f"its field `{run.path}` is {run.title} at offset {run.offset}, but got {_found_instead(given, run)}",
             )
             for run in declared
             if run.lanes and not _covers(given, run)
@@ -109,7 +110,7 @@ def difference(struct: CType, dtype: np.dtype[Any]) -> str | None:
         problems += [
             (min(offset, own), f"its field `{name}` is at offset {own}, but got `{name}` at offset {offset}")
             for name, offset in names
-            if name in places and offset not in places[name] and not (name in "xyzw" and offset in in_vectors)
+            if name in places and offset not in places[name] and not (name in _LANE_NAMES and offset in in_vectors)
             for own in [min(places[name])]
         ]
         if problems:

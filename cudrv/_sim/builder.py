@@ -7,10 +7,11 @@ from contextlib import suppress
 
 from cudrv._compile import embedded, lines, pipeline, ptx
 from cudrv._compile.arch import Arch
-from cudrv._compile.model import Binary, Entry, Request
+from cudrv._compile.model import Binary, Entry
+from cudrv._compile.request import Request
 from cudrv._errors import CompileError
-from cudrv._sim import elf, footprint, missing_returns, toolchain, translate
-from cudrv._sim.image import Image, KernelInfo
+from cudrv._sim import footprint, missing_returns, toolchain, translate
+from cudrv._sim.image import Footprint, Image, KernelInfo
 
 _DEVICE = Arch(90)
 
@@ -28,7 +29,7 @@ def build(request: Request) -> Binary:
     kernels = [
         _describe(request, name, entry, module.functions[entry.symbol], kernel, needs)
         for (name, entry), kernel, needs in zip(
-            entries.values(), translation.kernels, footprint.measure(sizes, elf.parse(binary.image)), strict=True
+            entries.values(), translation.kernels, footprint.measure(sizes, binary.image), strict=True
         )
     ]
     if kernels and all(kernel.refusal for kernel in kernels):
@@ -44,7 +45,7 @@ def for_simulator(request: Request) -> Request:
 
 
 def _compile(request: Request) -> tuple[Binary, ptx.Module]:
-    if request.compiler == embedded.PREBUILT:
+    if embedded.holds_ptx(request):
         binary = embedded.unpack_binary(request.source)
         return binary, ptx.read(binary.image.decode(errors="replace"))
     request = for_simulator(request)
@@ -62,7 +63,7 @@ def _compile(request: Request) -> tuple[Binary, ptx.Module]:
 
 
 def _describe(
-    request: Request, name: str, entry: Entry, code: ptx.Function, kernel: translate.Kernel, needs: footprint.Footprint
+    request: Request, name: str, entry: Entry, code: ptx.Function, kernel: translate.Kernel, needs: Footprint
 ) -> KernelInfo:
     sizes = [parameter.size for parameter in code.parameters]
     layout, end = "", 0
@@ -75,7 +76,7 @@ def _describe(
     )
 
 
-def _explain(request: Request, kernel: str, refusal: translate.Refusal) -> str:
+def _explain(request: Request, kernel: str, refusal: translate.UnsupportedInstruction) -> str:
     instruction, detail = refusal
     what = f"{detail}, in the instruction" if detail else "the instruction"
     return (

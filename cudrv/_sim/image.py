@@ -9,10 +9,18 @@ import struct
 import zlib
 from typing import NamedTuple
 
-from cudrv._sim.footprint import Footprint
-
 _MAGIC = b"cudrvsim"
 _HEADER = struct.Struct("<8sIIII")  # magic, checksum of the rest, and the lengths of its three parts
+
+
+class Footprint(NamedTuple):
+    """What a kernel needs of a multiprocessor."""
+
+    shared_bytes: int
+    local_bytes: int
+    registers: int
+    max_threads: int
+    cluster: list[int] | None
 
 
 class KernelInfo(NamedTuple):

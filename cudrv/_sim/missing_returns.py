@@ -9,7 +9,7 @@ import re
 from itertools import pairwise
 
 from cudrv._compile import diagnostics, staging
-from cudrv._compile.model import Request
+from cudrv._compile.request import Request
 from cudrv._sim.translate import MISSING_RETURN
 
 REPORT = "--diag-error=940"  # makes the compiler's warning an error

@@ -30,7 +30,7 @@ from cudrv._sim.target import HostTarget
 from cudrv._sim.work import Operation, Stream, advance
 
 _ERROR_SYMBOLS = frozenset({"cuGetErrorName", "cuGetErrorString"})
-_WORK_BEFORE_INIT = _ERROR_SYMBOLS | {"cuDriverGetVersion"}
+_NEED_NO_INIT = _ERROR_SYMBOLS | {"cuDriverGetVersion"}
 _RESOURCE_NAMES = {
     Stream: "streams",
     Event: "events",
@@ -67,7 +67,7 @@ class Simulator:
         if symbol not in FUNCTIONS:
             return None
         implementation, machine, calls = FUNCTIONS[symbol], self._machine, self.calls
-        needs_init, initializes = symbol not in _WORK_BEFORE_INIT, symbol == "cuInit"
+        needs_init, initializes = symbol not in _NEED_NO_INIT, symbol == "cuInit"
 
         def perform(arguments: tuple[Any, ...]) -> Any:
             calls[symbol] += 1
@@ -192,7 +192,7 @@ def _finished(wait: Operation | Then) -> bool:
 
 
 _instances: weakref.WeakValueDictionary[int, Simulator] = weakref.WeakValueDictionary()
-_shared: dict[None, Simulator] = {}
+_shared: dict[None, Simulator] = {}  # a dict, so that `setdefault` settles a race between two threads
 
 
 def shared() -> Simulator:

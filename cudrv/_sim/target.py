@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from cudrv._compile import embedded, process
 from cudrv._compile.cuda import CudaTarget
-from cudrv._compile.model import Binary, Request
+from cudrv._compile.model import Binary
+from cudrv._compile.request import Request
 from cudrv._errors import CompileError
 from cudrv._sim import toolchain
 
@@ -24,7 +25,7 @@ class HostTarget:
 
     def identity(self, request: Request) -> str:
         host = f"host {toolchain.identity()}"
-        if request.compiler == embedded.PREBUILT:
+        if embedded.holds_ptx(request):
             return host
         try:
             return f"{host} {_REFERENCE.identity(request)}"
@@ -49,5 +50,4 @@ class HostTarget:
         return _REFERENCE.to_ptx(builder.for_simulator(request))
 
     def from_ptx(self, binary: Binary) -> Binary:
-        packed = embedded.pack_binary(binary)
-        return self.build(Request(packed, None, tuple(binary.kernels), (), (), embedded.PREBUILT, (), True))
+        return self.build(embedded.request_for_ptx(embedded.pack_binary(binary), tuple(binary.kernels)))

@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from cudrv import _trace
-from cudrv._array.layout import layout_of
+from cudrv._array.layout import Layout
 from cudrv._array.view import View
 from cudrv._host import Array
 from cudrv._residency.buffer import DIRTY, Buffer, PinKind
@@ -62,7 +62,7 @@ class Block:
     def _whole(self) -> TileView:
         """It is allocated on first use, which for a store that is not read is only when the body needs it."""
         if self._allocated is None:
-            layout = layout_of((self._capacity, *self.store.shape[1:]), self.store.dtype)
+            layout = Layout((self._capacity, *self.store.shape[1:]), self.store.dtype)
             whole = TileView.allocate(self._runtime, layout)
             whole.family = weakref.WeakSet()
             self._allocated = whole

@@ -11,8 +11,8 @@ import cudrv
 from cudrv import _config, _trace
 from cudrv._compile import nvrtc, toolkit
 from cudrv._compile.cuda import CudaTarget
+from cudrv._compile.inputs import from_source
 from cudrv._compile.model import Binary
-from cudrv._compile.program import from_source
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +93,7 @@ def python(cache_dir, tmp_path):
         "import os, sys, time\n"
         "from cudrv._compile import builds, process\n"
         "from cudrv._compile.cuda import CudaTarget\n"
-        "from cudrv._compile.program import from_source\n"
+        "from cudrv._compile.inputs import from_source\n"
     )
     environment = {name: value for name, value in os.environ.items() if not name.startswith("CUDRV_")}
     environment |= {

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from cudrv._compile import builds, nvrtc_pool
-from cudrv._compile.program import from_source
+from cudrv._compile.inputs import from_source
 from cudrv._errors import CompileError
 
 SLOW = """

@@ -3,7 +3,7 @@ import pytest
 from cudrv._cli import info
 from cudrv._compile import diagnostics, nvrtc, toolkit
 from cudrv._compile.cuda import CudaTarget
-from cudrv._compile.program import from_source
+from cudrv._compile.inputs import from_source
 from cudrv._errors import CompileError
 
 EMPTY = "__global__ void k() {}"

@@ -8,7 +8,7 @@ import pytest
 from cudrv._cli import cache as command
 from cudrv._compile import builds, cache
 from cudrv._compile.cuda import CudaTarget
-from cudrv._compile.program import from_source
+from cudrv._compile.inputs import from_source
 
 
 @pytest.fixture
@@ -180,6 +180,6 @@ def test_every_module_of_the_compiler_is_in_the_key_whatever_its_name(tmp_path, 
     keys = set()
     for name, text in [("renamed.py", "1"), ("renamed.py", "2"), ("part/moved.py", "3")]:
         (tmp_path / name).write_text(text)
-        monkeypatch.setattr(cache, "_own_stamp", "")
+        monkeypatch.setattr(cache, "_package_digest", cache._package_digest.__wrapped__)
         keys.add(cache.key(from_source("a;", ["k"]).request, ""))
     assert len(keys) == 3

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from cudrv._compile import pipeline, ptx, symbols
 from cudrv._compile.arch import Arch
-from cudrv._compile.program import from_source
+from cudrv._compile.inputs import from_source
 from cudrv._compile.ptx import Address, Float, Group, Integer, Negated, Pair, Register, Sink, Special, Symbol, Vector
 
 SAMPLE = r"""

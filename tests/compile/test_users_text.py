@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cudrv._compile import sources
-from cudrv._compile.program import from_source
+from cudrv._compile.inputs import from_source
 from cudrv._errors import CompileError
 
 KERNEL = "__global__ void k(Real* x) {}\n"

@@ -9,7 +9,7 @@ import pytest
 
 import cudrv
 from cudrv import _device
-from cudrv._compile.program import from_source
+from cudrv._compile.inputs import from_source
 from cudrv._driver import abi, libcuda
 from cudrv._driver.api import Api
 from cudrv._driver.driver import Driver

@@ -4,8 +4,9 @@ from typing import NamedTuple, cast
 
 from cudrv._compile import embedded, process
 from cudrv._compile.builds import Build
-from cudrv._compile.model import Binary, PtxTarget, Request, Target
+from cudrv._compile.model import Binary, PtxTarget, Target
 from cudrv._compile.program import Program
+from cudrv._compile.request import Request
 
 
 class CheckedTarget(NamedTuple):
@@ -28,8 +29,7 @@ class CheckedTarget(NamedTuple):
         with process.undisturbed():
             from cudrv._compile.checks import rewrite
 
-        prebuilt = request.compiler == embedded.PREBUILT
-        binary = embedded.unpack_binary(request.source) if prebuilt else self.inner.to_ptx(request)
+        binary = embedded.unpack_binary(request.source) if embedded.holds_ptx(request) else self.inner.to_ptx(request)
         return self.inner.from_ptx(rewrite.with_checks(binary, request, self.races))
 
 

@@ -5,7 +5,8 @@ import re
 from cudrv._compile import declarations, lines, ptx, symbols
 from cudrv._compile.checks import bounds, races, runtime, table
 from cudrv._compile.dataflow import Access, Flow, Word, accesses, instructions_of, reachable
-from cudrv._compile.model import Binary, Checks, CType, Request, Site, Variable
+from cudrv._compile.model import Binary, Checks, CType, Site, Variable
+from cudrv._compile.request import Request
 from cudrv._compile.usage import flow_of
 
 # With so many registers any block size can be launched, and with the second, any cooperative grid.

@@ -72,7 +72,7 @@ def _other_memory(module: ptx.Module) -> str:
     code = "".join(
         f"mov.u64 %start, {name}; cvta.{each.space}.u64 %start, %start; {_accept_within(each.size)}"
         for name, each in module.variables.items()
-        if each.space in ("global", "const") and each.linkage != "extern" and not each.type.endswith("ref")
+        if each.has_storage
     )
     if "%envreg1" in module.text:  # cooperative groups find the grid's barrier there
         code += "mov.u32 %i, %envreg2; mov.u32 %j, %envreg1; mov.b64 %start, {%i, %j}; setp.eq.u64 %p, %start, 0;"

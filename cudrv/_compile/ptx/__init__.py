@@ -13,7 +13,7 @@ Every declaration and statement has a `span` in `module.text`, and `Module.rewri
 """
 
 from cudrv._compile.ptx.bodies import Body
-from cudrv._compile.ptx.module import Function, Module, read
+from cudrv._compile.ptx.module import PRINTING_FUNCTIONS, Function, Module, read
 from cudrv._compile.ptx.syntax import (
     Address,
     Float,
@@ -39,6 +39,7 @@ from cudrv._compile.ptx.tokens import PtxError
 from cudrv._compile.ptx.variables import Initializer, Relocation, Variable
 
 __all__ = [
+    "PRINTING_FUNCTIONS",
     "Address",
     "Body",
     "Float",

@@ -11,6 +11,7 @@ from cudrv._compile.ptx.syntax import Span
 from cudrv._compile.ptx.tokens import IDENTIFIER, Tokens, without_comments
 from cudrv._compile.ptx.variables import SPACES, Variable, read_declaration, skip_parentheses
 
+PRINTING_FUNCTIONS = ("vprintf", "__assertfail", "__assert_fail")  # what printf and assert call in the driver
 _LINKAGES = (".visible", ".extern", ".weak", ".common")
 
 
@@ -44,6 +45,10 @@ class Module:
     @property
     def kernels(self) -> dict[str, Function]:
         return {name: found for name, found in self.functions.items() if found.is_kernel and found.body_span}
+
+    @property
+    def prints(self) -> bool:
+        return any(name in self.functions for name in PRINTING_FUNCTIONS)
 
     @cached_property
     def mentions(self) -> Counter[str]:

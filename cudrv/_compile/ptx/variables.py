@@ -50,6 +50,11 @@ class Variable:
             return self.element_size * self.lanes * self.count
         return len(self.initializer.data)
 
+    @property
+    def has_storage(self) -> bool:
+        """Does this module give it device memory? A texture or surface reference has none."""
+        return self.space in ("global", "const") and self.linkage != "extern" and not self.type.endswith("ref")
+
     @cached_property
     def initializer(self) -> Initializer:
         if self.value_span is None:

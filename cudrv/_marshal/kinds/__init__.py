@@ -32,24 +32,24 @@ def load() -> list[Any]:
     return sorted(modules, key=lambda module: module.RANK)
 
 
-def after(rank: int, parameter: KernelParameter, value: object) -> Any:
+def kind_of(parameter: KernelParameter, value: object, above: int = 0) -> Any:
     """The kind of `value`, among those of higher rank. A kind that only adds a rule leaves the rest to this one."""
     for kind in load():
-        if kind.matches(parameter, value) and rank < kind.RANK:
+        if kind.matches(parameter, value) and above < kind.RANK:
             return kind
     raise TypeError(f"got {type(value).__name__}")
 
 
 def bind(parameter: KernelParameter, value: object) -> Binding:
-    bind_to: Callable[[KernelParameter, object], Binding] = after(0, parameter, value).bind
-    if parameter.doubted:
+    bind_to: Callable[[KernelParameter, object], Binding] = kind_of(parameter, value).bind
+    if parameter.const_but_stored:
         with tolerating(ValueError):  # the array may be read-only, or its elements may overlap
             return bind_to(parameter, value)
-        parameter = parameter.unwritable
+        parameter = parameter.as_unwritten
     return bind_to(parameter, value)
 
 
-def within(label: str, step: Callable[..., T], *arguments: object) -> T:
+def labelled(label: str, step: Callable[..., T], *arguments: object) -> T:
     """Take a step for part of an argument, whose `label` goes before any refusal."""
     try:
         return step(*arguments)
@@ -59,11 +59,11 @@ def within(label: str, step: Callable[..., T], *arguments: object) -> T:
 
 
 def bind_part(label: str, part: KernelParameter, value: object) -> Binding:
-    return within(label, bind, part, value)
+    return labelled(label, bind, part, value)
 
 
 def repeat(parameter: KernelParameter, value: object, arg: str, case: Case) -> bool:
-    return repeat_as(after(0, parameter, value), parameter, value, arg, case)
+    return repeat_as(kind_of(parameter, value), parameter, value, arg, case)
 
 
 def repeat_as(kind: Any, parameter: KernelParameter, value: object, arg: str, case: Case) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from cudrv._host import address_of
 from cudrv._marshal import kinds
-from cudrv._marshal.binding import Binding, Table
+from cudrv._marshal.binding import Binding, PointerTable
 from cudrv._marshal.case import Case
 from cudrv._marshal.parameters import KernelParameter
 from cudrv._marshal.promises import Promise
@@ -36,7 +36,7 @@ def bind(parameter: KernelParameter, value: Any) -> Binding:
     if not bindings:
         return Binding("Q", (0,))
     span = host_span(np.zeros(len(bindings), np.uint64), READ, 8, _name(parameter))
-    table = Table(span, tuple(binding.values[0] for binding in bindings))
+    table = PointerTable(span, tuple(binding.values[0] for binding in bindings))
     return Binding("Q", (table,), tuple(borrowed for binding in bindings for borrowed in binding.borrowed))
 
 
@@ -51,7 +51,7 @@ def repeat(parameter: KernelParameter, value: Any, arg: str, case: Case) -> bool
         return False
     addresses, case.values[start:] = ", ".join(case.values[start:]), []
     # One table serves all of the parameter's cases, since a launcher copies it before it lets go of the lock.
-    table, name = parameter.kept.setdefault("table", (np.zeros(_MOST_REPEATED, np.uint64), _name(parameter)))
+    table, name = parameter.launcher_cache.setdefault("table", (np.zeros(_MOST_REPEATED, np.uint64), _name(parameter)))
     fill = case.constant(struct.pack_into)
     case.statements.append(f"{fill}('{len(value)}Q', {case.constant(table)}, 0, {addresses})")
     case.values.append(case.plain_pointer(str(address_of(table)), str(8 * len(value)), READ, name))

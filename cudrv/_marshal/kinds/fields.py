@@ -93,10 +93,10 @@ def _bind_field(parameter: KernelParameter, field: Field, value: object) -> list
     if not field.shape:
         return [(field, kinds.bind_part(label, _part(parameter, field), value))]
     if _holds_numbers(field):
-        numbers = value if isinstance(value, str | bytes) else kinds.within(label, up_to_date, value)
-        data = kinds.within(label, _array_bytes, numbers, field.type, field.shape)
+        numbers = value if isinstance(value, str | bytes) else kinds.labelled(label, up_to_date, value)
+        data = kinds.labelled(label, _array_bytes, numbers, field.type, field.shape)
         return [(field, Binding(f"{len(data)}s", (data,)))]
-    items = zip(_elements(field), kinds.within(label, _items, value, field.shape[0]), strict=True)
+    items = zip(_elements(field), kinds.labelled(label, _items, value, field.shape[0]), strict=True)
     return [bound for element, item in items for bound in _bind_field(parameter, element, item)]
 
 

@@ -44,7 +44,7 @@ def check(parameter: KernelParameter, shape: Sequence[int], itemsize: int) -> No
 
 
 def bind(parameter: KernelParameter, value: object) -> Binding:
-    binding = kinds.after(RANK, parameter, value).bind(parameter, value)
+    binding = kinds.kind_of(parameter, value, above=RANK).bind(parameter, value)
     assert isinstance(binding, Binding)
     if binding.borrowed:
         check(parameter, binding.borrowed[0][0].shape, binding.borrowed[0][0].dtype.itemsize)
@@ -54,7 +54,7 @@ def bind(parameter: KernelParameter, value: object) -> Binding:
 
 
 def repeat(parameter: KernelParameter, value: Any, arg: str, case: Case) -> bool:
-    if not kinds.repeat_as(kinds.after(RANK, parameter, value), parameter, value, arg, case):
+    if not kinds.repeat_as(kinds.kind_of(parameter, value, above=RANK), parameter, value, arg, case):
         return False
     shape, element = case.local(), parameter.element
     fits = f"{case.constant(_fits)}({case.constant(element)}, {shape}, {arg}.dtype.itemsize)"

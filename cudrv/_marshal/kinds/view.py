@@ -31,7 +31,7 @@ from cudrv._residency.span import READ, WRITE, Span, host_span
 RANK = 15
 
 _REMEMBERED = 512
-_NEEDS = {
+_REQUIRED_LAYOUTS = {
     "any": "strides that are whole numbers of its elements",
     "positive": "positive strides that are whole numbers of its elements",
     "C": "a C-contiguous array",
@@ -105,7 +105,7 @@ def _steps(parameter: KernelParameter, geometry: _Geometry) -> tuple[int, ...] |
     return steps if suits and not any(stride % size for stride in strides) else None
 
 
-def _numbers(parameter: KernelParameter, extents: tuple[int, ...], steps: tuple[int, ...]) -> bytes:
+def _pack_extents_and_strides(parameter: KernelParameter, extents: tuple[int, ...], steps: tuple[int, ...]) -> bytes:
     """What follows the address."""
     static, order, code = _indexing(parameter)
     numbers = [length for length, extent in zip(extents, static, strict=True) if extent is None]
@@ -116,10 +116,10 @@ def _numbers(parameter: KernelParameter, extents: tuple[int, ...], steps: tuple[
     return struct.pack(f"={len(numbers)}{code}", *numbers)
 
 
-def _in_place(parameter: KernelParameter, geometry: _Geometry) -> bytes | None:
+def _describe_in_place(parameter: KernelParameter, geometry: _Geometry) -> bytes | None:
     if (steps := _steps(parameter, geometry)) is None:
         return None
-    return _numbers(parameter, _extents(parameter, geometry.shape, geometry.itemsize), steps)
+    return _pack_extents_and_strides(parameter, _extents(parameter, geometry.shape, geometry.itemsize), steps)
 
 
 def _binding(parameter: KernelParameter, span: Span, first: int, numbers: bytes, gaps: bool) -> Binding:
@@ -134,10 +134,12 @@ def _layout(parameter: KernelParameter) -> str:
 
 def _bind_device_array(parameter: KernelParameter, value: DeviceArray) -> Binding:
     span, layout = device_array.span_of(parameter, view := view_of(value)), view.layout
-    if (numbers := _in_place(parameter, _Geometry(layout.shape, layout.strides, view.dtype.itemsize))) is None:
+    if (numbers := _describe_in_place(parameter, _Geometry(layout.shape, layout.strides, view.dtype.itemsize))) is None:
         order = _indexing(parameter).order
         advice = parameter.advise("d.T.copy().T" if order == "F" else "d.copy()")
-        raise ValueError(f"it takes {_NEEDS[order]}, but the DeviceArray's strides are {layout.strides}. {advice}")
+        raise ValueError(
+            f"it takes {_REQUIRED_LAYOUTS[order]}, but the DeviceArray's strides are {layout.strides}. {advice}"
+        )
     return _binding(parameter, span, layout.first, numbers, layout.extent > layout.nbytes)
 
 
@@ -147,9 +149,11 @@ def _bind_borrowed(parameter: KernelParameter, value: object) -> Binding:
     parameter.check_writeable(array.writeable)
     itemsize, ptr, order = array.dtype.itemsize, array.ptr, _indexing(parameter).order
     geometry = _Geometry(array.shape, array.strides or c_strides(array.shape, itemsize), itemsize)
-    if (numbers := _in_place(parameter, geometry)) is None:
+    if (numbers := _describe_in_place(parameter, geometry)) is None:
         if order == "F":
-            raise ValueError(f"it takes {_NEEDS[order]}, and another library's device array is never copied. Pass one")
+            raise ValueError(
+                f"it takes {_REQUIRED_LAYOUTS[order]}, and another library's device array is never copied. Pass one"
+            )
         raise not_contiguous(value)
     if array.strides is not None:
         if parameter.writes and overlaps_itself(cast(Array, geometry)):
@@ -159,7 +163,7 @@ def _bind_borrowed(parameter: KernelParameter, value: object) -> Binding:
     return Binding(_layout(parameter), (ptr, numbers), ((array, parameter.access),))
 
 
-def _cover(parameter: KernelParameter, array: Array, first: int, extent: int) -> Span:
+def _span_with_gaps(parameter: KernelParameter, array: Array, first: int, extent: int) -> Span:
     low, alignment = address_of(array) - first, parameter.alignment_for(array.dtype)
     return Span(None, low, low + extent, extent, True, array, parameter.access, alignment, parameter)
 
@@ -176,18 +180,20 @@ def _bind_host_array(parameter: KernelParameter, value: object) -> Binding:
     span = host_array.span_of(parameter, value)
     array, order = span.array, _indexing(parameter).order
     geometry = _Geometry(array.shape, array.strides, array.itemsize)
-    if (numbers := _in_place(parameter, geometry)) is not None and is_native(array.dtype):
+    if (numbers := _describe_in_place(parameter, geometry)) is not None and is_native(array.dtype):
         if span.dense:
             return _binding(parameter, span, 0, numbers, False)
         first, extent = reach(*geometry)
-        whole = _cover(parameter, array, first, extent)
+        whole = _span_with_gaps(parameter, array, first, extent)
         if extent <= array.nbytes or _is_resident(parameter, whole):
             return _binding(parameter, whole, first, numbers, extent > array.nbytes)
     extents = _extents(parameter, array.shape, array.itemsize)
     if order == "F":
         axes = [*reversed(range(len(extents))), *range(len(extents), array.ndim)]
         span = host_span(array.transpose(axes), span.access, span.alignment, parameter)
-    return _binding(parameter, span, 0, _numbers(parameter, extents, _packed_steps(order, extents)), False)
+    return _binding(
+        parameter, span, 0, _pack_extents_and_strides(parameter, extents, _packed_steps(order, extents)), False
+    )
 
 
 def bind(parameter: KernelParameter, value: object) -> Binding:
@@ -202,9 +208,9 @@ def bind(parameter: KernelParameter, value: object) -> Binding:
     return _bind_host_array(parameter, value)
 
 
-def _known(parameter: KernelParameter, key: Hashable, found: object, expression: str, case: Case) -> str:
+def _remember(parameter: KernelParameter, key: Hashable, found: object, expression: str, case: Case) -> str:
     """Remember what an array with `key` has come to. Returns the local that holds that for a later one."""
-    known = parameter.kept.setdefault("geometries", {})
+    known = parameter.launcher_cache.setdefault("geometries", {})
     if len(known) >= _REMEMBERED:
         known.clear()
     known[key], local = found, case.local()
@@ -218,7 +224,7 @@ class _Place(NamedTuple):
 
 
 def _place_of_window(parameter: KernelParameter, array: Array, first: int, extent: int) -> _Place | None:
-    found = parameter.runtime.memory.buffers.find(_cover(parameter, array, first, extent))
+    found = parameter.runtime.memory.buffers.find(_span_with_gaps(parameter, array, first, extent))
     if found is None or id(array) not in guards.by_array or (parameter.writes and not guards.writeable(array)):
         return None
     return _Place(found[0], found[1] + first)
@@ -227,12 +233,12 @@ def _place_of_window(parameter: KernelParameter, array: Array, first: int, exten
 def _repeat_window(parameter: KernelParameter, value: Array, arg: str, case: Case) -> bool:
     """A host array that is not contiguous, and that lies in a resident one."""
     geometry = _Geometry(value.shape, value.strides, value.itemsize)
-    numbers, (first, extent) = _in_place(parameter, geometry), reach(*geometry)
+    numbers, (first, extent) = _describe_in_place(parameter, geometry), reach(*geometry)
     if numbers is None or not is_native(value.dtype) or not _place_of_window(parameter, value, first, extent):
         return False
     case.type_tests.append(f"id({arg}) in {case.constant(guards.by_array)}")
     key, expression = (value.shape, value.strides, value.dtype, 0), f"({arg}.shape, {arg}.strides, {arg}.dtype, 0)"
-    known, place = _known(parameter, key, (numbers, first, extent), expression, case), case.local()
+    known, place = _remember(parameter, key, (numbers, first, extent), expression, case), case.local()
     find = f"{case.constant(_place_of_window)}({case.constant(parameter)}, {arg}, {known}[1], {known}[2])"
     case.guards.append(f"({place} := {find})")
     case.values += [case.resident_pointer(place, f"{known}[2]", parameter.writes), f"{known}[0]"]
@@ -261,7 +267,7 @@ def repeat(parameter: KernelParameter, value: Any, arg: str, case: Case) -> bool
         expression = f"({arg}.shape, {arg}.strides, {arg}.itemsize)"
     else:
         return False
-    if (numbers := _in_place(parameter, geometry)) is None or not kind.repeat(parameter, value, arg, case):
+    if (numbers := _describe_in_place(parameter, geometry)) is None or not kind.repeat(parameter, value, arg, case):
         return False
-    case.values.append(_known(parameter, key, numbers, expression, case))
+    case.values.append(_remember(parameter, key, numbers, expression, case))
     return True

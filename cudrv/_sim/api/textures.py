@@ -41,14 +41,9 @@ def cuMemcpy3DAsync_v2(machine: Machine, copy: abi.CopyNode, stream: int) -> Out
     require(copy.dst.memoryType == abi.CU_MEMORYTYPE_ARRAY, Status.NOT_SUPPORTED)
     array = machine.get(CudaArray, copy.dst.array)
     depth, height, row = *array.texels.shape[:2], array.texels[0, 0].nbytes
-    whole = (copy.WidthInBytes, copy.Height, copy.Depth, source.pitch, source.height) == (
-        row,
-        height,
-        depth,
-        row,
-        height,
-    )
-    require(whole and not any((*source.position, *copy.dst.position)), Status.NOT_SUPPORTED)
+    whole = (copy.WidthInBytes, copy.Height, copy.Depth) == (row, height, depth)
+    contiguous = (source.pitch, source.height) == (row, height)
+    require(whole and contiguous and not any((*source.position, *copy.dst.position)), Status.NOT_SUPPORTED)
     if source.memoryType == abi.CU_MEMORYTYPE_HOST:
         return memory.cuMemcpyHtoDAsync_v2(machine, array.region.start, source.host, array.region.size, stream)
     require(source.memoryType == abi.CU_MEMORYTYPE_DEVICE, Status.NOT_SUPPORTED)

@@ -10,7 +10,7 @@ making, so none of the user's text reaches the host's compiler.
 """
 
 from cudrv._sim.translate.control import MISSING_RETURN
-from cudrv._sim.translate.function import Refusal
+from cudrv._sim.translate.function import UnsupportedInstruction
 from cudrv._sim.translate.module import Kernel, Translation, translate
 
-__all__ = ["MISSING_RETURN", "Kernel", "Refusal", "Translation", "translate"]
+__all__ = ["MISSING_RETURN", "Kernel", "Translation", "UnsupportedInstruction", "translate"]

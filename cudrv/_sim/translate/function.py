@@ -27,7 +27,7 @@ HANDLERS: dict[str, Handler] = {
 }
 
 
-class Refusal(NamedTuple):
+class UnsupportedInstruction(NamedTuple):
     """The first thing in a function that the simulator cannot run."""
 
     instruction: ptx.Instruction
@@ -57,7 +57,7 @@ def heading(function: ptx.Function, name: str) -> str:
     return f"static void {name}(Thread& t{''.join(f', u8* a{i}' for i in range(count))})"
 
 
-def translate_body(function: ptx.Function, around: Surroundings) -> str | Refusal:
+def translate_body(function: ptx.Function, around: Surroundings) -> str | UnsupportedInstruction:
     statements = function.body.statements
     instructions = [each for each in statements if isinstance(each, ptx.Instruction)]
     places, storage = _place_variables(function, around.shared)
@@ -80,7 +80,7 @@ def translate_body(function: ptx.Function, around: Surroundings) -> str | Refusa
             try:
                 lines.append(_translate_instruction(statement, position, frame))
             except Unsupported as error:
-                return Refusal(statement, str(error))
+                return UnsupportedInstruction(statement, str(error))
     registers = [f"{kind} {name} = {{}};" for kind, name in frame.locals.values()]
     return "\n".join(["{", *storage, *registers, *lines, "}"])
 

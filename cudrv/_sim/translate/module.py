@@ -12,7 +12,7 @@ from cudrv._errors import CompileError
 from cudrv._sim import devices
 from cudrv._sim.translate import function
 from cudrv._sim.translate.control import SYSTEM_CALLS
-from cudrv._sim.translate.function import Refusal
+from cudrv._sim.translate.function import UnsupportedInstruction
 from cudrv._sim.translate.operation import Place, Unsupported
 
 _INDIRECT = "*"  # among the names that a function uses, a call through a pointer
@@ -35,7 +35,7 @@ class Kernel(NamedTuple):
     shared_bytes: int  # of its static variables
     dynamic_start: int  # the address of its dynamic shared memory
     uses_heap: bool
-    refusal: Refusal | None  # a kernel that has one has no entry
+    refusal: UnsupportedInstruction | None  # a kernel that has one has no entry
 
 
 class Translation(NamedTuple):
@@ -134,12 +134,14 @@ class _Translator:
                     sum(each.size for each in shared.values()),
                     devices.round_up(_end(shared, addresses), alignment),
                     "malloc" in reached or "free" in reached,
-                    next((body for each in functions if isinstance(body := bodies[each], Refusal)), None),
+                    next(
+                        (body for each in functions if isinstance(body := bodies[each], UnsupportedInstruction)), None
+                    ),
                 )
             )
         return Translation(self._source(bodies, kernels), kernels)
 
-    def _translate(self, name: str, shared: dict[tuple[str, ptx.Symbol], int]) -> str | Refusal:
+    def _translate(self, name: str, shared: dict[tuple[str, ptx.Symbol], int]) -> str | UnsupportedInstruction:
         places = {
             symbol: Place("shared", f"{shared[owner, symbol]}u" if each.size else "t.block.dynamic_start")
             for (owner, symbol), each in self._shared_variables(name).items()
@@ -151,7 +153,7 @@ class _Translator:
         if name in self._pointed_to:
             return Place("function", f"functions + {self._pointed_to[name]}")
         variable = self._module.variables.get(name)
-        if variable is None or not _has_storage(variable):
+        if variable is None or not variable.has_storage:
             raise Unsupported(f"the use of {name}, which is not defined here")
         return Place(variable.space, self._names[name])
 
@@ -165,13 +167,13 @@ class _Translator:
             raise Unsupported("dynamic parallelism (a launch from a kernel)")
         raise Unsupported(f"the call of {name}, which is not defined here")
 
-    def _source(self, bodies: dict[str, str | Refusal], kernels: Sequence[Kernel]) -> str:
+    def _source(self, bodies: dict[str, str | UnsupportedInstruction], kernels: Sequence[Kernel]) -> str:
         module, names = self._module, self._names
         runnable = {name: kernel for name, kernel in zip(self._kernels, kernels, strict=True) if not kernel.refusal}
         live = {
             each: body for name in runnable for each in self._reach(name) if isinstance(body := bodies.get(each), str)
         }
-        stored = {name: each for name in self._uses if (each := module.variables.get(name)) and _has_storage(each)}
+        stored = {name: each for name in self._uses if (each := module.variables.get(name)) and each.has_storage}
         rows = [
             f"(void*){names[name]}" if name in live and not self._is_kernel(name) else "0" for name in self._pointed_to
         ]
@@ -205,10 +207,6 @@ class _Translator:
         for offset, size, symbol, addend, first_byte in initializer.relocations:
             address = f"(u64({self._locate(symbol).address}) + {addend % 2**64}ull) >> {8 * first_byte}"
             yield f"{{u64 v = {address}; __builtin_memcpy({name} + {offset}, &v, {min(size, 8)});}}"
-
-
-def _has_storage(variable: ptx.Variable) -> bool:
-    return variable.space in ("global", "const") and variable.linkage != "extern" and not variable.type.endswith("ref")
 
 
 _Shared = dict[tuple[str, ptx.Symbol], ptx.Variable]
