@@ -83,7 +83,7 @@ def _rank(device: Device) -> tuple[tuple[int, int], int]:
 
 
 def open_first(api: Api, devices: list[Device]) -> tuple[Device, Driver]:
-    """The first device that gives us a context. One that another process has to itself, or has filled, does not."""
+    """Open the first device that gives a context, passing over any that another process has to itself or has filled."""
     for device in devices:
         try:
             return device, Driver(api, device.ordinal)

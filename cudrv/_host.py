@@ -54,7 +54,7 @@ address_of = _address_by_struct if LAYOUT_KNOWN else _address_by_interface
 
 
 def is_native(dtype: np.dtype[Any]) -> bool:
-    """`dtype.isnative` does not look inside subarrays."""
+    """Is all of a dtype in native byte order? `dtype.isnative` does not look inside subarrays."""
     return dtype.isnative and (dtype.kind != "V" or dtype == dtype.newbyteorder("="))
 
 
@@ -67,7 +67,7 @@ def has_gaps(dtype: np.dtype[Any]) -> bool:
 
 
 def whole_number(value: Any) -> int:
-    """For lengths. 4.0 passes, as it would anyway wherever a cache has 4 for a key."""
+    """Convert a length to an int. 4.0 passes, since it would anyway wherever a cache has 4 for a key."""
     return int(value) if isinstance(value, float | np.floating) and value.is_integer() else operator.index(value)
 
 
@@ -88,7 +88,7 @@ def bytes_at(address: int, nbytes: int) -> Array:
 
 
 def copy_bytes(destination: int, source: int, nbytes: int) -> None:
-    """A small copy keeps the GIL, which is quicker. The caller keeps both memories alive."""
+    """Copy between two addresses, whose memory the caller keeps alive. A small copy is quicker with the GIL kept."""
     if nbytes > _WORTH_THE_GIL:
         ctypes.memmove(destination, source, nbytes)
     else:
@@ -114,7 +114,7 @@ def can_thaw(writeable_array: Array) -> bool:
 
 
 def set_writeable(array: Array, writeable: bool) -> None:
-    """Even where NumPy refuses to, and whatever the array's type is just now."""
+    """Set an array's flag, even where NumPy refuses to, and whatever the array's type is just now."""
     if not LAYOUT_KNOWN:
         array.flags.writeable = writeable
     else:

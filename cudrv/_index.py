@@ -23,7 +23,7 @@ E = TypeVar("E", bound=Extent)
 
 
 class _Layer(Generic[E]):
-    """The starts are kept in short sorted pages, so that the cost of a change does not grow with their number."""
+    """Entries that do not overlap. Their starts are in short sorted pages, so a change costs the same at any size."""
 
     def __init__(self) -> None:
         self._by_start: dict[int, E] = {}

@@ -63,6 +63,8 @@ class Attributes(NamedTuple):
 
 
 class Function:
+    """A loaded kernel."""
+
     def __init__(self, driver: Driver, handle: int, entry: Entry) -> None:
         self.handle = handle
         self.signature = entry.signature
@@ -117,12 +119,13 @@ class KernelTable:
         return len(self._entries)
 
     def start_waiting(self) -> None:
+        """Start the builds of the programs that were defined before there was a state."""
         while waiting:
             with tolerating(KeyError):  # another thread was quicker
                 self.entry(*waiting.popitem())
 
     def entry(self, holder: object, program: Program) -> KernelEntry:
-        """`holder`'s entry. The first request starts its build."""
+        """Return the entry of `holder`. The first request for it starts the build of `program`."""
         if (entry := self._entries.get(key := weakref.ref(holder))) is None:
             self._memory.deferred.when_dropped(holder, functools.partial(self._drop, key))
             entry = self._entries.setdefault(key, KernelEntry(", ".join(program.names), program.start(self.target)))
@@ -131,6 +134,7 @@ class KernelTable:
         return entry
 
     def load(self, entry: KernelEntry) -> Loaded:
+        """Wait for an entry's build, and load it on the device unless it is there already."""
         if entry.loaded is not None:
             return entry.loaded
         with _timers.paused():
@@ -184,6 +188,6 @@ class KernelTable:
                 _trace.emit("module/unload", name=entry.name)
 
     def close(self) -> None:
-        """No work is pending."""
+        """Unload every module. No work may be pending."""
         while self._entries:
             self._unload(self._entries.popitem()[1])

@@ -8,10 +8,10 @@ from cudrv._trace import sinks
 
 
 def configure(settings: _config.Settings) -> None:
-    """If any part is refused, nothing changes."""
+    """Put new settings in force in every state. If any part is refused, nothing changes."""
     if not _locks.may_wait():
         raise reentered()
-    with state.making:
+    with state.global_lock:
         before = _config.settings()
         if _current.default is not None and settings.device != before.device:
             default, wanted = state.runtime_of(_current.default), settings.device
@@ -33,6 +33,7 @@ def configure(settings: _config.Settings) -> None:
 
 
 def notice_definitions() -> None:
+    """Start the builds of the kernels that have been defined, if there is a state to build them for."""
     _runtime.apply_to_sinks(_config.settings())
     if (runtime := state.started()) is not None and runtime.driver.fault is None:
         runtime.kernels.start_waiting()

@@ -36,12 +36,12 @@ def ownership_test(lock: Any) -> Callable[[], bool]:
 
 
 def may_wait() -> bool:
-    """False if the thread that this one would wait for could itself be waiting for this one."""
+    """Is it safe for this thread to wait? It is not if it holds one of our locks, or is helping a thread that does."""
     return threading.get_ident() not in helpers and not any(ownership_test(lock)() for lock in _living_locks())
 
 
 def under(lock: Any, action: Callable[[*Arguments], T], *args: *Arguments) -> T:
-    """`action(*args)`, holding an RLock."""
+    """Return `action(*args)`, called with an RLock held. An interrupt cannot leave the lock held."""
     if ownership_test(lock)():
         return action(*args)
     try:
@@ -55,6 +55,7 @@ def under(lock: Any, action: Callable[[*Arguments], T], *args: *Arguments) -> T:
 
 
 def let_go(lock: Any) -> None:
+    """Release an RLock however many times this thread holds it, which after an interrupt is not known."""
     while ownership_test(lock)():
         lock.release()
 

@@ -63,7 +63,7 @@ def remove_dead(table: "Table", entry: Entry) -> bool:
 
 
 class Table:
-    """A table that is itself collected releases all its blocks.
+    """The entries, their blocks and the nursery. A table that is itself collected releases all its blocks.
 
     `collect` is the ladder's garbage collection. `wait_for` returns once no work is using a block. `finalise` deals
     with one queued item, or returns False to leave it for later.
@@ -147,6 +147,7 @@ class Table:
         return ptr
 
     def new_block(self, size: int) -> int | None:
+        """Get a block from the device, or return None if the limit or the device refuses."""
         if self.held_bytes + size > self.limit or (ptr := self.remote.malloc(size)) is None:
             return None
         self.blocks[ptr] = size
@@ -167,7 +168,7 @@ class Table:
             _trace.emit("nursery/release", size=size)
 
     def reserve(self, owner: object, size: int) -> None:
-        """Count memory that the device gives in another way. It is within the limit."""
+        """Count memory that is no block, such as a texture's, as live. The caller has made room under the limit."""
         self.reserved[owner] = size
         self.live_bytes += size
         self.held_bytes += size
@@ -216,7 +217,10 @@ class Table:
         self.nursery_hits += 1
 
     def borrow(self, nbytes: int) -> int | None:
-        """`malloc` and `free` in one step, for a block that stays in the nursery while work is submitted on it."""
+        """Return a block that stays in the nursery while work is submitted on it, or None if there is none of the size.
+
+        This is `malloc` and `free` in one step. A caller that goes on to use the block calls `count_borrowed`.
+        """
         return self.nursery.peek(self.size_class(nbytes))
 
     def count_borrowed(self) -> None:
@@ -251,7 +255,7 @@ class Table:
         self._report("purge", *before)
 
     def set_limit(self, limit: int) -> None:
-        """The live bytes are within it already."""
+        """Set the limit, and release what the nursery has beyond it. The live bytes must be within it already."""
         self.nursery.cleanup(self._release_block, keep=limit - self.live_bytes)
         self.limit = limit
 

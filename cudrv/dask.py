@@ -60,7 +60,7 @@ class _Assignment(NamedTuple):
 
 
 class _Assigner(SchedulerPlugin):
-    """Runs in the scheduler's event loop, so that no two claims interleave."""
+    """The record of which worker uses which GPU. It runs in the scheduler's event loop, so no claims interleave."""
 
     name = "cudrv-assigner"
 
@@ -88,6 +88,7 @@ class _Assigner(SchedulerPlugin):
         return {other for other in self._assignments.values() if other.gpu == assignment.gpu}
 
     def _announce(self, scheduler: Scheduler, changed: _Assignment) -> tuple[int, int]:
+        """Tell a GPU's workers how many processes now use it. Return the message's serial and that number."""
         serial, users = next(self._serials), self._users(changed)
         for worker, assignment in self._assignments.items():
             if assignment in users and worker in scheduler.stream_comms:
@@ -103,6 +104,8 @@ def _claim(worker_id: str, process: str, gpus: list[str], dask_scheduler: Schedu
 
 
 def _change_limit(change: Callable[[], None]) -> None:
+    """Make a change on the settings thread, and wait only briefly for it, since this runs on the event loop."""
+
     def attempt() -> None:
         try:
             change()

@@ -1,7 +1,7 @@
 """The state behind every call: a device, its context, a kernel table and a memory table (Accelerate's State).
 
 The global one is made on first use. `with State(device=1):` puts another in its place for this thread.
-`making` guards the making of the global state, and is taken before any state's own lock.
+`global_lock` guards the making of the global state, and is taken before any state's own lock.
 """
 
 import itertools
@@ -27,7 +27,7 @@ __all__ = ["State", "eval_cuda", "get_state", "run_cuda", "run_cuda_with"]
 
 T = TypeVar("T")
 
-making = threading.RLock()
+global_lock = threading.RLock()
 _outer: "ContextVar[tuple[State | None, ...]]" = ContextVar("cudrv_outer_states", default=())
 _forked = False
 
@@ -111,7 +111,7 @@ def started() -> Runtime | None:
 def _initialise() -> State:
     if not _locks.may_wait():
         raise reentered()
-    with making:
+    with global_lock:
         if _current.default is None:
             _current.default = State()
         state: State = _current.default
@@ -150,7 +150,7 @@ def _run(state: State, computation: Callable[[State], T]) -> T:
 
 
 def leak_check(state: State) -> Callable[[], None]:
-    """Counted references last one computation: none that is taken from now on may be left when the result is called."""
+    """Return a function that raises if any lease or `run` that begins from now on is still there when it is called."""
     memory = runtime_of(state).memory
     leases, first_key = memory.lock.run(memory.lru.leases.copy), next_key()
 
@@ -165,8 +165,8 @@ def leak_check(state: State) -> Callable[[], None]:
 
 def _after_fork() -> None:
     """A forked child must never call the driver again, not even to free."""
-    global _forked, making
-    making = threading.RLock()
+    global _forked, global_lock
+    global_lock = threading.RLock()
     if open_states:
         _forked, _current.default = True, None
         _current.local.set(None)

@@ -35,7 +35,7 @@ held_methods.install()
 
 
 def on_host(value: object, call: str) -> Array | None:
-    """None for another library's device array, which is always resident and current."""
+    """Return the argument of `cudrv.<call>` as a NumPy array, or None if it is another library's device array."""
     if not isinstance(value, np.ndarray) and on_device(value):
         return None
     try:
@@ -54,7 +54,7 @@ def on_host(value: object, call: str) -> Array | None:
 
 
 def _make_hold(memory: Residency, value: object, array: Array, kind: HoldKind) -> Hold:
-    """`array` is our view of the user's `value`."""
+    """Check that `array`, our view of the user's `value`, can be held, and make its hold, which is not yet acquired."""
     span = host_span(array, name="This array")
     if not span.dense:
         if not is_native(array.dtype):
@@ -86,6 +86,8 @@ def end_block(step: Callable[[], None], failure: BaseException | None) -> None:
 
 
 class _Run:
+    """The block that `run` returns. It may be entered more than once, so it keeps a stack of its entries."""
+
     def __init__(self, arrays: tuple[object, ...]) -> None:
         self._arrays = arrays
         self._entered: list[tuple[Residency, list[Hold], set[Lease]]] = []

@@ -21,7 +21,10 @@ from cudrv._residency.span import host_span
 
 
 class _Modify:
-    """If it does not end its edits, they end when it dies. The views that can be written keep it alive."""
+    """The block that `modify` returns.
+
+    If it is abandoned, or its end is interrupted, its edits end when it dies. The writeable views keep it alive.
+    """
 
     def __init__(self, value: object) -> None:
         self._value = value
@@ -60,6 +63,7 @@ class _Modify:
         return edited
 
     def _view_of_storage(self) -> Array:
+        """Return the view for a DeviceArray that has no host array, which is over the edit's own host memory."""
         layout: Layout = self._span.array.layout
         if not layout.nbytes:
             return np.empty(layout.shape, layout.dtype)[...]  # a view, since its owner is frozen

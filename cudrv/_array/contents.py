@@ -17,7 +17,7 @@ from cudrv._signals import tolerating
 
 
 def up_to_date(value: object) -> object:
-    """Ready for NumPy to read: an array, or nested lists that may hold some."""
+    """Fetch the results that are due to an array, or to the arrays in nested lists, so that NumPy can read `value`."""
     if isinstance(value, list | tuple):
         for item in value:
             if not isinstance(item, int | float):
@@ -28,6 +28,7 @@ def up_to_date(value: object) -> object:
 
 
 def _fill_range(queue: Queue, ptr: int, pattern: bytes, nbytes: int) -> None:
+    """Queue the memsets and copies that fill `nbytes` at `ptr` with repeats of `pattern`."""
     for width in (1, 2, 4):
         if ptr % width == 0 and pattern == pattern[:width] * (len(pattern) // width):
             queue.memset(ptr, int.from_bytes(pattern[:width], "little"), width, nbytes // width)
@@ -43,6 +44,7 @@ def _fill_range(queue: Queue, ptr: int, pattern: bytes, nbytes: int) -> None:
 
 
 def fill_bytes(view: View, pattern: bytes) -> None:
+    """Set every element of `view` to the bytes of `pattern`, which are repeated if the element is longer."""
     span, layout = view.span_to_write(), view.layout
     if layout.extent > layout.nbytes:
         fill_bytes(element := View.allocate(view.runtime, Layout((), view.dtype)), pattern)
@@ -71,7 +73,7 @@ def _gaps_may_hold_data(view: View) -> bool:
 
 
 def _overlap(first: Span, second: Span) -> bool:
-    """Might they? Another library's array can be an alias of any memory that it can reach."""
+    """Might two spans share bytes? Another library's array can be an alias of any memory that it can reach."""
     if first.buffer is second.buffer:
         return first.low < second.high and second.low < first.high
     buffers = [span.buffer for span in (first, second) if span.buffer is not None]
@@ -97,7 +99,7 @@ def _copy(target: View, source: View) -> None:
 
 
 def assign(target: View, value: object) -> None:
-    """`target[...] = value`, for a View or anything that NumPy can read."""
+    """Do `target[...] = value`, where `value` is a View or anything that NumPy can read."""
     if isinstance(value, View):
         alike = (value.runtime, value.layout.shape, value.dtype) == (target.runtime, target.layout.shape, target.dtype)
         if alike and not _gaps_may_hold_data(target):
@@ -123,6 +125,7 @@ def assign(target: View, value: object) -> None:
 
 
 def upload(view: View, source: Array) -> None:
+    """Copy a host array of the same shape and dtype into `view`."""
     span, memory = view.span_to_write(), view.runtime.memory
     refuse_if_capturing("Copying a host array to the device")
     if not view.layout.contiguous:

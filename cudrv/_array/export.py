@@ -18,7 +18,7 @@ _NO_SYNCHRONISATION = -1
 
 
 class Loan:
-    """Lives for as long as the consumer holds the memory, and keeps the lender alive."""
+    """The holder of an export's pin. It lives for as long as the consumer has the memory, and keeps the array alive."""
 
     __array_interface__: dict[str, Any]
 
@@ -27,9 +27,10 @@ class Loan:
 
 
 def _lend(view: View, holder: object, stream: int | None) -> int:
-    """The address. Our work so far is on the home stream, and all later work of the context waits for it.
+    """Pin `view` for as long as `holder` lives, order the consumer's work after ours, and return the address.
 
-    That does not hold up a wait for an empty stream, so the consumer's `stream` is made to wait as well.
+    All later work of the context is made to wait for ours. That does not hold up a wait for an empty stream, so the
+    consumer's `stream` is made to wait as well.
     """
     memory, span = view.runtime.memory, view.span()
     home = memory.streams.home
@@ -59,7 +60,7 @@ def interface(view: View) -> dict[str, Any]:
 
 
 def _carrier_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """What NumPy can export in `dtype`'s place."""
+    """Return the dtype that NumPy exports in `dtype`'s place. Raises BufferError if DLPack cannot describe it."""
     if dtype.name in dlpack.CODES:
         return np.dtype(f"u{dtype.itemsize}")
     if dtype.kind not in "biufc" or dtype.char in "gG" or dtype.isbuiltin == 2:
@@ -101,6 +102,7 @@ def capsule(
     max_version: tuple[int, int] | None,
     strides: tuple[int, ...] | None = None,
 ) -> object:
+    """Make a DLPack capsule for device memory, which keeps `loan` alive until the consumer has done with it."""
     carrier = _carrier_dtype(dtype)
     # NumPy wants an address even for no elements.
     loan.__array_interface__ = {"version": 3, "shape": shape, "typestr": carrier.str, "data": (ptr or 1, not writeable)}

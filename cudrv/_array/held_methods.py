@@ -51,7 +51,10 @@ Operand = tuple[Any, Any, Member]  # a held array, its ordinary form, and its re
 
 
 def _unwrapped(value: Any, operands: list[Operand]) -> Any:
-    """A container is copied only if it has a held array in it, since a callback may add to the user's own."""
+    """Replace each held array in `value` with its ordinary form, and add it to `operands`.
+
+    A container is copied only if it has a held array in it, since a callback may add to the user's own.
+    """
     found = len(operands)
     if type(value) in (tuple, list):
         items = [_unwrapped(item, operands) for item in value]
@@ -79,6 +82,7 @@ def _is_view(result: Any, plain: Any) -> bool:
 
 
 def _wrapped(result: Any, operands: list[Operand], read_only: bool = False) -> Any:
+    """Undo `_unwrapped` on a result: an operand becomes the held array again, and a view of one joins its guard."""
     if type(result) in (tuple, list):
         views = result and issubclass(type(result[0]), np.ndarray)
         return type(result)(_wrapped(item, operands, read_only) for item in result) if views else result
@@ -101,7 +105,11 @@ def _bring_up_to_date(operands: list[Operand]) -> None:
 
 
 def _call(function: Callable[..., Any], name: str, viewing: bool, metadata_only: bool, args: Any, kwargs: Any) -> Any:
-    """A `viewing` or `metadata_only` function is first tried without fetching its first argument."""
+    """Call one of NumPy's functions on the ordinary forms of its arguments, after fetching those that are stale.
+
+    The first argument is not fetched if the function needs `metadata_only`. If it is `viewing`, it is tried without
+    that fetch, and called again after one if its result turns out not to be a view.
+    """
     operands: list[Operand] = []
     first = args[0] if args else None
     args, kwargs = _unwrapped(args, operands), kwargs and _unwrapped(kwargs, operands)
@@ -151,7 +159,10 @@ def _fetched_ordinary(array: Any) -> Any:
 
 
 def _thawed_view(array: Any) -> Any:
-    """For code that would otherwise refuse a frozen array, or write to a copy of it. Checksums find its writes."""
+    """Return a current, writeable view, for code that would refuse a frozen array or write to a copy of it.
+
+    The checksums find any write that is made through it.
+    """
     plain = _fetched_ordinary(array)
     view = plain.view()
     if type(plain) is not np.ndarray:
@@ -161,7 +172,7 @@ def _thawed_view(array: Any) -> Any:
 
 
 class _SpecialCases:
-    """Only a namespace: its contents go to `Held` and to `Stale`."""
+    """The methods that `_method` cannot make. This is only a namespace, which `install` copies to both types."""
 
     def __getitem__(self: Any, key: Any) -> Any:
         member, plain = by_array.get(id(self)), ordinary(self)
@@ -194,7 +205,7 @@ class _SpecialCases:
         return np.array(np.ndarray.view(view), dtype, copy=copy, subok=subok)
 
     def __dlpack__(self: Any, /, **options: Any) -> Any:
-        """Older consumers cannot be given a read-only array."""
+        """Export the array. A consumer that gives no `max_version` cannot be given a read-only one."""
         return (_fetched_ordinary(self) if options.get("max_version") else _thawed_view(self)).__dlpack__(**options)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
@@ -217,7 +228,7 @@ class _SpecialCases:
         return _call(function, name, name in _VIEWING_FUNCTIONS, name in _METADATA_FUNCTIONS, args, kwargs)
 
     def __array_finalize__(self: Any, parent: Any) -> None:
-        """C code has derived this from a held array, and may not have finished. So it becomes an ordinary array."""
+        """Make an array that C code has just derived from a held one ordinary, since it may not be filled in yet."""
         kind = original_of[type(self)]
         if id(self) not in by_array:  # otherwise a subclass's own code has called this, on a finished array
             retyping.detach_attributes(self)
@@ -255,7 +266,11 @@ class _SpecialCases:
 
 
 def _class_of(array: Any) -> Any:
-    """`isinstance` asks for this, and its caller may go on to read the array in C. We never do, nor does Python."""
+    """The `__class__` of a held array, which is its original class.
+
+    `isinstance` asks for this, and its caller may go on to read the array in C, so this fetches. It does not for
+    cudrv and the standard library, which never read it so.
+    """
     kind, caller = original_of.get(type(array), type(array)), sys._getframe(1)  # noqa: SLF001 (there is no other way)
     package = caller.f_globals.get("__name__", "").partition(".")[0]
     ours = package in sys.stdlib_module_names or caller.f_code.co_filename.startswith(_trace.PACKAGE)
@@ -266,7 +281,7 @@ def _class_of(array: Any) -> Any:
 
 
 def _stale_attribute(array: Any, name: str) -> Any:
-    """One that ndarray lacks, or that would give NumPy the memory without our knowing."""
+    """The `__getattr__` of a stale array: a subclass's attribute, or one that would show NumPy the old values."""
     if name in ("__array_interface__", "__array_struct__"):
         raise AttributeError(f"An out-of-date array has no {name}. Use cudrv.peek(a) in its place.")
     # Asking whether it has one must not fetch, and a property must not be computed from old values.
@@ -277,6 +292,7 @@ def _stale_attribute(array: Any, name: str) -> Any:
 
 
 def install() -> None:
+    """Give `Held` and `Stale` their methods and attributes."""
     public = [name for name in dir(np.ndarray) if name[0] != "_" and callable(getattr(np.ndarray, name))]
     special = [f"__{name}__" for name in _OPERATORS]
     contents: dict[str, Any] = {name: _method(name) for name in (*public, *special, *_METADATA_METHODS)}

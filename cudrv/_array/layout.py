@@ -21,7 +21,10 @@ _signatures: dict[tuple[object, ...], int] = {}
 
 
 def signature_of(dtype: np.dtype[Any], offset: int, writeable: bool, kind: object = None) -> int:
-    """One small number for all that decides whether a resident array suits a parameter. `offset` is in its block."""
+    """Return one small number for all that decides whether a resident array suits a parameter.
+
+    Those are its dtype, the alignment of its `offset` in its block, whether it is writeable, and its `kind`.
+    """
     aligned = offset | BLOCK_ALIGNMENT
     key = (dtype, aligned & -aligned, writeable, kind)
     return _signatures.get(key) or _signatures.setdefault(key, next(_numbers))
@@ -32,13 +35,13 @@ def c_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 
 
 def reach(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
-    """The bytes of a non-empty array before the element whose indexes are all zero, and from its lowest to its end."""
+    """Return where element zero lies among a non-empty array's bytes, and the bytes from its lowest to its highest."""
     steps = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
     return -sum(step for step in steps if step < 0), sum(map(abs, steps)) + itemsize
 
 
 class Layout:
-    """It never changes. The elements lie in `extent` bytes, and the one whose indexes are all zero is at `first`."""
+    """An immutable layout. Its elements lie in `extent` bytes, and the one with all indexes zero is at `first`."""
 
     def __init__(
         self,
@@ -85,6 +88,7 @@ parsed: dict[tuple[Any, Any], tuple[Layout, int, int]] = {}
 
 
 def parse(shape: Any, dtype: Any) -> tuple[Layout, int, int]:
+    """Check the arguments of `empty`, and return their entry for `parsed`. It is kept if they cannot change."""
     try:
         many = isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0
         lengths = tuple(map(whole_number, shape if many else (shape,)))
@@ -106,7 +110,7 @@ def parse(shape: Any, dtype: Any) -> tuple[Layout, int, int]:
 
 
 def check_index(key: object, ndim: int) -> tuple[tuple[Any, ...], bool]:
-    """A basic index that gives a view even of one element, and whether NumPy would give a scalar for `key`."""
+    """Check that `key` is a basic index. Return one that always gives a view, and whether NumPy would give a scalar."""
     parts = key if isinstance(key, tuple) else (key,)
     for part in parts:
         if isinstance(part, bool) or not (part is None or part is ... or isinstance(part, int | np.integer | slice)):

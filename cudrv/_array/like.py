@@ -12,7 +12,7 @@ from cudrv.state import get_runtime
 
 
 def shape_and_dtype(value: Any) -> tuple[tuple[int, ...], np.dtype[Any]] | None:
-    """None if `value` is no array."""
+    """Return the shape and dtype of any library's array, or None if `value` is no array."""
     if isinstance(value, np.generic):
         return None
     if isinstance(dtype := getattr(value, "dtype", None), np.dtype) and hasattr(value, "shape"):

@@ -87,7 +87,7 @@ def _launch(function: int, blocks: int) -> Launch:
 
 
 class WordCopier:
-    """The same kernel for contiguous 8-byte words, which may be in pinned host memory."""
+    """Makes launches of the copying kernel for contiguous 8-byte words, which may be in page-locked host memory."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._launch = functools.cache(functools.partial(_launch, runtime.kernels.built_in(_NAME, _PTX)))
@@ -99,7 +99,7 @@ class WordCopier:
 
 
 def copy(runtime: Runtime, shape: Sequence[int], itemsize: int, target: Operand, source: Operand) -> None:
-    """The two do not overlap."""
+    """Copy the elements of `source` to `target`. The two must not overlap."""
     function = runtime.kernels.built_in(_NAME, _PTX)
     axes = [axis for axis in zip(shape, target.strides, source.strides, strict=True) if axis[0] > 1]
     axes.sort(key=lambda axis: abs(axis[1]))  # so that neighbouring threads write neighbouring words

@@ -71,7 +71,7 @@ class Handle:
         self._object.write(address, on_device, handle)
 
     def _copy_on_device(self, source: DeviceArray) -> bool:
-        """False if it must go through the host, for want of room for both or because it is another State's."""
+        """Fill the texture from `source`. Return False if there is no room for both, or it is another State's."""
         if (view := view_of(source)).runtime is self.runtime:
             with tolerating(OutOfMemoryError):
                 span = (view if view.layout.contiguous else contents.copy_of(view)).span()
@@ -91,6 +91,7 @@ def _free_after_work(memory: Residency, owner: _Owner) -> None:
 
 
 def _split_channels(shape: tuple[int, ...], channels: int | None) -> tuple[tuple[int, ...], int]:
+    """Return the texture's own shape and its number of channels, for an array of `shape`."""
     if channels is None:
         channels = shape[-1] if len(shape) > 1 and shape[-1] in (2, 4) else 1
     elif channels not in (1, 2, 4):

@@ -24,6 +24,8 @@ _CHEAP_TO_READ = 64 << 10  # bytes
 
 
 class View:
+    """Some elements of a buffer. `root` is the view that owns the buffer, or None if this one does."""
+
     __slots__ = ("__weakref__", "buffer", "layout", "offset", "root", "runtime", "signature")
 
     layout: Layout
@@ -60,7 +62,7 @@ class View:
             raise freed_error(name)
 
     def span(self, access: int = READ, alignment: int = 1, name: object = "This array") -> Span:
-        """For a strided view it covers the gaps too, whose contents must then survive a write."""
+        """Return the bytes that it covers. A strided view's include the gaps, whose contents must survive a write."""
         self.check_not_freed()
         (buffer, start), layout = self.start(), self.layout
         low, extent = start - layout.first, layout.extent
@@ -68,7 +70,7 @@ class View:
         return Span(buffer, low, low + extent, extent, True, self, access, alignment, name)
 
     def start(self) -> tuple[Buffer | None, int]:
-        """Where the first element is, as a span would say it."""
+        """Return the buffer and the offset of element zero. For held memory they are None and its host address."""
         return self.buffer, self.offset
 
     def operand(self, span: Span) -> strided.Operand:
@@ -80,6 +82,7 @@ class View:
         return self.span(WRITE)
 
     def derive(self, view_of: Callable[[Array], Array]) -> Self:
+        """Make a view of this one, as `view_of` would make a view of a NumPy array."""
         self.check_not_freed()
         layout, offset = self.layout.derive(view_of)
         if layout.dtype.hasobject or not is_native(layout.dtype):
@@ -90,6 +93,7 @@ class View:
         return view
 
     def place(self, parent: Self, offset: int, view_of: Callable[[Array], Array]) -> None:
+        """Point a new view at its elements, which begin `offset` bytes from those of `parent`."""
         self.buffer, self.offset = parent.buffer, parent.offset + offset
         self.signature = self.layout.nbytes and self.layout.signature(self.offset)
 
@@ -97,7 +101,7 @@ class View:
         return (self.root or self).dtype
 
     def read(self) -> Array:
-        """A current copy."""
+        """Return a NumPy copy of its present contents."""
         refuse_if_capturing("Reading a DeviceArray")
         span, layout, memory = self.span(), self.layout, self.runtime.memory
         if layout.extent > max(2 * layout.nbytes, _CHEAP_TO_READ) and self.buffer.current is DIRTY:
@@ -112,7 +116,7 @@ class View:
         return result if layout.contiguous else layout.over(result).copy()
 
     def pin(self, holder: object, kind: PinKind) -> int:
-        """Its device address, which stays fixed for as long as `holder` lives."""
+        """Return its device address, which then stays fixed for as long as `holder` lives."""
         span, memory = self.span(READ | WRITE * self.layout.writeable), self.runtime.memory
         return memory.lock.run(memory.pins.pin, span, holder, kind)[1] + self.layout.first if span.nbytes else 0
 
@@ -147,7 +151,7 @@ class HeldView(View):
         return True
 
     def elements(self) -> Array:
-        """The host array as it was when held, should its shape or dtype have been assigned since."""
+        """Return the host array with the shape and dtype that it had when it was held, since users can assign those."""
         host = self.host if self.host.__class__ is np.ndarray else self.host.view(np.ndarray)
         if (host.shape, host.dtype) != (self.layout.shape, self.dtype):
             host = host.reshape(-1).view(self.dtype).reshape(self.layout.shape)

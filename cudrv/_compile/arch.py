@@ -19,6 +19,7 @@ class Arch(NamedTuple):
         return f"{'compute' if self.virtual else 'sm'}_{self.number}{self.suffix}"
 
     def runs_on(self, device: "Arch") -> bool:
+        """Can code that was built for this architecture run on a GPU of the architecture `device`?"""
         if self.suffix == "a":
             return self.number == device.number
         if self.virtual and not self.suffix:
@@ -28,7 +29,7 @@ class Arch(NamedTuple):
         return self.number // 10 == device.number // 10 and self.number <= device.number
 
     def loads_on(self, driver_version: int, compiler: tuple[int, ...]) -> bool:
-        """A cubin loads on any driver of its major version; PTX needs one as new as its compiler."""
+        """Can the driver load this code? A cubin needs one of its major version, and PTX one as new as its compiler."""
         major, minor = compiler
         return 1000 * major + 10 * minor * self.virtual <= driver_version
 
@@ -43,7 +44,10 @@ def show_driver(version: int) -> str:
 
 
 def newest_ptx(driver_version: int) -> tuple[int, int]:
-    """CUDA 12.4 brought PTX 8.4, and so on. But 12.6 brought none, and the later ones of 12 are one behind."""
+    """Return the newest version of PTX that a driver takes.
+
+    CUDA 12.4 brought PTX 8.4, and so on. But 12.6 brought none, so the later releases of 12 are one behind.
+    """
     major, minor = driver_version // 1000, driver_version % 1000 // 10
     return major - 4, minor - (major == 12 and minor >= 6)
 

@@ -44,7 +44,7 @@ class Build:
 
     @classmethod
     def of(cls, outcome: Binary | CompileError) -> "Build":
-        """A build that is over already."""
+        """Make a build that has finished already, with this outcome."""
         build = cls(None)
         build._outcome = (str(outcome), outcome.log) if isinstance(outcome, CompileError) else outcome
         return build
@@ -55,7 +55,7 @@ class Build:
         return self._outcome is not None
 
     def wait(self) -> Binary:
-        """Raises CompileError, anew each time. Ctrl-C ends the wait and leaves the build running."""
+        """Return the binary, or raise a new CompileError. Ctrl-C ends the wait, and leaves the build running."""
         if self._outcome is None:
             with _timers.paused():
                 while self._outcome is None:
@@ -71,6 +71,7 @@ class Build:
         raise CompileError(*self._outcome)
 
     def _jump_the_queue(self) -> None:
+        """Start this build now, since somebody is waiting for it, unless far too many are running."""
         with _lock:
             if not self.waiting() or len(_running) >= 2 * _cores() + 2 or _spawn(self):
                 return
@@ -82,12 +83,13 @@ class Build:
         return self._outcome is None and self not in _running
 
     def requeue(self) -> None:
-        """For a forked child, which has none of the threads that were building or waiting."""
+        """Queue an unfinished build again in a forked child, which has none of the threads that were building."""
         if self._outcome is None:
             self._finished = threading.Event()
             _queue.append(weakref.ref(self))
 
     def run(self) -> None:
+        """Do the build in this thread, and record its outcome. A failure is kept for `wait` to raise."""
         assert self._job is not None
         request, target, _, _ = self._job
         began = time.perf_counter()
@@ -125,6 +127,7 @@ class Build:
             self._finished.set()
 
     def _load_or_compile(self, request: Request, target: Target) -> tuple[Binary, bool]:
+        """Return the binary, and whether it came from the disk cache. A new one is stored there if it may be."""
         global _compiles, _cache_hits
         from cudrv._compile import cache  # here, off the main thread and out of `import cudrv`
 
@@ -171,13 +174,13 @@ class Build:
 
 
 def _without_controls(text: str) -> str:
-    """Errors quote the source, and a terminal would obey its control characters. Columns stay in place."""
+    """Replace each control character with "?". Errors quote the source, and a terminal would obey them."""
     controls = [*range(9), *range(11, 32), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)]
     return text.translate(dict.fromkeys(controls, "?"))
 
 
 def _environment(request: Request, target: Target) -> tuple[str, ...]:
-    """The settings of the variables that reach this build's compilers."""
+    """Return NAME=value for each variable of the environment that reaches this build's compilers."""
     names = [*getattr(target, "environment", ()), *(process.NVCC_VARIABLES if request.compiler == "nvcc" else ())]
     return tuple(f"{name}={value}" for name in names if (value := os.environ.get(name)))
 
@@ -213,7 +216,7 @@ def _cache_identities(request: Request, target: Target) -> Iterator[tuple[str, s
 
 
 def start(request: Request, target: Target) -> Build:
-    """The build of `request` for `target`, which is begun unless somebody already holds it."""
+    """Return the build of `request` for `target`, and queue it unless somebody already holds an equal one."""
     # Where a build reads more than the request holds, an equal request that was made later needs its own.
     shared = bool(request.nonce) or repeatable(request.for_nvcc(), target)
     job = (request, target, _environment(request.for_nvcc(), target), 0 if shared else id(request))
@@ -244,6 +247,7 @@ def _cores() -> int:
 
 
 def _dispatch() -> None:
+    """Start queued builds until as many run as there are cores."""
     with _lock:
         while len(_running) < _cores() and (build := _next_waiting()):
             if not _spawn(build):
@@ -252,7 +256,10 @@ def _dispatch() -> None:
 
 
 def _spawn(build: Build) -> bool:
-    """Called under `_lock`. A bare thread is a daemon, and starting it waits for nothing."""
+    """Start a thread for `build`, or return False if none can be had. The caller holds `_lock`.
+
+    A bare thread is a daemon, and starting one waits for nothing.
+    """
     if process.exiting:
         return False
     try:
@@ -266,6 +273,7 @@ def _spawn(build: Build) -> bool:
 
 
 def _run_in_thread(holder: list[Build]) -> None:
+    """Run a build. It comes in a list, so that the thread's arguments do not keep it alive once it is done."""
     build = holder.pop()
     try:
         helpers.add(threading.get_ident())

@@ -48,6 +48,7 @@ def _package_digest() -> str:
 
 
 def key(request: Request, identity: str) -> str:
+    """Name a build. `identity` covers all that decides its output apart from the request and cudrv itself."""
     return hashlib.sha256(json.dumps([_package_digest(), identity, request]).encode()).hexdigest()
 
 
@@ -64,6 +65,7 @@ class Cache:
         return os.path.join(self.directory, f"{key}.kernel")
 
     def load(self, key: str) -> Binary | None:
+        """Return the entry, or None if it is missing, damaged or not to be trusted."""
         path = self._path(key)
         try:
             with open(path, "rb") as file:
@@ -85,7 +87,7 @@ class Cache:
         return codec.restore(image, json.loads(description))
 
     def store(self, key: str, binary: Binary) -> None:
-        """Raises OSError where the directory is unwritable or full."""
+        """Write an entry, and sometimes prune. Raises OSError where the directory is unwritable or full."""
         body = json.dumps(codec.describe(binary)).encode() + b"\n" + binary.image
         for directory in (os.path.dirname(self.directory), self.directory):
             os.makedirs(directory, 0o700, exist_ok=True)
@@ -131,7 +133,7 @@ class Cache:
             _trace.emit("cache/prune", entries=len(removed), nbytes=sum(removed))
 
     def clear(self) -> list[File]:
-        """Removes our own files and nothing else. Gives those removed."""
+        """Remove our own files and nothing else, and return those that there were."""
         files = self.files()
         for file in files:
             with tolerating(FileNotFoundError):

@@ -42,6 +42,8 @@ class Storage(NamedTuple):
 
 
 class Contents(NamedTuple):
+    """What a cubin or PTX holds."""
+
     image: bytes  # for the driver
     arch: Arch
     kernels: dict[str, list[int]]  # by symbol, the size of each parameter
@@ -72,7 +74,7 @@ def _within(data: bytes, start: int, size: int) -> bytes:
 
 
 def whole_elf(data: bytes) -> Any:
-    """An ELF file, none of whose parts lies beyond its end."""
+    """Open an ELF file with pyelftools. Raises ValueError if any of its parts lies beyond its end."""
     file: Any = ELFFile(io.BytesIO(data))
     _within(data, file["e_shoff"], file["e_shnum"] * file["e_shentsize"])
     _within(data, file["e_phoff"], file["e_phnum"] * file["e_phentsize"])
@@ -188,7 +190,7 @@ def members(fatbin: bytes) -> list[Member]:
 
 
 def read(data: bytes, label: str, device: Arch) -> Contents:
-    """The code in a file that suits `device`, which takes only PTX if it is virtual."""
+    """Read the code in a file that suits `device`. A virtual device, such as the simulator, takes only PTX."""
 
     def choose(offered: list[Arch]) -> int:
         usable = [each for each in offered if each.runs_on(device) and each.virtual >= device.virtual]

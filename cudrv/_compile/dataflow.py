@@ -50,7 +50,7 @@ def _size(instruction: ptx.Instruction) -> int:
 
 
 def accesses(instruction: ptx.Instruction) -> list[Access]:
-    """Those of the instructions that are understood."""
+    """List the memory that an instruction reads and writes. The list is empty if it is not understood."""
     opcode, modifiers = instruction.opcode, instruction.modifiers
     addresses = [each for each in instruction.operands if isinstance(each, ptx.Address)]
     if not addresses or "bulk" in modifiers:
@@ -73,7 +73,7 @@ def instructions_of(function: ptx.Function) -> list[ptx.Instruction]:
 
 
 def _is_scalar(operand: ptx.Operand) -> bool:
-    """The lanes of a vector register also have a name together, under which they would not be followed."""
+    """Is it a plain register? A lane of a vector register is not, since it can also be reached by the vector's name."""
     return isinstance(operand, ptx.Register) and operand.lanes == 1 and "." not in operand.name
 
 
@@ -109,7 +109,10 @@ def _step(instruction: ptx.Instruction) -> _Step | None:
 
 
 class Flow:
-    """`pointers` and `structs` are the positions of such parameters, where `function` is a kernel."""
+    """Where each address in one function may come from, and which addresses escape.
+
+    If `function` is a kernel, `pointers` and `structs` are the positions of its parameters of those kinds.
+    """
 
     def __init__(
         self, module: ptx.Module, function: ptx.Function, pointers: Collection[int] = (), structs: Collection[int] = ()
@@ -158,13 +161,14 @@ class Flow:
         return self._origins.get(operand, ()) if operand else ()
 
     def only_origins(self, operand: ptx.Operand | None) -> Collection[Origin]:
-        """Its origins if it must be an offset from one of them, and otherwise none."""
+        """Return an operand's origins if it must be an offset from one of them, and otherwise nothing."""
         if self._mixed is None:
             self._mixed = self._find_mixed()
         found = self.origins(operand)
         return () if operand in self._mixed or not self.computed_with.isdisjoint(found) else found
 
     def _read(self, instruction: ptx.Instruction) -> None:
+        """Sort one instruction into a load of a parameter, an access, a step, or one that is not understood."""
         found, operands = accesses(instruction), instruction.operands
         if found and found[0].reads and not found[0].writes and found[0].address.base in self._positions:
             self._load_parameter(operands[0], found[0])
@@ -200,6 +204,7 @@ class Flow:
         return users
 
     def _spread(self) -> None:
+        """Carry each origin along the steps to every register that may hold it."""
         self._origins: dict[ptx.Operand, set[Origin]] = {}
         users = self._users()
         pending: list[tuple[ptx.Operand, Origin]] = [*self._loaded]
@@ -219,6 +224,7 @@ class Flow:
         return variable is not None and variable.space == "shared"
 
     def _consume(self, operands: Iterable[ptx.Operand]) -> None:
+        """Record that these operands go into arithmetic that is not followed, so their origins escape."""
         self.computed_with.update(*map(self.origins, operands))
         self.escaped |= self.computed_with
 
@@ -237,7 +243,7 @@ class Flow:
 
 
 def reachable(module: ptx.Module, kernel: ptx.Function) -> Iterator[ptx.Function]:
-    """The kernel, and the functions that it names, and so on. A call through a table of pointers is not followed."""
+    """Give the kernel and every function that it names, however deeply. A table of pointers is not followed."""
     found = {kernel.name}
     pending = [kernel]
     while pending:

@@ -1,4 +1,7 @@
-"""Guesses from the source text. No check of an argument may depend on them."""
+"""Finds kernels, their parameters' names and constants in the source text, without parsing C++.
+
+The results are guesses, so no check of an argument may depend on them.
+"""
 
 import functools
 import re
@@ -67,7 +70,7 @@ class Declaration(NamedTuple):
 
 
 def kernels(request: Request) -> list[Declaration]:
-    """Those that are not in a macro, nor instances of a template."""
+    """List the kernels that the text declares. Those in a macro, and instances of a template, are left out."""
     text = re.sub(r"^[ \t]*#(?:\\\n|[^\n])*", "", code(request), flags=re.MULTILINE)
     found, statement = [], 0
     scopes: list[str] = []
@@ -99,7 +102,7 @@ def only_kernel(request: Request) -> str:
 
 @functools.lru_cache(maxsize=8)
 def _parameter_lists(source: str, headers: tuple[tuple[str, str], ...]) -> dict[str, list[list[str]]]:
-    """The parameters in each declaration, by kernel. A build asks once for every kernel, so this is kept."""
+    """Return the parameters in each declaration, by kernel. It is cached, since a build asks for every kernel."""
     found: dict[str, list[list[str]]] = {}
     for name, parts in _kernels(_code(source, headers)):
         found.setdefault(name, []).append(parts)
@@ -122,7 +125,7 @@ def plain_constants(text: str) -> set[str]:
 
 
 def base_name(name: str) -> str:
-    """`k` for `ns::k<float, 4>`."""
+    """Strip the namespaces and template arguments from a name, so that `ns::k<float, 4>` gives `k`."""
     count = 1
     while count:
         name, count = re.subn(r"<[^<>]*>", "", name)
@@ -138,7 +141,7 @@ def _parameter_name(declaration: str) -> str | None:
 
 
 def parameter_names(request: Request, name: str, count: int) -> list[str | None]:
-    """A name for each of `count` parameters, where the kernel's declarations agree on one."""
+    """Return a name for each of `count` parameters, or None where the kernel's declarations do not agree on one."""
     declared = _parameter_lists(request.source, request.headers).get(base_name(name), [])
     found = [parts for parts in declared if len(parts) == count]
     # A prototype may leave a name out, but so may the very overload that a cast selects.

@@ -24,6 +24,8 @@ class Clue(NamedTuple):
 
 
 class Unknown(NamedTuple):
+    """A template parameter that the kernel's name leaves out."""
+
     name: str
     default: str | None
     clues: tuple[Clue, ...]
@@ -59,7 +61,10 @@ def _may_be_several(request: Request, arguments: list[str]) -> bool:
 
 
 def for_name(request: Request, name: str) -> Deduction | None:
-    """None if the name leaves nothing to deduce. After `k<...>`, arguments that all have defaults take them."""
+    """Work out what each call must deduce, or return None if `name` leaves nothing to.
+
+    After `k<...>`, the remaining arguments take their defaults if they all have one.
+    """
     if (match := re.fullmatch(r"\s*((?:::)?[\w:\s]*\w)\s*(?:<(.*)>)?\s*", name, re.DOTALL)) is None:
         return None
     stem, given = match[1], declarations.split(match[2] or "")

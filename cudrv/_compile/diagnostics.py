@@ -82,6 +82,7 @@ def _files(request: Request) -> dict[str, tuple[str, list[str]]]:
 
 
 def _show(diagnostic: Diagnostic, files: dict[str, tuple[str, list[str]]]) -> list[str]:
+    """Write one diagnostic in the user's terms, with the line of source that it is about."""
     file, line, severity, text, details, _ = diagnostic
     details = [detail for detail in details if not _OURS.search(detail) and "cudrv_" not in detail]
     if text.startswith("At end of source: "):
@@ -110,6 +111,7 @@ def likely_bugs(request: Request, log: str) -> list[str]:
 
 
 def _bad_name(request: Request, name: str, reason: str, known: Iterable[str]) -> str:
+    """Write the message for a name that selects no kernel, or several."""
     import difflib
 
     kernels = list(known)

@@ -34,7 +34,7 @@ def name_of(entry: Any) -> str:
 
 
 def _type_name(entry: Any) -> str:
-    """Without its scopes, or empty if it has none of its own. Older compilers give a mangled name."""
+    """Return a type's name without its scopes, or "" if it has none. Older compilers give a mangled name."""
     name = re.sub(r"[\w$]+::", "", symbols.demangle(name_of(entry)))
     return "" if re.search(r"^__C\d+$|unnamed type|^_Z", name) else name
 
@@ -56,7 +56,7 @@ def unwrap(entry: Any) -> tuple[Any, tuple[int, ...], bool, list[str]]:
 
 
 def _offset(member: Any) -> int | None:
-    """None for a static member, and for a virtual base."""
+    """Return a member's offset, or None for a static member or a virtual base."""
     location = _value(member, "data_member_location")
     if not isinstance(location, list):
         return location if isinstance(location, int) else None
@@ -65,7 +65,7 @@ def _offset(member: Any) -> int | None:
 
 
 def _members(record: Any, base: int = 0) -> Iterator[tuple[Any, int]]:
-    """With their offsets. Those of base classes and of anonymous structs count as its own."""
+    """Give a record's members with their offsets. Those of base classes and anonymous structs count as its own."""
     for member in record.iter_children():
         if member.tag in ("DW_TAG_member", "DW_TAG_inheritance") and (offset := _offset(member)) is not None:
             inner = unwrap(type_of(member))[0]
@@ -77,18 +77,18 @@ def _members(record: Any, base: int = 0) -> Iterator[tuple[Any, int]]:
 
 
 def _is_ours(view: Any) -> bool:
-    """Older compilers mangle its name, and newer ones keep the typedefs of its members."""
+    """Is it `cudrv::view`? Older compilers show that in a mangled name, and newer ones in its members' typedefs."""
     aliases = [alias for member, _ in _members(view) for alias in unwrap(type_of(member))[3]]
     return name_of(view).startswith("_ZN5cudrv4view") or "cudrv_index" in aliases
 
 
 def _is_empty(entry: Any) -> bool:
-    """A member of such a type holds nothing, and may share its address with another."""
+    """Is it a record with no members? A member of such a type may share its address with another."""
     return entry is not None and entry.tag in _RECORDS and next(_members(entry), None) is None
 
 
 def _pointer_in(record: Any) -> Any:
-    """The first, however deeply a library has wrapped it."""
+    """Find the pointer at the start of a record, however deeply a library has wrapped it."""
     for member, offset in _members(record):
         inner = unwrap(type_of(member))[0]
         found = inner if inner.tag in _POINTERS else _pointer_in(inner) if inner.tag in _RECORDS else None
@@ -102,7 +102,7 @@ def _opaque(name: str, size: int) -> CType:
 
 
 class Reader:
-    """`indexings` says which types, by their spellings, are spans or mdspans.
+    """Turns DWARF entries into `CType`s. `indexings` says which types, by their spellings, are spans or mdspans.
 
     `undescribed` gathers the C++ spellings of the types of which more would be known if a probe held them.
     """
@@ -112,7 +112,7 @@ class Reader:
         self._indexings = indexings
 
     def read(self, entry: Any, spelling: str, level: int) -> CType:
-        """`spelling` is C++ for the innermost type of `entry`, under its pointers and arrays.
+        """Describe the type `entry`. `spelling` is C++ for its innermost type, under its pointers and arrays.
 
         At `level` 0 it is passed by value, so its pointers take arrays. At 1 it is an element of such an array. At 2
         only its name matters, which is where a struct that points to itself ends.

@@ -74,7 +74,7 @@ def holds_ptx(request: Request) -> bool:
 
 
 def request_fields(request: Request) -> dict[str, Any]:
-    """Those that format 1 has. It has `linked` only where something is."""
+    """Return the fields of a request that format 1 stores. `linked` is among them only if it is not empty."""
     fields = {field: value for field, value in request._asdict().items() if field not in ("home", "linked", "prebuilt")}
     if request.linked:
         fields["linked"] = [request_fields(each) if isinstance(each, Request) else each for each in request.linked]
@@ -115,7 +115,7 @@ class EmbeddedProgram(NamedTuple):
             return builds.Build.of(error)
 
     def _request(self) -> Request:
-        """What the simulator builds. Code for one device's own instructions comes with no PTX."""
+        """Return what the simulator and the checks build: the embedded PTX or, if there is none, the source."""
         for arch, packed in self.code.items():
             if arch.startswith("compute_"):
                 return request_for_ptx(packed, self.names)
@@ -127,6 +127,7 @@ class EmbeddedProgram(NamedTuple):
         return _restore_request(unpack(self.source)[0])
 
     def _choose(self, target: "Target") -> str:
+        """Return the architecture whose code suits a GPU best, or raise a CompileError that says what to embed."""
         from cudrv._compile import arch
 
         device = arch.parse(target.arch)

@@ -38,7 +38,7 @@ def _beyond_nvrtc(request: Request, errors: list[Diagnostic]) -> bool:
 
 
 def _plain_mistake(request: Request, first: Diagnostic) -> bool:
-    """Whether nvcc would say the same. The errors after the first may only follow from it."""
+    """Would nvcc report the same? Only the first error is judged, since the others may merely follow from it."""
     if not first.file:  # from the assembler, which the two share, or from the end of the source
         return True
     simple = re.match(_SIMPLE_ERROR, first.text)
@@ -48,7 +48,7 @@ def _plain_mistake(request: Request, first: Diagnostic) -> bool:
 
 
 def build_with_either_compiler(request: Request, build: Callable[[Request], _Built]) -> _Built:
-    """`build(request)`, or else that of the same request for nvcc, where the request leaves the choice open."""
+    """Call `build(request)`. If NVRTC fails, and the request names no compiler, call it again for nvcc."""
     try:
         return build(request)
     except CompileError as error:

@@ -109,7 +109,7 @@ def _portable(request: Request) -> Request:
 
 
 def _to_build(request: Request) -> Request:
-    """As `_portable`, but an uncertain request still reaches its directories, by their relative names."""
+    """Make the request portable, but keep an uncertain one's include directories, by their relative names."""
     if request.linked:
         pairs = zip(request.linked, _portable(request).linked, strict=True)
         linked = tuple(_to_build(each) if isinstance(each, Request) else portable for each, portable in pairs)
@@ -122,6 +122,7 @@ def _to_build(request: Request) -> Request:
 
 
 def _digest(request: Request, archs: list[Arch], with_source: bool) -> str:
+    """Hash all that goes into a module, for `cudrv embed --check`."""
     if request.compiler == AUTOMATIC:  # a module that NVRTC built is the same, whether or not it was named
         request = request._replace(compiler="nvrtc")
     inputs = [list(embedded.request_fields(_portable(request)).values()), list(map(str, archs)), with_source]
@@ -129,7 +130,7 @@ def _digest(request: Request, archs: list[Arch], with_source: bool) -> str:
 
 
 def _build_code(request: Request, archs: list[Arch]) -> tuple[dict[str, str], tuple[int, int]]:
-    """The packed binaries, and the version of the newest compiler that made one."""
+    """Return the packed binary for each architecture, and the version of the newest compiler that made one."""
     newest = Arch(archs[-1].number, virtual=True)
     started = {arch: builds.start(request, cuda.CudaTarget(str(arch))) for arch in [*archs, newest]}
     code, versions = {}, []

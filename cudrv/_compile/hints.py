@@ -34,7 +34,7 @@ _COMPLEX = "For complex numbers, include <cuda/std/complex> and use cuda::std::c
 
 
 def _use_nvcc(request: Request) -> str:
-    """Ends a sentence. An automatic request keeps such an error of NVRTC's only where there is no nvcc."""
+    """Write the end of a sentence that advises nvcc. An automatic request comes here only if there is no nvcc."""
     if request.compiler == AUTOMATIC:
         return f"nvcc, which was not found. {toolkit.GET_NVCC}"
     return 'nvcc: pass compiler="nvcc".'
@@ -62,7 +62,7 @@ def _missing_header(request: Request, name: str) -> str:
 
 
 def undefined(names: list[str]) -> str:
-    """For symbols that are used, but are in none of the files."""
+    """Write the advice for symbols that are used, but that none of the files defines."""
     return (
         f"Nothing defines {', '.join(dict.fromkeys(map(symbols.demangle, names)))}. Pass the source, PTX, object or "
         "static library that does in link=[...]. Build an object with `nvcc -rdc=true`, for this GPU's architecture."
@@ -70,7 +70,7 @@ def undefined(names: list[str]) -> str:
 
 
 def for_log(request: Request, log: str) -> str:
-    """Empty where there is nothing to add."""
+    """Return advice for the errors in `log`, or "" if there is nothing to add."""
     missing = re.search(r'open source file "(.+?)"|(?:^|error: )([^:\n]+): No such file|\'(.+?)\' file not found', log)
     in_thrust = re.search(r"thrust/\S*(\(\d+\)|:\d+): .*error|thrust/complex", log)
     if in_thrust and request.compiler != "nvcc" and "thrust/complex.h" in request.source:

@@ -18,7 +18,7 @@ _HEADERS = {
 
 
 def headers_for(request: Request, log: str) -> list[str]:
-    """Those that would define the names which a failed compile lacked."""
+    """List the headers that would define the names which a failed compile lacked."""
     names = set(re.findall(r'identifier "(\w+)" is undefined', log))
     if re.search("incomplete|complete object type", log):  # the probe declares these, so they are never undefined
         names.update(re.findall(r"\b(?:__half2?|__nv_bfloat162?)\b", declarations.code(request)))

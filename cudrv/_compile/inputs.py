@@ -18,6 +18,7 @@ _SUFFIXES = (".cubin", ".fatbin", ".ptx", ".o", ".a")
 
 
 def _strings(values: Iterable[Source], what: str) -> tuple[str, ...]:
+    """Check that the argument `what` is a list of strings or paths, and return them as strings."""
     if isinstance(values, str | os.PathLike):
         # Several options in one string would be read as one, and a macro's value would take in the rest.
         items = re.split(r"\s+(?=-)", os.fspath(values).strip()) if what == "options" else [os.fspath(values)]
@@ -71,7 +72,7 @@ def from_source(
     include_dirs: Iterable[Source] = (),
     compiler: str | None = None,
 ) -> SourceProgram:
-    """Reads the source and its headers now. Later edits do not reach the program."""
+    """Make a program of one source, reading it and its headers now. Later edits do not reach the program."""
     if compiler is not None and compiler not in COMPILERS:
         raise ValueError(f"{compiler!r} is not a compiler. {_config.suggest(str(compiler), COMPILERS)}")
     text, path = _text_and_path(source)
@@ -84,6 +85,7 @@ def from_source(
 
 
 def _is_code(source: object) -> bool:
+    """Is it compiled code, as a file with such a suffix or as PTX text?"""
     if isinstance(source, os.PathLike):
         return os.fsdecode(source).lower().endswith(_SUFFIXES)
     return isinstance(source, str) and ".version" in source and bool(re.match(r"(\s|//.*+)*+\.version\s", source))
@@ -119,7 +121,7 @@ def request_for(
     link: Iterable[Source] = (),
     declaration: Source | None = None,
 ) -> Request:
-    """Reads every file now. Later edits do not reach the request."""
+    """Make the request for `cudrv.kernel`'s arguments, reading every file now. Later edits do not reach it."""
     if isinstance(link, str | bytes | os.PathLike) or not isinstance(link, Iterable):
         raise TypeError(f"link must be a list, not a {type(link).__name__}. Write link=[...].")
     link = tuple(link)

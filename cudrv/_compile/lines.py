@@ -8,7 +8,7 @@ from cudrv._compile.request import LINE_OPTIONS, Request
 
 
 def with_lines(request: Request) -> Request:
-    """The same build, with its lines recorded in the PTX."""
+    """Return the same request, with an option that records its lines in the PTX."""
     if any(re.fullmatch(LINE_OPTIONS, option) for option in request.options):
         return request
     return request._replace(options=(*request.options, "-lineinfo"))
@@ -21,15 +21,15 @@ class Lines:
         self._files = {staging.spelling(path): (path, text.split("\n")) for path, text in files}
 
     def _file_of(self, source: ptx.SourceLine) -> tuple[str, list[str]] | None:
-        """The compiler puts its working directory before a name that is no path."""
+        """Find the path and lines of a user's file. The compiler puts its working directory before a bare name."""
         return self._files.get(source.file) or self._files.get(os.path.basename(source.file))
 
     def is_users(self, source: ptx.SourceLine | None) -> bool:
-        """The line itself, and not only one into which it was inlined."""
+        """Is this line the user's own? A library's line that was inlined into the user's is not."""
         return source is not None and self._file_of(source) is not None
 
     def find(self, source: ptx.SourceLine | None) -> tuple[str, str]:
-        """As file:line, and its text; each is empty if it is not known.
+        """Return the place of an instruction as file:line, and that line's text. Each is "" if it is not known.
 
         It is the innermost line that is the user's, since the instruction may have been inlined from CUDA's headers.
         """

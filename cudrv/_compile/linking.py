@@ -28,6 +28,10 @@ class _Input(NamedTuple):
 
 
 def build(request: Request, device: Arch) -> tuple[Binary, ptx.Module]:
+    """Compile and link a request's files. Return the binary, and the PTX of all those that have any, merged.
+
+    The linker runs even where only PTX is wanted, since it is what finds undefined names.
+    """
     options = tuple(option for option in request.options if option not in ("-dc", "--device-c"))
     if not request._replace(options=options).relocatable:
         options += ("-rdc=true",)
@@ -79,7 +83,7 @@ def build(request: Request, device: Arch) -> tuple[Binary, ptx.Module]:
 
 
 def _defined_in(file: _Input, device: Arch) -> list[str]:
-    """The public names of a file of machine code. A library has none, since it only supplies what is missing."""
+    """List the public names that machine code defines. A library only supplies what is missing, so it has none."""
     if file.kind == "LIBRARY":
         return []
     with code_files.refusing_damage(file.label):
@@ -101,7 +105,7 @@ def _defined_in(file: _Input, device: Arch) -> list[str]:
 
 
 def _refuse_duplicates(files: Sequence[tuple[str, list[str]]]) -> None:
-    """nvJitLink only prints such an error, and goes on with one of the definitions."""
+    """Raise if two files define one name. nvJitLink would only print that, and go on with one of them."""
     homes: dict[str, str] = {}
     for label, names in files:
         for name in names:
@@ -126,7 +130,7 @@ def _needs_machine_code(files: Sequence[_Input], device: Arch) -> CompileError:
 
 
 def _checked_input(file: CodeFile) -> _Input:
-    """The linker runs in this process, so it gets no file that is cut short."""
+    """Find a file's kind, and refuse it if it is cut short. The linker runs in this process, and could crash it."""
     data = file.data
     with code_files.refusing_damage(file.label):
         if code_files.is_ptx(data):
@@ -166,7 +170,7 @@ def _device_runtime() -> _Input:
 
 
 def _linker_options(options: Sequence[str]) -> list[str]:
-    """The linker does the assembling, so it needs the options that are meant for that step."""
+    """Pick out the options that are meant for the assembler, since in a linked build the linker assembles."""
     text = " ".join(option for option in options if not option.startswith("-D"))
     found = [f"-maxrregcount={count}" for count in re.findall(r"-maxrregcount[= ]\s*(\d+)", text)[-1:]]
     if {"-G", "--device-debug"} & set(options):

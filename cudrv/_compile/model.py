@@ -1,4 +1,4 @@
-"""What goes into a build and what comes out. All of it is immutable and pickles."""
+"""What comes out of a build, and the protocols of what does the building. All of it is immutable and pickles."""
 
 import math
 from collections.abc import Mapping
@@ -195,6 +195,7 @@ class Usage(NamedTuple):
     allocates: bool = False  # it calls `malloc` or `new`
 
     def of(self, position: int, offset: int = 0) -> PointerUse:
+        """Return the use of the pointer at `offset` in a parameter. One of which nothing is known has escaped."""
         found = (use for use in self.pointers if (use.position, use.offset) == (position, offset))
         return next(found, PointerUse(position, offset, escapes=True))
 
@@ -223,7 +224,7 @@ class Variable(NamedTuple):
 
 
 class Site(NamedTuple):
-    """An instruction's access to memory, in a checked module."""
+    """An instruction's access to memory, in a checked module. A report of a bad access is made from it."""
 
     line: str  # as file:line
     text: str  # of that line
@@ -245,6 +246,8 @@ class Checks(NamedTuple):
 
 
 class Binary(NamedTuple):
+    """The result of a build: the code for the driver, and all that the host must know about it."""
+
     image: bytes  # for cuModuleLoadData; PTX includes its NUL
     kernels: Mapping[str, Entry]  # by the name that the user gave
     variables: Mapping[str, Variable]  # by qualified C++ name

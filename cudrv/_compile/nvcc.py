@@ -33,6 +33,7 @@ def _program() -> str:
 
 
 def identity() -> str:
+    """Return text that changes with nvcc, its host compiler, the wheels' headers or its environment."""
     host = os.environ.get("NVCC_CCBIN") or "gcc"
     programs = [_program(), toolkit.on_path(host) or host]
     with open(programs[0], "rb") as file:
@@ -44,6 +45,7 @@ def identity() -> str:
 
 
 def _ask(option: str) -> str:
+    """Return what nvcc prints for one option, such as --version. The answer is remembered."""
     key = (identity(), option)
     if key not in _answers:
         with process.private_directory() as directory:
@@ -70,7 +72,7 @@ def _address_row(index: int) -> str:
 
 
 def _words(options: Sequence[str]) -> list[str]:
-    """An option and its value may come as one string."""
+    """Split each option that came as one string with its value, such as "-Xptxas -v", into two."""
     return [
         word for option in options for word in (option.split(None, 1) if re.match(r"-[\w-]+\s", option) else [option])
     ]
@@ -111,6 +113,7 @@ def _link_directories(stage: staging.Stage) -> tuple[list[str], dict[str, str]]:
 
 
 def _unlinked(text: str, links: dict[str, str]) -> str:
+    """Put the real directories back in place of the links that `_link_directories` made."""
     return re.sub(r"cudrv_directory_\d+/", lambda match: links.get(match[0], match[0]), text)
 
 

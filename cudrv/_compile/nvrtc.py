@@ -43,6 +43,7 @@ def _ask(found: toolkit.Library | None, job: tuple[Any, ...] | None, directory: 
 
 
 def _loaded() -> _Facts:
+    """Load NVRTC once, in a child, and return its path, version and architectures."""
     found = toolkit.find_nvrtc()
     if found not in _facts:
         reply = _ask(found, None)
@@ -76,7 +77,7 @@ def _encode(text: str) -> bytes:
 
 
 def _as_nvrtc_spells(options: list[str]) -> list[str]:
-    """Habits from nvcc: NVRTC optimises without being asked, and wants `=` before an option's value."""
+    """Respell options that were written for nvcc. NVRTC needs no -O2 or -O3, and wants `=` before a value."""
     return [re.sub(r"^(-[\w-]+)\s+", r"\1=", option) for option in options if option not in ("-O2", "-O3")]
 
 
@@ -97,7 +98,10 @@ def _with_shims(unit: staging.Unit, directories: list[str]) -> Iterator[staging.
 
 
 def translate(request: Request, after: str, arch: Arch) -> Output:
-    """A header that the source lacks is added only after a failure, so it cannot spoil a source that builds."""
+    """Compile the request. If it fails for names that need an include, add those headers and try again.
+
+    They are added only after a failure, so they cannot spoil a source that builds.
+    """
     with process.undisturbed():
         from cudrv._compile import implicit
 

@@ -25,7 +25,7 @@ _retiring = False
 
 
 def _pipe() -> list[int]:
-    """Its ends are never numbered as standard streams, which a daemon has closed and a child has replaced."""
+    """Make a pipe whose ends are numbered above 2. A daemon may have closed those, and the child replaces them."""
     ends = os.pipe()
     try:
         return [fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3) for end in ends]
@@ -35,6 +35,8 @@ def _pipe() -> list[int]:
 
 
 class _Server:
+    """One child that runs `nvrtc_server`, with the pipes for its jobs and its replies."""
+
     def __init__(self, python: str) -> None:
         its_jobs, self.jobs = _pipe()
         self.replies, its_replies = _pipe()
@@ -62,7 +64,7 @@ class _Server:
 
 
 def _python() -> str | None:
-    """In an application that embeds Python, `sys.executable` is the application."""
+    """Find a Python to start, if there is one. Where Python is embedded, `sys.executable` is the application."""
     beside = os.path.join(sys.base_exec_prefix, "bin", f"python{sys.version_info[0]}.{sys.version_info[1]}")
     for path in (sys.executable or "", beside):
         if os.path.basename(path).startswith("python") and os.access(path, os.X_OK):
@@ -75,7 +77,7 @@ def has_children() -> bool:
 
 
 def ask(libraries: list[str], job: tuple[Any, ...] | None, directory: str = "") -> Any:
-    """`nvrtc_server.answer`, from a child. With no Python to start, it runs here, and ignores `directory`."""
+    """Have a child run `nvrtc_server.answer`. With no Python to start, it runs here, and ignores `directory`."""
     python = _python()
     if python is None:
         return nvrtc_server.answer(libraries, job)
@@ -112,6 +114,7 @@ def _make_idle(server: _Server) -> None:
 
 
 def _retire_idle() -> None:
+    """End each idle server when its time is up. This runs on a thread of its own, until none is idle."""
     global _retiring
     with tolerating(CompileError):  # at exit, when `process` kills them all
         while True:

@@ -28,6 +28,7 @@ _OLDEST_IN_CUDA_12 = 50
 
 
 def build(request: Request, device: Arch, driver_version: int | None) -> tuple[Binary, ptx.Module]:
+    """Build any request for `device`. Return the binary, and its PTX as read, which is empty for a prebuilt cubin."""
     if request.prebuilt or request.needs_linker:
         with process.undisturbed():
             from cudrv._compile import linking, prebuilt
@@ -39,7 +40,7 @@ def build(request: Request, device: Arch, driver_version: int | None) -> tuple[B
 def build_unit(
     request: Request, device: Arch, driver_version: int | None, partial: bool = False
 ) -> tuple[Binary, ptx.Module]:
-    """Compiles one source. If it is `partial`, it need only declare its kernels."""
+    """Compile one source, without linking. If it is `partial`, it need only declare its kernels."""
     if not request.certain:
         computed_includes.check(request)
     return fallback.build_with_either_compiler(request, lambda each: _build(each, device, driver_version, partial))
@@ -80,13 +81,14 @@ def _build(request: Request, device: Arch, driver_version: int | None, partial: 
 
 
 def _probe_row(module: ptx.Module, row: str) -> list[int]:
-    """A row of the probe's table."""
+    """Read one row of the probe's table from the PTX."""
     variable = module.variables[row]
     data = variable.initializer.data
     return [int.from_bytes(data[start : start + 8], "little") for start in range(0, variable.size, 8)]
 
 
 def _choose_arch(compiler: Compiler, arch: Arch, asked: Arch | None) -> Arch:
+    """Choose what to compile for: the device's architecture, an -arch option's variant of it, or older PTX."""
     if asked is not None and asked.suffix and asked.runs_on(arch):
         arch = asked._replace(virtual=arch.virtual)
     elif asked is not None and (asked.suffix or asked.number > arch.number):
@@ -108,6 +110,7 @@ def _choose_arch(compiler: Compiler, arch: Arch, asked: Arch | None) -> Arch:
 
 
 def _check_driver(compiler: Compiler, arch: Arch, driver_version: int | None) -> None:
+    """Raise before compiling if the driver could not load the result."""
     if driver_version is None or arch.loads_on(driver_version, compiler.version()):
         return
     major, driver = driver_version // 1000, arches.show_driver(driver_version)
@@ -143,7 +146,10 @@ def split_arch(options: tuple[str, ...]) -> tuple[tuple[str, ...], Arch | None]:
 
 
 def _explain_failure(compiler: Compiler, request: Request, arch: Arch, log: str) -> CompileError:
-    """Where only our own text drew errors, the source alone shows whether it or a name is at fault."""
+    """Make the error for a failed compile.
+
+    Where only our own text drew errors, the source is compiled alone, which shows whether it or a name is at fault.
+    """
     known: set[str] = set()
     if not diagnostics.blames_user(log):
         alone = compiler.translate(request._replace(names=()), "", arch._replace(virtual=True))
@@ -155,7 +161,7 @@ def _explain_failure(compiler: Compiler, request: Request, arch: Arch, log: str)
 
 
 def _users_variables(request: Request, module: ptx.Module) -> list[ptx.Variable]:
-    """Leaves out our probe, the compiler's literals, and the tables of CUDA's libraries."""
+    """List the variables that the user wrote: not our probe, the compiler's literals or CUDA's tables."""
     candidates = [
         variable
         for symbol, variable in module.variables.items()
@@ -207,6 +213,7 @@ def _describe_variables(
 
 
 def _probe_variables(compiler: Compiler, request: Request, arch: Arch, names: list[str]) -> dict[str, list[int]]:
+    """Compile again with a probe of the variables' types, and return the row of each that could be probed."""
     while names:
         after = probe.table((), names)
         output = compiler.translate(request._replace(names=()), after, arch._replace(virtual=True))

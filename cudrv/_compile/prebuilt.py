@@ -13,7 +13,7 @@ _DRIVER_FUNCTIONS = ("malloc", "free", *ptx.PRINTING_FUNCTIONS)
 
 
 def build(request: Request, device: Arch) -> tuple[Binary, ptx.Module]:
-    """`request.source` is the declaration."""
+    """Load the code in `request.prebuilt`. Its types come from compiling `request.source`, the declaration."""
     assert request.prebuilt is not None
     label = request.prebuilt.label
     code = code_files.read(request.prebuilt.data, label, device)
@@ -31,14 +31,17 @@ def build(request: Request, device: Arch) -> tuple[Binary, ptx.Module]:
 
 
 def undefined(module: ptx.Module) -> list[str]:
-    """What the module uses, and expects of another."""
+    """List the names that the module uses, and expects another to define."""
     functions = [name for name, each in module.functions.items() if not each.body_span]
     variables = [name for name, each in module.variables.items() if each.linkage == "extern" and each.space != "shared"]
     return [name for name in [*functions, *variables] if module.mentions[name] > 1 and name not in _DRIVER_FUNCTIONS]
 
 
 def with_declared_types(code: Contents, label: str, declared: Binary, module: ptx.Module | None) -> Binary:
-    """`module` is the PTX of all that can run, if that is known."""
+    """Make the binary of `code`, with the signatures and variables of `declared`. Raise if the two disagree.
+
+    `module` is the PTX of all that can run. Without it, every pointer counts as read and written.
+    """
     kernels = {}
     for name, entry in declared.kernels.items():
         _check_kernel(code, label, name, entry)

@@ -175,7 +175,7 @@ def without_rows(module: "ptx.Module") -> str:
 
 
 def _ctype(flags: int, size: int, count: int, depth: int, struct: CType | None = None) -> CType:
-    """`struct` is what the debugging information says of the innermost type."""
+    """Decode the words of one type. `struct` is what the debugging information says of the innermost type."""
     name, kind, lanes = _TYPES[flags & 0xFF]
     if kind == "struct":
         name = f"struct of {size} bytes"

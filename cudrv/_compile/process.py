@@ -29,7 +29,10 @@ exiting = False
 
 @contextmanager
 def undisturbed() -> Iterator[None]:
-    """Holds off `fork` and the exit hook. Build threads do their lazy imports in here."""
+    """Hold off `fork` and the exit hook for a block.
+
+    Build threads do their lazy imports in here, so that a forked child never inherits half an import.
+    """
     with _lock:
         if exiting and threading.get_ident() != threading.main_thread().ident:
             raise CompileError("The interpreter is exiting, so no compiler can be started.")
@@ -106,6 +109,7 @@ def kill(pid: int) -> None:
 
 
 def at_exit() -> None:
+    """Kill the children and remove the temporary directories, and let no build thread make any more."""
     global exiting
     with _lock:
         exiting = True

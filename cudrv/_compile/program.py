@@ -11,14 +11,14 @@ if TYPE_CHECKING:
 
 
 class Program(Protocol):
-    """Picklable, with all that it needs to build where its files are gone."""
+    """Something that can be built for a target. It pickles, with all that it needs where its files are gone."""
 
     @property
     def names(self) -> tuple[str, ...]:
         """The keys of `Binary.kernels`."""
 
     def start(self, target: "Target") -> "Build":
-        """Returns at once. The build is shared for as long as somebody holds it."""
+        """Start the build, and return at once. The build is shared for as long as somebody holds it."""
 
 
 # The programs that were defined before any device was known, by holder. Their builds start with the first state.

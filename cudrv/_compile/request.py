@@ -31,7 +31,7 @@ class Request(NamedTuple):
     include_dirs: tuple[str, ...]
     compiler: str
     headers: tuple[tuple[str, str], ...]  # every user header reached: absolute path and text
-    certain: bool  # False where `headers` may be incomplete, which rules out the disk cache
+    certain: bool  # False if the compiler may read more than `headers`, as by #include MACRO; that rules out the cache
     links: tuple[tuple[str, str, str], ...] = ()  # includer ("" is the source), operand as spelt, header
     preincludes: tuple[str, ...] = ()  # operands, from -include options
     nonce: str = ""  # keeps uncertain requests apart, since equal text does not make them equal
@@ -59,5 +59,5 @@ class Request(NamedTuple):
         return bool(self.linked) or self.relocatable
 
     def for_nvcc(self) -> "Request":
-        """What an automatic request falls back on. Any other stays as it is."""
+        """Return the request that an automatic one falls back on. One that names its compiler stays as it is."""
         return self._replace(compiler="nvcc") if self.compiler == AUTOMATIC else self

@@ -42,6 +42,7 @@ class Include(NamedTuple):
 
 
 def includes(text: str) -> Iterator[Include]:
+    """Find the operand of each #include and __has_include, outside comments and literals."""
     if "include" not in text and "import" not in text and "embed" not in text:
         return
     for match in re.finditer(_INCLUDES, text, re.VERBOSE | re.MULTILINE | re.DOTALL):
@@ -61,7 +62,7 @@ def with_operands(text: str, replacement: Callable[[str], str]) -> str:
 
 
 def _operands(text: str) -> list[str]:
-    """Those of `includes`, and an empty one if a trigraph or a spliced line hides another from it."""
+    """List the operands of `includes`, with an empty one if a trigraph or a spliced line hides another include."""
     found = [include.operand for include in includes(text)]
     if "\\" in text or "??" in text:
         lines = text.replace("??=", "#").replace("??/", "\\").split("\n")
@@ -96,6 +97,7 @@ def _split_options(options: tuple[str, ...]) -> tuple[list[str], list[str], list
 
 
 def _resolve(operand: str, beside: str, include_dirs: tuple[str, ...]) -> str | None:
+    """Return the path that an include leads to among the user's directories, or None."""
     name = operand[1:-1].replace("\\", "/")
     for directory in (beside, *include_dirs) if operand[0] == '"' else include_dirs or ("",):
         candidate = os.path.join(directory, name)

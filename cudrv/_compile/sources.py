@@ -48,6 +48,7 @@ def _without_false_splices(text: str) -> str:
 
 
 def _plain_lines(text: str) -> str:
+    """Give the text plain line ends, and drop a byte-order mark or a DOS end-of-file mark."""
     return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -106,7 +106,7 @@ def unit(
     directory: str = "",
     home: str = "",
 ) -> Unit:
-    """The source between `before` and `after`, and its headers.
+    """Make the text that a compiler gets: the source between `before` and `after`, and its headers.
 
     `directory` is put before each header's name, and `home` before each relative include directory.
     """

@@ -68,7 +68,7 @@ def _probe(types: Sequence[str]) -> str:
 
 
 def _indexing(facts: Any, size: int) -> Indexing | None:
-    """For a span or an mdspan, if its size shows that it is laid out as `Indexing` says."""
+    """Decode the probe's facts about a span or an mdspan. Return None for any other type, or an unexpected size."""
     numbers = []
     while len(members := [dwarf.unwrap(dwarf.type_of(each))[0] for each in facts.iter_children()]) == 2:
         first, facts = members
@@ -85,7 +85,7 @@ def _indexing(facts: Any, size: int) -> Indexing | None:
 
 
 def _probed_types(cubin: bytes) -> Iterator[tuple[Any, Indexing | None]]:
-    """The entry for each type that the probe holds."""
+    """Give the DWARF entry of each type that the probe holds, with its indexing if it is a span or an mdspan."""
     for unit in ELFFile(io.BytesIO(cubin)).get_dwarf_info(relocate_dwarf_sections=False).iter_CUs():
         for entry in unit.get_top_DIE().iter_children():
             if entry.tag == "DW_TAG_subprogram" and dwarf.name_of(entry) == _KERNEL:

@@ -18,7 +18,7 @@ def _runtime() -> ctypes.CDLL:
 
 @functools.lru_cache(maxsize=4096)
 def demangle(symbol: str) -> str:
-    """Gives back a symbol that is not mangled, or that the library cannot read."""
+    """Return the C++ for a symbol. One that is not mangled, or that cannot be read, is returned as it is."""
     if not symbol.startswith("_Z"):
         return symbol
     prototype = ctypes.CFUNCTYPE(c_void_p, c_char_p, c_void_p, c_void_p, c_void_p)
@@ -31,7 +31,10 @@ def demangle(symbol: str) -> str:
 
 
 def scopes(symbol: str) -> list[str]:
-    """`["ns", "k"]` for `void ns::k<int>(int*)`. Empty for a function's static, and for the compiler's own data."""
+    """Split a symbol's name at `::`, so that `void ns::k<int>(int*)` gives `["ns", "k"]`.
+
+    The list is empty for a function's static variable, and for the compiler's own data.
+    """
     name, count = demangle(symbol), 1
     if symbol.startswith(("_ZZ", "_ZT", "_ZG")) or name.startswith("_Z"):
         return []
@@ -41,13 +44,16 @@ def scopes(symbol: str) -> list[str]:
 
 
 def variable_name(symbol: str) -> str | None:
-    """As source code outside any scope would write it. None for a function's static, or a template's instance."""
+    """Return a variable's qualified name, or None for a function's static or a template's instance."""
     name = demangle(symbol)
     return name if re.fullmatch(_QUALIFIED, name) and scopes(symbol) else None
 
 
 def instance_name(symbol: str) -> str | None:
-    """`vt<unsigned int, 4>`, for an instance of a variable template. Its numbers have no suffix and no cast."""
+    """Return the name of a variable template's instance, such as `vt<unsigned int, 4>`, or None for anything else.
+
+    Its numbers have no suffix and no cast, which is how users write them.
+    """
     name = demangle(symbol)
     if not (re.fullmatch(rf"{_QUALIFIED}<.*>", name) and scopes(symbol)):
         return None

@@ -29,7 +29,7 @@ PACKAGES = {
 
 
 def install_command(major: int) -> str:
-    """Installs NVRTC and the headers of CUDA 12 or 13. It ends a message, so that it can be copied whole."""
+    """Return the command that installs NVRTC and CUDA's headers. Put it last in a message, so that it copies whole."""
     return "pip install " + " ".join(f"'{package}'" for package in PACKAGES[min(major, max(PACKAGES))])
 
 
@@ -48,13 +48,15 @@ _PARTS = {
 
 
 class Library(NamedTuple):
+    """An NVRTC library, and its version."""
+
     path: str
     major: int
     minor: int | None  # None where the file names do not tell
 
     @property
     def files(self) -> list[str]:
-        """What to load, in order. Some releases do not look for their companion beside themselves."""
+        """The files to load, in order. Some releases do not look for libnvrtc-builtins beside themselves."""
         companion = f"libnvrtc-builtins.so.{self.major}.{self.minor}"
         return [os.path.join(os.path.dirname(self.path), companion), self.path]
 
@@ -83,7 +85,7 @@ def _list(directory: str) -> list[str]:
 
 
 def stamp(path: str) -> str:
-    """Changes when the file is replaced."""
+    """Return text that changes when the file is replaced."""
     try:
         status = os.stat(path)
     except OSError as error:
@@ -132,7 +134,7 @@ def find_nvcc() -> str | None:
 
 
 def library_at(path: str) -> Library:
-    """Takes the version from the name of NVRTC's companion, which is the only one that has the minor."""
+    """Describe the NVRTC at `path`. If its name lacks the minor version, that of libnvrtc-builtins gives it."""
     path = os.path.realpath(path)
     directory, name = os.path.split(path)
     numbers = [int(number) for number in re.findall(r"\.(\d+)", name)] or [0]
@@ -150,7 +152,7 @@ def _library_directories() -> Iterator[str]:
 
 
 def find_device_runtime() -> str | None:
-    """The library behind a launch from a kernel. Wheels come before toolkits, as for NVRTC."""
+    """Find libcudadevrt.a, which a launch from a kernel needs. Wheels come before toolkits, as for NVRTC."""
     part = "cuda_runtime" if _bindings_major() == 12 else "cu13"
     directories = [*(os.path.join(root, part, "lib") for root in _wheel_roots()), *_library_directories()]
     return next(filter(os.path.isfile, (os.path.join(each, "libcudadevrt.a") for each in directories)), None)
@@ -165,7 +167,7 @@ def _bindings_major() -> int | None:
 
 
 def _find_library(name: str) -> str | None:
-    """Wheels come before toolkits. The major version is that of `cuda.bindings`, which will call it."""
+    """Find one of CUDA's libraries, in wheels before toolkits, with the major version of `cuda.bindings`."""
     wanted = _bindings_major()
     for major in (wanted,) if wanted else (13, 12):
         for directory in _library_directories():
@@ -200,6 +202,7 @@ def linker_identity() -> str:
 
 
 def _header_set(directories: Iterable[str], major: int | None = None) -> HeaderSet | None:
+    """Describe the headers in some directories, if there are any. `major` serves if they do not give a version."""
     present = [os.path.realpath(d) for top in directories for d in (top, f"{top}/cccl") if os.path.isdir(d)]
     for directory in present:
         try:
@@ -258,10 +261,10 @@ def header_stamps(directories: Iterable[str]) -> list[str]:
 
 
 def headers_command() -> str:
-    """Installs the headers that go with the `cuda.bindings` in use."""
+    """Return the command that installs the headers which go with the `cuda.bindings` in use."""
     return install_command(_bindings_major() or max(PACKAGES))
 
 
 def missing_headers(directories: Sequence[str]) -> list[str]:
-    """What cannot be included with only these."""
+    """Say what cannot be included from these directories."""
     return [need for part, need in _PARTS.items() if not _holds(directories, part)]

@@ -32,7 +32,7 @@ def entry_for(module: ptx.Module, symbol: str, signature: tuple[Parameter, ...])
 
 
 def analyse(module: ptx.Module, kernel: ptx.Function, signature: Sequence[Parameter]) -> Usage:
-    """Nothing is claimed of code that cannot be read, since the driver may still run it."""
+    """Find what a kernel does. Code that cannot be read claims nothing, and raises nothing: the driver may run it."""
     with tolerating(ptx.PtxError):
         if len(kernel.parameters) == len(signature):
             return _analyse(module, kernel, signature)
@@ -40,7 +40,7 @@ def analyse(module: ptx.Module, kernel: ptx.Function, signature: Sequence[Parame
 
 
 def unseen(signature: Sequence[Parameter], dynamic_shared: bool) -> Usage:
-    """For code with no PTX: it reads and writes through all that may be a pointer, whatever is declared const."""
+    """Assume the worst of code with no PTX: it reads and writes through all that may be a pointer, even a const one."""
     words = [(each.position, 0) for each in signature if each.pointer]
     for each in signature:
         if not each.pointer and each.element.kind == "struct":
@@ -70,11 +70,12 @@ def _sampler(instruction: ptx.Instruction) -> str:
 
 
 def _is_confined(flow: Flow) -> bool:
+    """Does every access to global memory go through a parameter or a variable, and never a loaded address?"""
     return all(flow.only_origins(access.address.base) for _, access in flow.accesses if access.space in ("", "global"))
 
 
 def _declared_pointers(parameter: Parameter) -> Iterator[tuple[Word, bool]]:
-    """Each with whether it points to const."""
+    """Give each pointer in a parameter, those in its fields too, with whether it points to const."""
 
     def within(ctype: CType, offset: int) -> Iterator[tuple[Word, bool]]:
         if ctype.target is not None and ctype.lanes == 1:  # a pointer, or a view, which begins with one
@@ -92,7 +93,7 @@ def _declared_pointers(parameter: Parameter) -> Iterator[tuple[Word, bool]]:
 
 
 def _pointer_uses(flow: Flow, signature: Sequence[Parameter]) -> tuple[PointerUse, ...]:
-    """A pointer that escapes may be read and, unless it is const, written. No promise changes that."""
+    """Find what happens through each pointer. One that escapes may be read and, unless it is const, written."""
     declared = {word: const for parameter in signature for word, const in _declared_pointers(parameter)}
     writable = {word for word, const in declared.items() if not const}
     uses = {word: PointerUse(*word) for word in declared}

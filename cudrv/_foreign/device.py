@@ -16,7 +16,7 @@ from cudrv._streams.pool import Streams
 
 
 class Borrowed(NamedTuple):
-    """A device array."""
+    """Another library's device array, as far as a launch needs to know it."""
 
     ptr: int
     shape: tuple[int, ...]
@@ -60,7 +60,7 @@ def _check_context(ptr: int, driver: Driver) -> None:
 
 
 def _strides_unless_c_order(shape: Sequence[int], strides: Sequence[int] | None, step: int) -> tuple[int, ...] | None:
-    """The strides, unless they are those of C order."""
+    """Return the strides, or None if they are those of C order for elements of `step` bytes."""
     if strides is not None and 0 not in shape:
         for length, stride in zip(reversed(shape), reversed(strides), strict=True):
             if length != 1 and stride != step:
@@ -140,6 +140,7 @@ def _from_dlpack(value: Any, read_only: bool, streams: Streams, ordinal: int) ->
 
 
 def on_device(value: object) -> bool:
+    """Is `value` another library's array in device memory?"""
     if torch.is_tensor(value):
         return bool(getattr(value, "is_cuda", False))
     kind = dlpack.device_type(value)
@@ -147,7 +148,7 @@ def on_device(value: object) -> bool:
 
 
 def borrow(value: Any, streams: Streams, ordinal: int, strided: bool = False) -> Borrowed:
-    """`value` is `on_device`. It must be C-contiguous, unless it may be `strided`."""
+    """Describe an array that is `on_device`. Unless `strided`, one that is not C-contiguous raises ValueError."""
     array = _borrow(value, streams, ordinal)
     if array.strides is not None and not strided:
         raise not_contiguous(value)

@@ -16,7 +16,7 @@ def is_tensor(value: object) -> bool:
 
 
 def is_stock_tensor(value: object) -> bool:
-    """Of PyTorch's own classes, whose methods run nobody else's code."""
+    """Is it a tensor of one of PyTorch's own classes, whose methods run nobody else's code?"""
     return type(value).__module__ in ("torch", "torch.nn.parameter") and is_tensor(value)
 
 
@@ -61,7 +61,10 @@ def version_incrementer() -> Callable[[Any], None]:
 
 
 def write_listener(value: Any) -> Callable[[], None] | None:
-    """What to call when `value` is written. It does not keep `value` itself alive."""
+    """Return a function that tells autograd of a write to `value`, or None if it is no tensor with a version.
+
+    The function does not keep `value` itself alive.
+    """
     if not is_tensor(value) or value.is_inference():  # such a tensor has no version
         return None
     return functools.partial(version_incrementer(), value.detach())

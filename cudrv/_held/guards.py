@@ -27,7 +27,10 @@ _COMPARED_ONE_BY_ONE = 16  # if more members are current than this, a write puts
 
 
 class Member:
-    """`alias` is the array itself if it could not be retyped. The record lasts as long as the alias."""
+    """The record of one array over held memory. It lasts as long as the array's alias does.
+
+    If the array could not be retyped, `types` is None, and it is its own alias.
+    """
 
     __slots__ = (
         "alias", "array", "buffer", "current", "edit", "guard", "is_owner", "keeps", "kind", "offset", "signature",
@@ -57,6 +60,8 @@ class Member:
 
 
 class Guard:
+    """The members over one owner's memory. `claims` are the holds and edits that keep them frozen."""
+
     def __init__(self, owner: Array) -> None:
         self.owner = weakref.ref(owner)
         self.claims: set[object] = set()
@@ -66,6 +71,7 @@ class Guard:
         self.untraceable_views = False  # it has been viewed in a way that no reference count reveals
 
     def living(self, keys: set[int]) -> list[Member]:
+        """Return the members, among those with these ids of aliases, that are alive and still belong to this guard."""
         return [member for key in list(keys) if (member := _by_alias.get(key)) is not None and member.guard is self]
 
 
@@ -85,6 +91,7 @@ def _locked(function: Callable[[*Arguments], T]) -> Callable[[*Arguments], T]:
 
 
 def _links(array: Array) -> list[Any]:
+    """List `array` and every array among its bases, aliases included."""
     links: list[Any] = []
     link: object = array
     while link is not None:
@@ -120,6 +127,7 @@ def guard_of(array: Array) -> Guard | None:
 
 
 def _add(array: Array, guard: Guard, was_writeable: bool, current: bool, edit: object = None) -> Member:
+    """Make `array` a member of `guard`: give it an alias, and the type that says whether it is `current`."""
     member = Member()
     member.guard, member.kind, member.types = guard, type(array), retyping.types_for(array)
     member.is_owner, member.writeable, member.edit, member.signature = array is guard.owner(), was_writeable, edit, 0
@@ -150,6 +158,7 @@ def _set_flags(member: Member, writeable: bool) -> None:
 
 
 def _join(chain: list[Array], guard: Guard) -> None:
+    """Add and freeze each array of a chain, from its owner down. A view is as current as what it is a view of."""
     parent = None
     for link, flag in reversed([(link, writeable(link)) for link in chain]):
         if id(link) not in _plain_edits:
@@ -166,7 +175,7 @@ def join(array: Array) -> None:
 
 @_locked
 def join_view_of(view: Array, parent: Member, read_only: bool) -> None:
-    """For a view that has just been made from `parent`'s alias. Another thread may have ended the guard since."""
+    """Make a view of `parent`'s alias a member, unless another thread has ended the guard since it was made."""
     guard, flag = parent.guard, parent.writeable and not read_only
     if id(view) in by_array:
         return
@@ -180,6 +189,7 @@ def join_view_of(view: Array, parent: Member, read_only: bool) -> None:
 
 
 def _remove(member: Member) -> None:
+    """Give a member its own type, base and flags back."""
     array, alias = member.array(), member.alias()
     if array is not None and by_array.get(id(array)) is not member:  # it has left, and may have another guard by now
         return
@@ -202,6 +212,7 @@ def check_freezable(array: Array) -> None:
 
 @_locked
 def freeze(claim: object, array: Array) -> Guard:
+    """Freeze `array` and all that it is a view of, until `thaw(claim)`. Return their guard."""
     chain = chain_of(array)
     guard = guard_of(chain[-1]) or Guard(chain[-1])
     _by_claim.setdefault(claim, {})[guard] = None
@@ -212,6 +223,7 @@ def freeze(claim: object, array: Array) -> Guard:
 
 @_locked
 def thaw(claim: object) -> None:
+    """End a claim. The members of a guard that has no other become ordinary arrays again."""
     for guard in _by_claim.get(claim, ()):
         guard.claims.discard(claim)
         if not guard.claims:
@@ -241,7 +253,10 @@ def writeable(array: Array) -> bool:
 
 @_locked
 def invalidate(guard: Guard, low: int, high: int) -> bool:
-    """The device is about to write some addresses. True if the results must be written through."""
+    """Mark the members over the addresses `low` to `high` out of date, since the device is about to write those.
+
+    Return whether an unguarded view covers any of them, in which case the results must be written through.
+    """
     guard.writes += 1
     members, unguarded = guard.living(guard.exposed), guard.untraceable_views
     kept = set()
@@ -274,7 +289,10 @@ def _retype(member: Member, current: bool) -> None:
 
 @_locked
 def expose(member: Member, current_since: int | None) -> None:
-    """It has been read, and may have been viewed. It is current if nothing was written since `writes` was so."""
+    """Record that a member has been read, and so may have been viewed.
+
+    `current_since` is `guard.writes` from before its fetch. If nothing has been written since, it becomes current.
+    """
     member.guard.exposed.add(id(member.alias()))
     if current_since == member.guard.writes:
         _retype(member, current=True)
@@ -303,7 +321,10 @@ def open_edit(edit: object, view: Array, private: bool) -> None:
 
 @_locked
 def close_edit(edit: object, view: Array | None, held: bool) -> bool:
-    """Freeze its views. False if some cannot be reached, and the edit must last as long as they do."""
+    """Freeze the views of a `modify` block again.
+
+    Return False if some are unguarded, and so stay writeable. The edit must then last as long as they do.
+    """
     if view is not None and _plain_edits.pop(id(view), None) is not None and held:
         set_writeable(view, False)
     claim = weakref.ref(edit)

@@ -52,7 +52,7 @@ _WEAK_LIST = (_MemberDef * 2)((b"__weaklistoffset__", _T_PYSSIZET, np.ndarray.__
 
 
 def _new_type(name: bytes, base: type, *slots: tuple[int, int]) -> Any:
-    """A class statement would add a header for the collector, which an ndarray lacks."""
+    """Make a type with ndarray's layout. A class statement would add a header for the collector, which it lacks."""
     get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)(("PyType_GetSlot", ctypes.pythonapi))
     from_spec = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object)
     table = (_Slot * (len(slots) + 2))((_TP_DEALLOC, get_slot(np.ndarray, _TP_DEALLOC)), *slots)
@@ -72,7 +72,7 @@ def _layout_of(kind: type) -> tuple[int, ...]:
 
 
 def _can_retype() -> bool:
-    """It only reads."""
+    """Check, by reading alone, that arrays and cells are laid out as this module expects."""
     if not LAYOUT_KNOWN or np.ndarray.__basicsize__ != 8 * (_ALLOCATOR + 1):
         return False
     owner = np.zeros(4)
@@ -114,14 +114,14 @@ def types_for(array: Array) -> tuple[type, type] | None:
 
 
 def _carrier(kind: type) -> CellType | None:
-    """Only an instance of a subclass owns a reference to its type."""
+    """Return a cell that brings in a reference to `kind`, if one is needed: only a subclass's instance owns one."""
     return None if original_of.get(kind, kind) is np.ndarray else CellType(kind)
 
 
 def detach_attributes(array: object) -> None:
-    """Before its first change of type. Python 3.14 keeps them inside the instance, in an order that its class decides.
+    """Move a subclass's attributes out of the instance, before its first change of type.
 
-    Replacing the dictionary moves them out for good.
+    Python 3.14 keeps them inside, in an order that the class decides. Replacing the dictionary moves them for good.
     """
     if original_of.get(type(array), type(array)) is not np.ndarray:
         attributes = object.__getattribute__(array, "__dict__")
@@ -141,7 +141,7 @@ def set_base(view: Array, base: object) -> None:
 
 
 def hand_over(giver: Array, taker: Array, array: Array, kind: type) -> None:
-    """`taker` gets `giver`'s base or its memory, and becomes its base. At the same moment `array` is retyped."""
+    """Move `giver`'s base or its memory to `taker`, which becomes its base. In the same step, retype `array`."""
     type_at, type_cell = word_of(array) + _TYPE, _carrier(kind)
     type_carried, type_word = type_at if type_cell is None else word_of(type_cell) + _CONTENTS, id(kind)
     old, new, carried, w = word_of(giver), word_of(taker), word_of(_cell := CellType(taker)) + _CONTENTS, WORDS

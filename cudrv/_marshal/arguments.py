@@ -30,6 +30,7 @@ def offsets_of(parameters: Sequence[KernelParameter]) -> tuple[list[int], int]:
 
 @functools.lru_cache(256)
 def _packer(layouts: tuple[str, ...], gaps: tuple[int, ...]) -> Callable[..., bytes]:
+    """Return the function that packs values with these `struct` layouts, and these gaps before them."""
     layout = "".join("x" * gap + codes for gap, codes in zip(gaps, layouts, strict=True))
     native = layout.replace("Q", "L").replace("q", "l")
     # Native packing is quicker, but it lets floats overflow silently.
@@ -39,7 +40,10 @@ def _packer(layouts: tuple[str, ...], gaps: tuple[int, ...]) -> Callable[..., by
 
 
 class Arguments:
-    """`gaps` is the padding before each parameter."""
+    """The checked arguments of one call: the values to pack, and the spans of memory that they point to.
+
+    `gaps` is the padding before each parameter.
+    """
 
     def __init__(self, parameters: Sequence[KernelParameter], gaps: tuple[int, ...], args: Sequence[object]) -> None:
         self.spans: list[Span] = []
@@ -72,6 +76,7 @@ class Arguments:
         self.packer = _packer(tuple(layouts), gaps)
 
     def _add(self, value: Value, into: Any, index: int) -> None:
+        """Store a value at `into[index]` or, if it stands for an address, note that the address belongs there."""
         span, offset = value if type(value) is Inside else (value.span if type(value) is PointerTable else value, 0)
         if type(span) is not Span:
             into[index] = value
@@ -87,7 +92,11 @@ class Arguments:
                 self._add(address, span.array, position)
 
     def _reconcile(self) -> None:
-        """A packed array that overlaps another cannot take results either."""
+        """Check the packed arrays that overlap other arguments.
+
+        Such an array cannot take results. If it is const, and only may be stored through, the call goes ahead, and
+        verifies that it is not.
+        """
         suspects = [
             span for span in self.spans if isinstance(span.name, KernelParameter) and span.name.const_but_stored
         ]
@@ -113,7 +122,7 @@ class Arguments:
         return found
 
     def pack(self, pointers: list[int]) -> bytes:
-        """The first pointers are those of `spans`."""
+        """Return the bytes of the kernel's parameters. The first of `pointers` are the addresses of `spans`."""
         self._fill(pointers)
         return self.packer(*self._values)
 
@@ -122,7 +131,7 @@ class Arguments:
             into[index] = pointer + offset
 
     def take_addresses(self, pointers: list[int]) -> None:
-        """Before anything is uploaded, since the tables are."""
+        """Fill in the spans' addresses, and check their alignment. This precedes the upload of the pointer tables."""
         self._fill(pointers)
         for span, pointer in zip(self.spans, pointers, strict=False):
             if isinstance(span.name, KernelParameter) and span.name.overaligned:

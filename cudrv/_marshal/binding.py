@@ -15,7 +15,7 @@ class Inside(NamedTuple):
 
 
 class PointerTable(NamedTuple):
-    """The address of an array of ours, in `span`, which is given `addresses` once they are known."""
+    """The address of a list of pointers. The list is the array in `span`, and gets `addresses` once they are known."""
 
     span: Span
     addresses: "tuple[Value, ...]"
@@ -25,7 +25,7 @@ Value = Span | Inside | PointerTable | Handle | int | float | bytes
 
 
 class Binding(NamedTuple):
-    """`layout` has a `struct` code for each of `values`, and fills the parameter. A span stands for its address."""
+    """What one argument comes to. `layout` has a `struct` code for each of `values`. A span stands for its address."""
 
     layout: str
     values: tuple[Value, ...]
@@ -33,5 +33,5 @@ class Binding(NamedTuple):
 
 
 def pointer_to(span: Span) -> Binding:
-    """An empty array is a null pointer."""
+    """Bind the address of a span. An empty one is a null pointer."""
     return Binding("Q", (span if span.nbytes else 0,))

@@ -28,7 +28,10 @@ class Plain(NamedTuple):
 
 
 class Case:
-    """`constants` become the launcher's globals. All of a kernel's cases share them."""
+    """One branch of a launcher, as the kinds of its arguments put it together.
+
+    `constants` become the launcher's globals, and `names` has their names by id. A kernel's cases share both.
+    """
 
     def __init__(self, constants: dict[str, object], names: dict[int, str]) -> None:
         self._constants, self._names = constants, names
@@ -42,7 +45,7 @@ class Case:
         self.statements: list[str] = []  # they run just before the launch
 
     def constant(self, value: object) -> str:
-        """It is kept for good, so it must be one of a bounded number, such as a type or a function."""
+        """Return the launcher's name for `value`. It is kept for good, so it must be one of few, such as a type."""
         if id(value) not in self._names:
             self._constants[name := f"c{len(self._names)}"] = value
             self._names[id(value)] = name
@@ -64,14 +67,17 @@ class Case:
         return names
 
     def resident_pointer(self, place: str, nbytes: str, writes: bool) -> str:
-        """`place` is a local with a `buffer` and an `offset`. Returns an expression for the device address."""
+        """Add a resident argument, and return an expression for its device address.
+
+        `place` is a local with a `buffer` and an `offset`.
+        """
         self.resident.append(Resident(buffer := self.local(), place, nbytes, writes))
         ready = f"({buffer} := {place}.buffer).{'writable_on' if writes else 'readable_on'} is timeline"
         self.guards.append(f"({ready} or make_ready({buffer}, timeline, {writes}))")
         return f"({buffer}.ptr + {place}.offset if {place}.offset else {buffer}.ptr)"
 
     def plain_pointer(self, address: str, nbytes: str, access: int, name: object) -> str:
-        """For contiguous host bytes that go up and come back with the call. Returns the device address."""
+        """Add contiguous host bytes that travel with the call, and return an expression for their device address."""
         self.plain.append(plain := Plain(self.local(), self.local(), self.local(), access, self.constant(name)))
         self.guards.append(f"({plain.nbytes} := {nbytes}) and ({plain.address} := {address})")
         return f"scratch + {plain.offset}"

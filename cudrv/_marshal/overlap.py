@@ -21,7 +21,7 @@ def overlaps_itself(array: Array) -> bool:
 
 
 def share_memory(first: Array, second: Array) -> bool:
-    """True also where that is too hard to tell."""
+    """Do two arrays share any byte? Where that is too hard to tell, they are taken to."""
     try:
         return np.shares_memory(first, second, max_work=_EFFORT)  # type: ignore[arg-type]
     except np.exceptions.TooHardError as error:
@@ -36,7 +36,10 @@ def _share_memory(packed: Span, other: Span) -> bool:
 
 
 def reconcile(spans: list[Span]) -> None:
-    """A packed argument can share device memory only with the very same view, which then takes its place."""
+    """Check the arguments that must be packed, which can share device memory only with the very same view.
+
+    Equal views are merged into one span, in place. Any other overlap raises ValueError if one side is written.
+    """
     views: dict[object, Span] = {}
     for index, span in enumerate(spans):
         if not span.dense:

@@ -24,6 +24,7 @@ def _lane_dtypes(dtype: np.dtype[Any]) -> set[np.dtype[Any]]:
 
 
 def suits(element: CType, dtype: np.dtype[Any]) -> bool:
+    """Can an array of this native dtype be passed for a pointer to `element`?"""
     if element.kind == "void":
         return True
     if element.kind == "struct":
@@ -45,16 +46,17 @@ def suits(element: CType, dtype: np.dtype[Any]) -> bool:
 
 
 def _access(promise: int, use: PointerUse) -> int:
-    """The code decides, if anything is known of it. Otherwise the declaration or the promise does."""
+    """Decide whether an argument is read or written: by the code if that is known, and otherwise by the promise."""
     if not (use.writes or (use.escapes and promise != READ)):
         return READ
     return WRITE if promise == WRITE and not use.reads else READ | WRITE
 
 
 class KernelParameter:
-    """A promise makes a variant of it, with another `access`. Without a `use`, nothing is known of the code.
+    """A parameter, with how this kernel accesses it and what its launcher has learnt about its arguments.
 
-    A view or a span counts as a pointer to its elements, with an `indexing`. `usage` is for the fields of a struct.
+    `use` is what the code does through it, if that is known, and `usage` the same for the fields of a struct. A view or
+    a span counts as a pointer to its elements, with an `indexing`.
     """
 
     def __init__(
@@ -83,9 +85,9 @@ class KernelParameter:
         self.packed = packed
         self.writes = self.access >= WRITE
         self.overaligned = self.pointer and self.element.alignment > BLOCK_ALIGNMENT  # then no offset is sure to suit
-        # For each type of argument, whatever its kind's guards know the earlier ones by.
+        # By the type of argument: the dtypes or signatures that have passed, in which a launcher's guards look.
         self.accepted: defaultdict[type, set[object]] = defaultdict(set)
-        self.launcher_cache: dict[str, Any] = {}  # whatever else its kind's cases share
+        self.launcher_cache: dict[str, Any] = {}  # anything else that its cases share
         self._parts: dict[str, KernelParameter] = {}
         self._alignments: dict[np.dtype[Any], int] = {}
         self._variants: dict[tuple[int, bool], KernelParameter] = {}
@@ -94,6 +96,7 @@ class KernelParameter:
         return f"Parameter {self.position} ({self.declared}) of {self.kernel}"
 
     def promised(self, access: int | None, packed: bool) -> "KernelParameter":
+        """Return the variant of this parameter for an argument inside `readonly`, `writeonly` or `packed`."""
         if access == WRITE and self.const:
             raise TypeError("it is const, so it cannot be writeonly")
         if (key := (access or self.promise, packed)) not in self._variants:
@@ -101,7 +104,7 @@ class KernelParameter:
         return self._variants[key]
 
     def part(self, suffix: str, ctype: CType, offset: int | None = None) -> "KernelParameter":
-        """For the field of a struct at `offset` or, with none, for what a pointer points to."""
+        """Return a parameter for the field of a struct at `offset` or, with no offset, for what a pointer points to."""
         if suffix not in self._parts:
             name = f"{self.declared.name or ''}{suffix}"
             declared = Parameter(self.position, name, ctype, False, False)
@@ -121,14 +124,14 @@ class KernelParameter:
 
     @functools.cached_property
     def as_unwritten(self) -> "KernelParameter":
-        """A doubted parameter, for an array that cannot take results. The call then verifies that there are none."""
+        """The variant for an array that cannot take results. The call then verifies that the code stored none."""
         use = self.use._replace(writes=False)
         variant = KernelParameter(self.declared, self.kernel, self.runtime, READ, self.packed, use)
         variant.must_stay_unchanged = True
         return variant
 
     def advise(self, copy: str) -> str:
-        """To pass another array in the place of `a`."""
+        """Write the advice to pass the expression `copy` instead, saying where the results then go."""
         return f"Make b = {copy}, pass b, and read the results from b" if self.writes else f"Pass {copy}"
 
     def alignment_for(self, dtype: np.dtype[Any]) -> int:

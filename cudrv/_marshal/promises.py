@@ -6,7 +6,7 @@ from cudrv._residency.span import READ, WRITE
 
 
 class Promise:
-    """It has no `__init__`, whose call would double the cost of making one."""
+    """An array, with what its caller says of it. There is no `__init__`, which would double the cost of making one."""
 
     __slots__ = ("access", "array", "packed")
 

@@ -34,6 +34,7 @@ def _lane(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _lanes_for(ctype: CType) -> tuple[np.dtype[Any], ...]:
+    """Return the dtypes that will do for one lane of a field, or none if any bytes will."""
     width = ctype.size // ctype.lanes
     if ctype.kind in ("char", "pointer") or ctype.name.startswith("enum "):  # their signs mean nothing, or are unknown
         return np.dtype(f"i{width}"), np.dtype(f"u{width}"), *[_CHARACTERS] * (ctype.kind == "char")
@@ -47,7 +48,7 @@ def _paths(path: str, shape: tuple[int, ...]) -> Iterator[tuple[int, str]]:
 
 
 def _declared_runs(ctype: CType, path: str, base: int, places: dict[str, set[int]]) -> Iterator[_Run]:
-    """`places` gathers the offsets at which each name occurs."""
+    """Flatten a C++ struct into runs. `places` gathers the offsets at which each field's name occurs."""
     for name, offset, inner, shape in ctype.fields:
         places.setdefault(name, set()).add(at := base + offset)
         if inner.fields:
@@ -59,7 +60,7 @@ def _declared_runs(ctype: CType, path: str, base: int, places: dict[str, set[int
 
 
 def _given_runs(dtype: np.dtype[Any], path: str, base: int, names: list[tuple[str, int]]) -> Iterator[_Run]:
-    """`names` gathers each field's, with its offset."""
+    """Flatten a dtype into runs. `names` gathers each field's name, with its offset."""
     if dtype.base.fields is None:
         yield _Run(
             path, base, dtype.itemsize, (_lane(dtype.base),), str(dtype.base) + "".join(f"[{n}]" for n in dtype.shape)
@@ -73,6 +74,7 @@ def _given_runs(dtype: np.dtype[Any], path: str, base: int, names: list[tuple[st
 
 
 def _covers(given: list[_Run], wanted: _Run) -> bool:
+    """Do the given runs fill the wanted one with numbers of a type that will do?"""
     reached, end = wanted.offset, wanted.offset + wanted.nbytes
     for run in given:
         if run.offset <= reached < run.offset + run.nbytes and reached < end:
@@ -91,7 +93,7 @@ def _found_instead(given: list[_Run], wanted: _Run) -> str:
 
 @functools.lru_cache(256)
 def difference(struct: CType, dtype: np.dtype[Any]) -> str | None:
-    """A phrase about the first thing that is wrong with a native `dtype` as one lane of `struct`."""
+    """Return a phrase about the first way in which a native `dtype` does not suit one lane of `struct`, or None."""
     size = struct.size // struct.lanes
     if struct.fields and not (dtype.type is np.void and dtype.fields is None):  # bare bytes claim nothing
         places: dict[str, set[int]] = {}
@@ -125,7 +127,7 @@ def _inside_vector(run: _Run, width: int) -> range:
 
 @functools.lru_cache(64)
 def dtype_of(ctype: Any) -> np.dtype[Any]:
-    """Of a ctypes type, which NumPy cannot give if it holds pointers or bit-fields."""
+    """Return the dtype of a ctypes type. NumPy cannot give it if the type holds pointers or bit-fields."""
     if issubclass(ctype, ctypes.Array):
         element, length = getattr(ctype, "_type_"), getattr(ctype, "_length_")  # noqa: B009 (they are public in ctypes)
         return np.dtype((dtype_of(element), (length,)))

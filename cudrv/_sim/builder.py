@@ -45,6 +45,7 @@ def for_simulator(request: Request) -> Request:
 
 
 def _compile(request: Request) -> tuple[Binary, ptx.Module]:
+    """Build the request as for a GPU, with a fault at the end of each function that lacks its return."""
     if embedded.holds_ptx(request):
         binary = embedded.unpack_binary(request.source)
         return binary, ptx.read(binary.image.decode(errors="replace"))

@@ -49,7 +49,7 @@ class Image(NamedTuple):
 
 
 def decode(data: bytes) -> Image | None:
-    """None for anything but an intact image."""
+    """Read an image. Return None if the data is anything else, or is damaged."""
     if len(data) < _HEADER.size:
         return None
     magic, checksum, described, code_size, executor_size = _HEADER.unpack_from(data)

@@ -33,7 +33,10 @@ def mark(request: Request, log: str) -> Request:
 
 
 def _mark_line(line: str, details: list[str]) -> str:
-    """The details quote the line above a caret. Its macros may be expanded there, so braces are counted."""
+    """Put the mark before the brace that the compiler's caret points at, in the quotation among `details`.
+
+    Macros may be expanded in the quotation, so the brace is found by counting braces, and not by its column.
+    """
     pieces = line.split("}")
     for quoted, caret in pairwise(details):
         if (

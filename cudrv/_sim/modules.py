@@ -31,7 +31,7 @@ class Module(Resource):
         }
 
     def close(self) -> None:
-        """None of its kernels may be running."""
+        """Unload the shared object. None of its kernels may be running."""
         if self.alive:
             self.alive = False
             self._library.close()

@@ -56,9 +56,9 @@ class Job:
         self.progress = _Progress()
 
     def run(self, timeout: float) -> bool:
-        """Start it if need be, and wait this long. True once it has finished."""
+        """Start the kernel unless it is running, and wait up to `timeout` seconds. Return whether it has finished."""
         return bool(self._executor.run(self.progress, self._launch, len(self._launch), timeout))
 
     def cancel(self) -> None:
-        """Stop it wherever it is."""
+        """Stop the kernel wherever it is."""
         self._executor.cancel(self.progress)

@@ -62,7 +62,7 @@ def _features() -> list[str]:
 
 @functools.cache
 def _own_checksum() -> str:
-    """Covers the headers, the executor, and the Python that writes and reads what is built with them."""
+    """Hash the headers, the executor, and the Python that writes and reads what is built with them."""
     patterns = ("*.py", "translate/*.py", "include/*.h", "executor/*.*")
     content = b"".join(file.read_bytes() for pattern in patterns for file in sorted(_PACKAGE.glob(pattern)))
     return f"{len(content)}-{zlib.crc32(content):08x}"

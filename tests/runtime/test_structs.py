@@ -298,6 +298,15 @@ def test_the_last_axes_must_fit_a_vector_or_a_row(name, good, bad, make):
             m[name][1, 1](make(np.zeros(shape, dtype)), out)
 
 
+def test_vectors_that_are_named_after_lanes_may_not_change_places():
+    k = cudrv.kernel("struct P { float2 xy, zw; }; __global__ void k(const P* p, float* out) { *out = p->zw.x; }")
+    out = np.zeros(1, np.float32)
+    k[1, 1](np.array([([1, 2], [3, 4])], [("xy", "f4", 2), ("zw", "f4", 2)]), out)
+    assert out[0] == 3
+    with pytest.raises(TypeError, match="its field `zw` is at offset 8, but got `zw` at offset 0"):
+        k[1, 1](np.zeros(1, [("zw", "f4", 2), ("xy", "f4", 2)]), out)
+
+
 def test_eight_bit_floats_keep_their_formats_apart():
     k = cudrv.kernel(
         "#include <cuda_fp8.h>\n__global__ void k(const __nv_fp8_e4m3* x, __nv_fp8_e5m2 by, unsigned char* out) "

@@ -19,6 +19,8 @@ REGISTERS = (
 
 
 class Guard(NamedTuple):
+    """What one access is checked against."""
+
     site: int
     access: Access
     words: Sequence[int]  # the indexes of extents in the table
@@ -57,7 +59,7 @@ def _load_word(index: int) -> str:
 
 
 def _check(guard: Guard, skip: str) -> str:
-    """It falls through if the access is good."""
+    """Write the PTX that falls through if the access is good, and otherwise reports it and runs `skip`."""
     size, space = max(guard.access.size, 1), guard.access.space
     good, bad = f"cudrv_good{guard.site}", f"cudrv_bad{guard.site}"
     lines = [
@@ -94,7 +96,7 @@ def _check(guard: Guard, skip: str) -> str:
 
 
 def guarded(instruction: ptx.Instruction, text: str, guards: Sequence[Guard]) -> str:
-    """`text` is what to run if all is well. A load that is skipped gives zero."""
+    """Wrap `text`, the PTX of `instruction`, so that it runs only if every guard passes. A skipped load gives zero."""
     end = f"cudrv_end{guards[0].site}"
     results = () if isinstance(instruction.operands[0], ptx.Address) else ptx.leaves(instruction.operands[:1])
     zeros = "".join(
@@ -107,7 +109,7 @@ def guarded(instruction: ptx.Instruction, text: str, guards: Sequence[Guard]) ->
 
 
 def when_active(instruction: ptx.Instruction, text: str, end: str) -> str:
-    """`text`, in the threads that the instruction's own predicate lets through, and then the label `end`."""
+    """Wrap `text` so that it runs only where the instruction's own predicate holds. The label `end` follows it."""
     inactive = ""
     if isinstance(predicate := instruction.guard, ptx.Register):
         inactive = f"@!{predicate.name} bra {end};"

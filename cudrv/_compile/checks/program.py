@@ -10,12 +10,14 @@ from cudrv._compile.request import Request
 
 
 class CheckedTarget(NamedTuple):
+    """A target that builds as `inner` does, with the checks added to the PTX half way."""
+
     inner: PtxTarget
     races: bool
 
     @property
     def arch(self) -> str:
-        """No embedded module has code for this, so its PTX or its source is built."""
+        """A name that no embedded module has code for, so that its PTX or its source is built instead."""
         return f"checked {self.inner.arch}"
 
     @property

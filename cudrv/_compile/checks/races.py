@@ -25,12 +25,16 @@ def _generic_address(access: Access) -> str:
 
 
 def first_guesses(flow: Flow) -> set[object]:
-    """Where a plain load is only a guess, which an atomic then confirms, as in a loop around `atomicCAS`."""
+    """Find the addresses whose plain loads an atomic then confirms, as in a loop around `atomicCAS`.
+
+    Such a load only makes a first guess, so it is no race.
+    """
     confirmed = (access for each, access in flow.accesses if {"cas", "min", "max"} & {*each.modifiers})
     return {place for access in confirmed for place in (access.address.base, *flow.origins(access.address.base))}
 
 
 def around_access(instruction: ptx.Instruction, text: str, site: int, access: Access, is_guess: bool) -> str:
+    """Surround `text`, the PTX of an access, with the events that tell the detector of it."""
     modifiers, is_atomic = {*instruction.modifiers}, instruction.opcode in ("atom", "red")
     strong = is_atomic or bool(modifiers & _STRONG) or (is_guess and not access.writes)
     flags = access.reads + 2 * access.writes + 4 * strong
@@ -50,7 +54,7 @@ def around_access(instruction: ptx.Instruction, text: str, site: int, access: Ac
 
 
 def around_synchronisation(instruction: ptx.Instruction, text: str) -> str | None:
-    """None for an instruction that orders nothing."""
+    """Surround `text` with the events of a barrier or a fence. Return None if the instruction orders nothing."""
     opcode, modifiers, operands = instruction.opcode, instruction.modifiers, instruction.operands
     addresses = [each for each in operands if isinstance(each, ptx.Address)]
     if opcode in ("membar", "fence"):

@@ -14,7 +14,7 @@ _MOST_REGISTERS, _MOST_IN_A_COOPERATIVE_GRID = 64, 32
 
 
 def with_checks(binary: Binary, request: Request, with_races: bool) -> Binary:
-    """`binary` holds PTX, and so does the result."""
+    """Return a copy of `binary` with the checks added. The images of both are PTX."""
     module = ptx.read(binary.image.rstrip(b"\0").decode(errors="replace"))
     rewriter = _Rewriter(module, request, with_races)
     signatures = {entry.symbol: entry.signature for entry in binary.kernels.values()}
@@ -44,6 +44,7 @@ def with_checks(binary: Binary, request: Request, with_races: bool) -> Binary:
 
 
 def _title(variable: ptx.Variable) -> str:
+    """Say what an error calls a variable."""
     if variable.space == "local":
         return "its local variables"
     kind = {"shared": "__shared__", "const": "__constant__", "global": "__device__"}[variable.space]
@@ -64,7 +65,7 @@ class _Rewriter:
         self.follows_unknown_pointers = False
 
     def reads_y(self, kernel: ptx.Function) -> bool:
-        """Libraries read all three axes to number a block's threads, whatever its shape, so only the user's count."""
+        """Does the user's own code read threadIdx.y or blockIdx.y? Libraries read every axis, whatever the shape."""
         instructions = (each for function in reachable(self._module, kernel) for each in instructions_of(function))
         operands = [each.operands[-1] for each in instructions if each.operands and self._lines.is_users(each.source)]
         return self._names_y and (ptx.Special("%tid.y") in operands or ptx.Special("%ctaid.y") in operands)
@@ -83,6 +84,7 @@ class _Rewriter:
                 self.edits.append((instruction.span, new))
 
     def _checked(self, instruction: ptx.Instruction, text: str, flow: Flow, guesses: set[object]) -> str:
+        """Return the PTX that takes the place of one instruction, whose own is `text`."""
         if instruction.opcode == "call" and ptx.Symbol("malloc") in instruction.operands:
             return re.sub(r"\bmalloc\b", "cudrv_malloc", text)
         if instruction.opcode == "cvta" and "param" in instruction.modifiers and "to" not in instruction.modifiers:
@@ -107,7 +109,7 @@ class _Rewriter:
     def _guard(
         self, instruction: ptx.Instruction, access: Access, flow: Flow, may_straddle: bool
     ) -> bounds.Guard | None:
-        """None for an access that cannot be judged."""
+        """Record the site of an access, and return its guard. Return None if the access cannot be judged."""
         base, space = access.address.base, access.space
         if space in ("param", "cluster") or (isinstance(base, ptx.Symbol) and not flow.variable(base)):
             return None
@@ -135,6 +137,6 @@ class _Rewriter:
 
 
 def _copies_all(copy: ptx.Instruction, size: int) -> bool:
-    """Where `cp.async` is told to copy less, or nothing, its source need not be valid."""
+    """Does a `cp.async` read its whole size? Where it is told to copy less, its source need not be valid."""
     given = copy.operands[3 : len(copy.operands) - ("L2::cache_hint" in copy.modifiers)]
     return given in ((), (ptx.Integer(size),))

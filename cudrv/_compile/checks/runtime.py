@@ -14,7 +14,7 @@ _MALLOC = ".func (.param .b64 pointer) cudrv_malloc(.param .b64 size)"
 
 
 def call(function: str, *arguments: str, result: str = "") -> str:
-    """The arguments have 64 bits, and the result 32."""
+    """Write the PTX of a call. Its arguments have 64 bits, and its result 32."""
     names = [f"cudrv_argument{index}" for index in range(len(arguments))]
     passed = "".join(f".param .b64 {n}; st.param.b64 [{n}], {v}; " for n, v in zip(names, arguments, strict=True))
     if not result:
@@ -60,7 +60,7 @@ setp.ne.u64 %p, %v, 0; @%p bra done;
 
 
 def _accept_within(size: str | int) -> str:
-    """Leaves for `yes` if the access lies in so many bytes from %start."""
+    """Write PTX that jumps to `yes` if the access lies within `size` bytes from %start."""
     return (
         f"sub.s64 %v, %address, %start; setp.lt.u64 %p, %v, {size}; add.s64 %v, %v, %size; "
         f"setp.le.and.u64 %p, %v, {size}, %p; @%p bra yes;\n"
@@ -68,7 +68,7 @@ def _accept_within(size: str | int) -> str:
 
 
 def _other_memory(module: ptx.Module) -> str:
-    """The module's variables, and what the driver gives a kernel."""
+    """Write PTX that accepts an access to one of the module's variables, or to the driver's barrier for a grid."""
     code = "".join(
         f"mov.u64 %start, {name}; cvta.{each.space}.u64 %start, %start; {_accept_within(each.size)}"
         for name, each in module.variables.items()
@@ -81,7 +81,7 @@ def _other_memory(module: ptx.Module) -> str:
 
 
 def _allowed(module: ptx.Module, words: int) -> str:
-    """For a generic address that may lead anywhere: is it in any memory that the kernel has a right to?"""
+    """Write the function that says whether a generic address is in any memory that the kernel has a right to."""
     other_blocks = "isspacep.shared::cluster %p, %address; @%p bra yes;" if "mapa" in module.mentions else ""
     return f"""
 {_ALLOWED} {{
@@ -129,6 +129,7 @@ def within_shared(address: str, spare: str, wide_spare: str, size: str | int, re
 
 
 def _malloc(races: bool) -> str:
+    """Write a wrapper of `malloc` that records the bounds of the heap, so that accesses to it can be accepted."""
     return f"""
 {_MALLOC} {{
 .reg .b64 %pointer, %size, %end; .reg .pred %p;

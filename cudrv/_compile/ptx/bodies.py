@@ -38,7 +38,7 @@ class _Scope:
 
 
 def _labels_by_brace(text: str, span: Span) -> dict[int, list[str]]:
-    """A branch can precede its label, so they are found first. The key is where the enclosing brace is."""
+    """Find the labels, by the position of the brace that encloses them. A branch can come before its label."""
     labels: dict[int, list[str]] = {}
     opened = [span.start - 1]
     for match in _BRACE_OR_LABEL.finditer(text, *span):
@@ -203,5 +203,5 @@ class _Reader:
 
 
 def read_body(text: str, span: Span, files: Mapping[int, str], parameters: Iterable[Variable]) -> Body:
-    """`span` lies between a pair of braces, and the braces within it are balanced."""
+    """Read the statements in `span`, which lies between a pair of braces, and whose own braces are balanced."""
     return _Reader(text, span, files, parameters).read()

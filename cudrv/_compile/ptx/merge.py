@@ -29,7 +29,7 @@ def _items(module: Module) -> dict[str, Function | Variable]:
 
 
 def kept_apart(modules: Sequence[Module]) -> list[tuple[Module, Mapping[str, str]]]:
-    """Each module with its private names and file numbers made unique among all, and the names that changed."""
+    """Rename private names and file numbers so that no two modules share one. Each comes with its renamings."""
     taken = {name for module in modules for name, item in _items(module).items() if _linkage(item)}
     results: list[tuple[Module, Mapping[str, str]]] = []
     files = 0
@@ -51,7 +51,7 @@ def _renamed(module: Module, names: Mapping[str, str], first_file: int) -> Modul
 
 
 def _strength(item: Function | Variable) -> int:
-    """A definition beats a weak one, which beats a declaration."""
+    """Rank an item among those of its name: a definition beats a weak one, which beats a declaration."""
     if _linkage(item) == "extern" or (isinstance(item, Function) and not item.body_span):
         return 0
     return 1 if _linkage(item) in ("weak", "common") else 2
@@ -63,7 +63,7 @@ def defined(module: Module) -> list[str]:
 
 
 def merge(modules: Sequence[Module]) -> Module:
-    """`modules` come from `kept_apart`, and the first decides the architecture. Everything is declared before use."""
+    """Make one module of those from `kept_apart`, with all declared before use. The first decides the architecture."""
     chosen: dict[str, Function | Variable] = {}
     for module in modules:
         for name, item in _items(module).items():

@@ -68,7 +68,7 @@ class Module:
 
 
 def read(text: str) -> Module:
-    """Raises PtxError. The text may end with the NUL that the driver wants."""
+    """Read a module's declarations, or raise PtxError. The text may end with the NUL that the driver wants."""
     module = Module(text)
     tokens = Tokens(without_comments(text), Span(0, len(text.rstrip("\0"))))
     while tokens.next:

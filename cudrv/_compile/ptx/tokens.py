@@ -66,7 +66,7 @@ def error_at(text: str, position: int, problem: str) -> PtxError:
 
 
 def without_comments(text: str) -> str:
-    """Spaces take the place of comments, so that every position and line stays the same."""
+    """Replace the comments with spaces, so that every position and line stays the same."""
 
     def blank(match: re.Match[str]) -> str:
         if match["unclosed"]:

@@ -33,7 +33,10 @@ def load() -> list[Any]:
 
 
 def kind_of(parameter: KernelParameter, value: object, above: int = 0) -> Any:
-    """The kind of `value`, among those of higher rank. A kind that only adds a rule leaves the rest to this one."""
+    """Return the first kind that matches `value`, among those ranked `above`.
+
+    A kind that only adds a rule passes its own rank, and leaves the rest to the kind that this finds.
+    """
     for kind in load():
         if kind.matches(parameter, value) and above < kind.RANK:
             return kind
@@ -41,6 +44,7 @@ def kind_of(parameter: KernelParameter, value: object, above: int = 0) -> Any:
 
 
 def bind(parameter: KernelParameter, value: object) -> Binding:
+    """Check `value` by the rules of its kind."""
     bind_to: Callable[[KernelParameter, object], Binding] = kind_of(parameter, value).bind
     if parameter.const_but_stored:
         with tolerating(ValueError):  # the array may be read-only, or its elements may overlap
@@ -50,7 +54,7 @@ def bind(parameter: KernelParameter, value: object) -> Binding:
 
 
 def labelled(label: str, step: Callable[..., T], *arguments: object) -> T:
-    """Take a step for part of an argument, whose `label` goes before any refusal."""
+    """Call `step` for one part of an argument, and put the part's `label` before the message of any refusal."""
     try:
         return step(*arguments)
     except REFUSALS as error:

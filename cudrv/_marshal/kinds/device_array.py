@@ -26,7 +26,7 @@ def bind(parameter: KernelParameter, value: DeviceArray) -> Binding:
 
 
 def span_of(parameter: KernelParameter, view: View) -> Span:
-    """The rules that hold in any layout."""
+    """Apply the rules that hold in any layout, and return the span that the view covers."""
     alignment = parameter.alignment_for(view.dtype)
     if view.runtime is not parameter.runtime:
         raise ValueError(f"the array belongs to {view.runtime!r}. {parameter.advise('cudrv.asarray(np.asarray(d))')}")

@@ -20,7 +20,7 @@ RANK = 80
 
 
 def _is_dataclass(value: object) -> bool:
-    """Only its type is asked, since `isinstance` in another package would fetch a held array."""
+    """Only the type is passed, since an `isinstance` inside `dataclasses` would fetch a held array."""
     return dataclasses.is_dataclass(type(value))
 
 
@@ -78,7 +78,7 @@ def _holds_numbers(field: Field) -> bool:
 
 
 def _elements(field: Field) -> list[Field]:
-    """Those along the first axis of an array."""
+    """Split a field that is an array into a field for each index of its first axis."""
     name, offset, element, (length, *rest) = field
     step = element.size * math.prod(rest)
     return [Field(f"{name}[{index}]", offset + index * step, element, tuple(rest)) for index in range(length)]
@@ -119,7 +119,7 @@ def _in_order(parameter: KernelParameter) -> list[Field]:
 
 
 def _listed_bytes(value: Any, element: CType, shape: tuple[int, ...]) -> bytes:
-    """For a launcher, which holds the lock and so must not read an array that may be out of date."""
+    """Do as `_array_bytes`, but refuse an array. A launcher holds the lock, and so could not fetch one."""
     if isinstance(value, str | bytes) or not shape:
         return _array_bytes(value, element, shape)
     if not isinstance(value, list | tuple):

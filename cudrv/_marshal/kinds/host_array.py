@@ -32,6 +32,7 @@ def bind(parameter: KernelParameter, value: object) -> Binding:
 
 
 def span_of(parameter: KernelParameter, value: object) -> Span:
+    """Check a host array's dtype, layout and flags, and return its span."""
     array = value if type(value) is np.ndarray and not value.dtype.hasobject else host_array(value, parameter.writes)
     if array is None:
         raise TypeError(f"got {type(value).__name__}. {_advice(parameter, value)}")

@@ -21,7 +21,10 @@ def matches(parameter: KernelParameter, value: object) -> bool:
 
 
 def _fits(element: CType, shape: Sequence[int], itemsize: int) -> bool:
-    """A flat array says nothing of its rows. A longer row may be read as vectors, but not as shorter rows."""
+    """Can an array of this shape be read as `element`s?
+
+    A flat array always can. A longer row may be read as vectors, but not as shorter rows.
+    """
     if element.kind == "char" and itemsize > 1:  # strings, each of which is a row
         shape, itemsize = (*shape, itemsize), 1
     count = element.size // itemsize

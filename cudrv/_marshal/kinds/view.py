@@ -56,7 +56,7 @@ def _indexing(parameter: KernelParameter) -> Indexing:
 
 
 def _extents(parameter: KernelParameter, shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
-    """The shape as the kernel sees it, where the lanes of a vector are no axis."""
+    """Check the array's shape, and return it as the kernel sees it, where the lanes of a vector are no axis."""
     (extents, order, _), lanes = _indexing(parameter), parameter.element.size // itemsize
     if order == "flat":
         rows.check(parameter, shape, itemsize)
@@ -106,7 +106,7 @@ def _steps(parameter: KernelParameter, geometry: _Geometry) -> tuple[int, ...] |
 
 
 def _pack_extents_and_strides(parameter: KernelParameter, extents: tuple[int, ...], steps: tuple[int, ...]) -> bytes:
-    """What follows the address."""
+    """Return the bytes that follow the address in the parameter."""
     static, order, code = _indexing(parameter)
     numbers = [length for length, extent in zip(extents, static, strict=True) if extent is None]
     numbers += steps if order in ("any", "positive") else ()
@@ -117,6 +117,7 @@ def _pack_extents_and_strides(parameter: KernelParameter, extents: tuple[int, ..
 
 
 def _describe_in_place(parameter: KernelParameter, geometry: _Geometry) -> bytes | None:
+    """Return the bytes that follow the address, or None if the parameter cannot express the array's strides."""
     if (steps := _steps(parameter, geometry)) is None:
         return None
     return _pack_extents_and_strides(parameter, _extents(parameter, geometry.shape, geometry.itemsize), steps)
@@ -169,7 +170,7 @@ def _span_with_gaps(parameter: KernelParameter, array: Array, first: int, extent
 
 
 def _is_resident(parameter: KernelParameter, span: Span) -> bool:
-    """Should that change before the call is placed, the gaps merely travel with the elements."""
+    """Does the span lie in a resident range? If that changes before the call is placed, the gaps only travel too."""
     memory = parameter.runtime.memory
     if memory.lock.owned():  # a launcher binds again to describe its call for a trace
         return memory.buffers.find(span) is not None
@@ -209,7 +210,10 @@ def bind(parameter: KernelParameter, value: object) -> Binding:
 
 
 def _remember(parameter: KernelParameter, key: Hashable, found: object, expression: str, case: Case) -> str:
-    """Remember what an array with `key` has come to. Returns the local that holds that for a later one."""
+    """Remember what an array with `key` has come to, and guard on `expression` being such a key.
+
+    Return the local that then holds what was remembered.
+    """
     known = parameter.launcher_cache.setdefault("geometries", {})
     if len(known) >= _REMEMBERED:
         known.clear()
@@ -231,7 +235,7 @@ def _place_of_window(parameter: KernelParameter, array: Array, first: int, exten
 
 
 def _repeat_window(parameter: KernelParameter, value: Array, arg: str, case: Case) -> bool:
-    """A host array that is not contiguous, and that lies in a resident one."""
+    """Do `repeat` for a host array that is not contiguous, and that lies in a resident one."""
     geometry = _Geometry(value.shape, value.strides, value.itemsize)
     numbers, (first, extent) = _describe_in_place(parameter, geometry), reach(*geometry)
     if numbers is None or not is_native(value.dtype) or not _place_of_window(parameter, value, first, extent):

@@ -103,7 +103,7 @@ def _count_event(op: Operation) -> str:
 
 @handles("observe")
 def _observe(op: Operation) -> str:
-    """It is no instruction of NVIDIA's: check-races adds it, to call the detector in races.h."""
+    """Call the detector in races.h. `observe` is no instruction of NVIDIA's: check-races adds it."""
     op.frame.headers.add("races.h")
     event = op.choice(*_RACE_EVENTS)
     report, *operands = op.operands(1 + _RACE_EVENTS[event])

@@ -16,7 +16,7 @@ _APPROXIMATIONS = {"sin": "sinf", "cos": "cosf", "lg2": "log2f", "ex2": "exp2f",
 
 
 def registers_that_show_nans(instructions: Iterable[ptx.Instruction]) -> set[ptx.Register]:
-    """Those whose bits are read. A NaN that only more arithmetic reads need not be made the GPU's own."""
+    """Find the registers whose bits are read. A NaN that only more arithmetic reads need not have the GPU's bits."""
     found: set[ptx.Register] = set()
     for instruction in instructions:
         opcode = instruction.opcode

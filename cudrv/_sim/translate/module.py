@@ -44,7 +44,7 @@ class Translation(NamedTuple):
 
 
 def translate(module: ptx.Module, kernels: Sequence[str], variables: Sequence[str]) -> Translation:
-    """`kernels` and `variables` are symbols. Raises CompileError for a module that no device could load."""
+    """Translate the symbols `kernels` and `variables`. Raises CompileError for a module that no device could load."""
     try:
         return _Translator(module, kernels, variables).run()
     except Unsupported as error:
@@ -106,7 +106,7 @@ class _Translator:
         return name in self._module.functions and self._module.functions[name].is_kernel
 
     def _shared_variables(self, name: str) -> dict[tuple[str, ptx.Symbol], ptx.Variable]:
-        """Those that a function names, by the function that declares them ("" for the module) and their symbol."""
+        """Find the shared variables that a function names, by declaring function ("" for the module) and symbol."""
         found = {(name, symbol): each for symbol, each in self._module.functions[name].body.variables.items()}
         found |= {
             ("", ptx.Symbol(used)): each for used in self._uses[name] if (each := self._module.variables.get(used))
@@ -158,7 +158,7 @@ class _Translator:
         return Place(variable.space, self._names[name])
 
     def _callee(self, name: str) -> str:
-        """Gives "" for a function of the driver's."""
+        """Return the C++ name of a function that is called, or "" for one that the driver provides."""
         if self._is_defined(name):
             return self._names[name]
         if name in SYSTEM_CALLS:

@@ -147,12 +147,13 @@ class Operation:
         return ""
 
     def choice(self, *names: str) -> str:
+        """Take the first modifier that is one of `names`. The instruction is unsupported if it has none."""
         chosen = self.option(*names)
         require(chosen)
         return chosen
 
     def ignore(self, pattern: str) -> None:
-        """For hints, which change no result."""
+        """Drop the modifiers that match `pattern`. It is for hints, which change no result."""
         self.modifiers = [modifier for modifier in self.modifiers if not re.fullmatch(pattern, modifier)]
 
     def operands(self, *counts: int) -> tuple[ptx.Operand, ...]:
