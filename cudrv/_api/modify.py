@@ -87,7 +87,7 @@ def modify(a: object) -> contextlib.AbstractContextManager[Array]:
             view[0] = 1
 
     The view is a writeable NumPy array with the current contents of `a`. Later kernels see its changes, and it is
-    frozen when the block ends. For a plain array nothing is copied.
+    frozen when the block ends. For a plain array nothing is copied or frozen.
 
     Raises:
         ValueError: The array was read-only before it was held.

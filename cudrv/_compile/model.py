@@ -147,9 +147,9 @@ class Parameter(NamedTuple):
     Attributes:
         position: Its index, from 0.
         name: Its name in the source, which works as a keyword, or None if that is not known.
-        pointer: Whether it is a pointer. If so, `element` and `const` describe what it points to.
+        pointer: Whether it is a pointer. If so, `element` describes what it points to.
         element: Its type, in cudrv's own form. `ctype` and `dtype` are the useful forms.
-        const: Whether it is declared const.
+        const: Whether it points to const.
     """
 
     position: int

@@ -176,10 +176,10 @@ def test_a_change_of_nvccs_environment_is_a_new_build(echo, monkeypatch, variabl
 
 def test_every_module_of_the_compiler_is_in_the_key_whatever_its_name(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "__file__", str(tmp_path / "cache.py"))
+    monkeypatch.setattr(cache, "_package_digest", cache._package_digest.__wrapped__)
     (tmp_path / "part").mkdir()
     keys = set()
     for name, text in [("renamed.py", "1"), ("renamed.py", "2"), ("part/moved.py", "3")]:
         (tmp_path / name).write_text(text)
-        monkeypatch.setattr(cache, "_package_digest", cache._package_digest.__wrapped__)
         keys.add(cache.key(from_source("a;", ["k"]).request, ""))
     assert len(keys) == 3
