@@ -61,12 +61,12 @@ def on_each(client, function):
 
 
 def await_changes():
-    cudrv.dask._changer().submit(int).result()
+    cudrv.dask._settings_thread().submit(int).result()
 
 
 def seats(client):
     def seat():
-        cudrv.dask._changer().submit(int).result()
+        cudrv.dask._settings_thread().submit(int).result()
         settings = cudrv._config.settings()
         return str(settings.device), str(settings.memory_limit)
 
@@ -260,9 +260,9 @@ def test_a_forked_worker_can_change_its_settings(python):
     result = python(
         """
         import os, cudrv.dask
-        cudrv.dask._changer().submit(int).result()
+        cudrv.dask._settings_thread().submit(int).result()
         if not os.fork():
-            os._exit(cudrv.dask._changer().submit(int, 7).result(30))
+            os._exit(cudrv.dask._settings_thread().submit(int, 7).result(30))
         print(os.waitstatus_to_exitcode(os.wait()[1]))
         """
     )

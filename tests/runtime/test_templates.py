@@ -9,7 +9,7 @@ import pytest
 from shared_kernels import is_repeated
 
 import cudrv
-from cudrv._compile import deduction, program
+from cudrv._compile import deduction, inputs
 
 pytestmark = pytest.mark.usefixtures("state")
 
@@ -103,7 +103,7 @@ def test_what_cannot_be_deduced_is_named():
     ],
 )
 def test_which_parameters_decide(source, name, options, expected):
-    found = deduction.for_name(program.from_source(source, [name], options).request, name)
+    found = deduction.for_name(inputs.from_source(source, [name], options).request, name)
     assert (found and [[clue.position for clue in each.clues] for each in found.unknowns]) == expected
 
 

@@ -8,7 +8,7 @@ from ctypes import c_int, c_uint64, c_void_p
 import numpy as np
 import pytest
 
-from cudrv._compile import program
+from cudrv._compile import inputs
 from cudrv._driver.abi import CU_STREAM_NON_BLOCKING, PROTOTYPES, LaunchAttribute, LaunchConfig, handle_reference
 from cudrv._sim import Simulator
 
@@ -40,7 +40,7 @@ BASIC_NAMES = re.findall(r"__global__ void (\w+)", BASICS)
 
 
 def build(source, names, **settings):
-    request = program.from_source(source, names, **settings).request
+    request = inputs.from_source(source, names, **settings).request
     return Simulator().target((9, 0), 13000).build(request)
 
 

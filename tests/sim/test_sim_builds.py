@@ -2,7 +2,7 @@ from ctypes import c_int, c_size_t, c_uint64
 
 import pytest
 
-from cudrv._compile import program
+from cudrv._compile import inputs
 from cudrv._driver.abi import FunctionAttribute, Status
 from cudrv._errors import CompileError
 from cudrv._sim.target import HostTarget
@@ -88,7 +88,7 @@ def test_launch_bounds_and_cluster_dims_come_from_the_code(raw):
 
 
 def test_identity_follows_the_compilers(monkeypatch, tmp_path):
-    request = program.from_source("__global__ void k() {}", ["k"]).request
+    request = inputs.from_source("__global__ void k() {}", ["k"]).request
     identities = {HostTarget().identity(request)}
     other = tmp_path / "c++"
     other.touch(mode=0o755)
