@@ -145,9 +145,9 @@ def _finish(memory: Residency) -> None:
 
     if memory.driver.fault is None and memory.lock.raw.acquire(timeout=_EXIT_PATIENCE):
         memory.lock.release()
-        memory.report_times(_EXIT_TIMING_PATIENCE)
         with tolerating(CudaError):  # nothing that anybody waits for is lost
             memory.lock.run(finish)
+        memory.report_times(_EXIT_TIMING_PATIENCE)
 
 
 def introduce(sink: _trace.Sink) -> None:

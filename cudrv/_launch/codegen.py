@@ -222,11 +222,12 @@ def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], st
 
 
 def _begin_tracing(case: Case, count: int) -> str:
-    """A statement that sets `traced`. The first of the places stands for the case."""
-    places = [str(hash((*case.type_tests, *case.guards))), *(each.nbytes for each in case.plain)]
+    """A statement that sets `traced`."""
+    places = [each.address for each in case.plain]
+    places.append(str(hash((*case.type_tests, *case.guards))))  # for what the case itself says of the spans
+    places += [each.nbytes for each in case.plain]
     places += [f"{buffer}.key, {place}.offset, {nbytes}" for buffer, place, nbytes, _ in case.resident]
-    addresses = "".join(f"{each.address}, " for each in case.plain)
-    arguments = f"timeline, ({keywords.arguments(count)}), ({', '.join(places)},), ({addresses})"
+    arguments = f"timeline, ({keywords.arguments(count)}), ({', '.join(places)},), {len(case.plain)}"
     return f"traced = trace.on and tracer.begin({arguments})"
 
 

@@ -5,7 +5,7 @@ worked out once, from the general path's own rules, and sinks may remember their
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cudrv import _trace
 from cudrv._call.execute import call_fields, lookup_fields
@@ -25,7 +25,6 @@ class TracedCall(NamedTuple):
     events: list[tuple[str, _trace.Fields]]
     site: _trace.Site
     addresses: tuple[int, ...]  # of its plain arrays
-    elsewhere: dict[Hashable, Any]  # the same call, by other such addresses
     kernel: Label
     transfers: list[Label]  # of its plain arrays: the upload, and the download if there is one
 
@@ -39,7 +38,7 @@ class TracedCall(NamedTuple):
         ]
         plain = [new.get(address, address) for address in lookup["plain"]]
         events = [("op/call", call | {"spans": spans}), ("lookup", lookup | {"plain": plain}), *others]
-        return self._replace(events=events, addresses=addresses, elsewhere={})
+        return self._replace(events=events, addresses=addresses)
 
 
 class Tracer:
@@ -50,20 +49,21 @@ class Tracer:
         self._stopwatch = memory.streams.stopwatch
         self._calls: dict[Hashable, TracedCall] = {}
 
-    def begin(
-        self, timeline: Timeline, args: tuple[object, ...], places: tuple[int, ...], addresses: tuple[int, ...]
-    ) -> TracedCall:
-        """Before the launch. `places`, with the plain arrays' `addresses`, determine the spans."""
-        site = _trace.user_site(skip=2)
+    def begin(self, timeline: Timeline, args: tuple[object, ...], places: tuple[int, ...], plain: int) -> TracedCall:
+        """Before the launch. `places` determine the spans, and the first `plain` are the plain arrays' addresses."""
+        site = _trace.user_site(3)
         # By id, since code objects hash slowly. The value keeps the id in use.
-        call = self._calls.get(key := (site and (id(site[0]), site[1]), timeline, places))
+        key = (id(site[0]), site[1], timeline, places) if site else (0, 0, timeline, places)
+        call = self._calls.get(key)
         if call is None or call.kernel.files is not _trace.files:
-            remember(self._calls, key, call := self._describe(timeline, self._bind(args).spans, addresses, site))
-        elif addresses != call.addresses:
-            if (moved := call.elsewhere.get(addresses)) is None:
-                remember(call.elsewhere, addresses, moved := call.moved_to(addresses))
-            call = moved
-        if call.kernel is not timeline.label:
+            alike = self._calls.get(anywhere := (*key[:3], places[plain:]))
+            if alike is None or alike.kernel.files is not _trace.files:
+                call = self._describe(timeline, self._bind(args).spans, places[:plain], site)
+                remember(self._calls, anywhere, call)
+            else:
+                call = alike.moved_to(places[:plain])
+            remember(self._calls, key, call)
+        if call.kernel is not timeline.label and call.kernel.files:
             timeline.set_label(call.kernel)
         return call
 
@@ -72,7 +72,7 @@ class Tracer:
     ) -> TracedCall:
         memory, stopwatch, stream = self._memory, self._stopwatch, timeline.number
         events = [("op/call", call_fields(memory, self._name, spans, timeline, 1))]
-        call = TracedCall(events, site, addresses, {}, stopwatch.kernel(self._name, stream, site), [])
+        call = TracedCall(events, site, addresses, stopwatch.kernel(self._name, stream, site), [])
         placement = Placement(spans, memory.buffers, with_gaps=True)
         if not placement.scratch_bytes:
             return call

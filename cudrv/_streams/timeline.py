@@ -57,6 +57,7 @@ class Timeline:
         self.precise = False  # every operation is marked, so that another stream waits for no more than it must
         self.may_gather = False
         self.label: Label | None = None  # under which launches are timed, both those in the list and those to come
+        self._list_label: tuple[Any, ...] = ()  # a label, a number of launches, and the label for so many
         self.tick = self.completed = 0
         self._marks: deque[tuple[int, int]] = deque()  # ticks and their events, oldest first
         self._followed: dict[Timeline, int] = {}
@@ -129,7 +130,9 @@ class Timeline:
             call(*arguments)
             return
         if launches > 1:
-            label = label._replace(fields=label.fields | {"launches": launches})
+            if self._list_label[:2] != (label, launches):  # a loop's lists are alike, and a file remembers their text
+                self._list_label = label, launches, label._replace(fields=label.fields | {"launches": launches})
+            label = self._list_label[2]
         self._stopwatch.measure(self._handle, (label, call, arguments))
 
     def submit_as_one(self, slot: int, launches: tuple[tuple[Launch, bytes], ...]) -> bool:

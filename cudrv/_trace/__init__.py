@@ -11,6 +11,7 @@ from time import perf_counter
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from cudrv._signals import reraise_if_signalled
 from cudrv._trace.ownership import PACKAGE as PACKAGE
 from cudrv._trace.ownership import our_files
 from cudrv._trace.ownership import warn_user as warn_user
@@ -102,7 +103,11 @@ def silence() -> tuple[Sink, ...]:
 
 def user_site(skip: int = 1) -> Site:
     """The innermost caller that is not cudrv. The search passes over `skip` frames, this function's among them."""
-    frame: FrameType | None = sys._getframe(skip)  # noqa: SLF001 (`inspect` is too slow for this)
+    try:
+        frame: FrameType | None = sys._getframe(skip)  # noqa: SLF001 (`inspect` is too slow for this)
+    except ValueError as error:  # no Python code called, as with an exit hook that is a launcher
+        reraise_if_signalled(error)
+        return None
     while frame is not None:
         code = frame.f_code
         if not our_files[code.co_filename]:

@@ -71,6 +71,7 @@ class Writer:
         self._numbers = itertools.count(1)
         # By id, since code objects hash slowly and compare equal across files. Each value keeps its id in use.
         self._sites: dict[tuple[int, int], tuple[str, Site]] = {}
+        self._latest_site: tuple[Site, str] = None, ""
         self._places: dict[tuple[str, int, str], str] = {}
         self._texts: dict[int, tuple[Any, object]] = {}
         header = {"format": FORMAT, "version": VERSION, "cudrv": __version__, "pid": os.getpid()}
@@ -93,9 +94,15 @@ class Writer:
             self._add(f'{{"event":"{kind}","time":{time:.6f}{self._thread.text}{where}{_ending(fields)}', time)
 
     def note_all(self, events: Events, time: float, site: Site) -> None:
+        """It seldom calls another method, since each call would show in the cost of a traced launch."""
         if self._descriptor is not None:
             parts = (self._texts.get(id(events)) or self._remember_events(events))[0]
-            self._add(f"{time:.6f}{self._thread.text}{self._where(site)}".join(parts), time)
+            latest, where = self._latest_site
+            if site is not latest:
+                self._latest_site = site, (where := self._where(site))
+            self._lines.append(f"{time:.6f}{self._thread.text}{where}".join(parts))
+            if time >= self._due:
+                self._end_burst(time)
 
     def note_times(self, labels: Sequence[Label], start: float, seconds: Sequence[float]) -> None:
         if self._descriptor is not None:
@@ -110,8 +117,11 @@ class Writer:
     def _add(self, lines: str, time: float) -> None:
         self._lines.append(lines)
         if time >= self._due:
-            self._due = time + self._burst
-            self.flush(_PATIENCE if len(self._lines) > _MOST_WAITING else 0)
+            self._end_burst(time)
+
+    def _end_burst(self, time: float) -> None:
+        self._due = time + self._burst
+        self.flush(_PATIENCE if len(self._lines) > _MOST_WAITING else 0)
 
     def _where(self, site: Site) -> str:
         return "" if site is None else (self._sites.get((id(site[0]), site[1])) or self._define(site))[0]

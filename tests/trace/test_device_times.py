@@ -247,6 +247,20 @@ def test_a_warm_plain_call_has_the_general_paths_events(d, state, tmp_path):
     assert (out[0], d[0].item()) == (18, 18)
 
 
+def test_warm_plain_calls_are_summarised_and_replayed_with_the_programs_counters(d, path, report):
+    with cudrv.tracing(path):
+        for row in np.ones((10, 100), np.float32):
+            add[1, 1](row, d)
+            add[1, 1](d, row)
+        counters = cudrv.stats()._asdict()
+    summary = report("summary", path)
+    assert counters.items() <= summary.items()
+    assert [(each["name"], each["launches"]) for each in summary["kernels"]] in ([("add", 20)], [("add", 10)] * 2)
+    replayed = report("replay", path, "--limit", "1GiB")
+    moved = ("uploads", "downloads", "bytes_uploaded", "bytes_downloaded", "nursery_hits", "launches")
+    assert [replayed[name] for name in moved] == [counters[name] for name in moved]
+
+
 def test_a_warm_plain_calls_kernel_gets_its_own_time(state, path):
     y = np.zeros(4, np.float32)
     with cudrv.tracing(path):
@@ -325,6 +339,14 @@ def test_a_trace_ends_quietly_on_a_dead_context(d, path, simulator):
     assert events(path) == [] and len(events(path, "op/call")) == 1
     with pytest.raises(cudrv.CudaError, match="ILLEGAL_ADDRESS"):
         cudrv.synchronize()
+
+
+@pytest.mark.sim
+def test_launches_are_still_gathered_under_a_dump(d, simulator, gathering):
+    cudrv.configure(flags="dump-exec")
+    for _ in range(100):
+        inc[1, 1](d)
+    assert d[0].item() == 100 and simulator.calls["cuGraphLaunch"]
 
 
 @pytest.mark.sim
