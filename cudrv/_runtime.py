@@ -20,6 +20,7 @@ from cudrv._driver.api import Api
 from cudrv._driver.driver import DriverMemory
 from cudrv._errors import CudaError, OutOfMemoryError
 from cudrv._residency import journal, snapshot
+from cudrv._residency.buffer import DIRTY, Buffer
 from cudrv._residency.residency import Residency, open_states
 from cudrv._signals import reraise_if_signalled, tolerating
 from cudrv._trace import sinks
@@ -29,7 +30,7 @@ _EXIT_TIMING_PATIENCE = 5.0  # seconds to wait at exit for queued work, whose ti
 _HEAP_ROUNDING = 2 << 20
 
 runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
-orphans: list[Callable[[], None]] = []  # each closes a runtime that was dropped
+pending_closes: list[Callable[[], None]] = []  # each closes a runtime that was dropped
 
 
 def load_library(simulated: bool) -> Library:
@@ -45,8 +46,8 @@ class Runtime:
         settings = _config.settings()
         self.simulated = choice.simulated or settings.device.simulated
         apply_to_sinks(settings)
-        while orphans:
-            orphans.pop()()
+        while pending_closes:
+            pending_closes.pop()()
         api = Api(library := library or load_library(self.simulated))
         devices = _device.candidates(api, choice.ordinal)
         # The builds run while the context is made.
@@ -57,7 +58,7 @@ class Runtime:
         self.close = functools.partial(_close, memory, self.kernels)
         open_states.append(memory)
         runtimes.add(self)
-        weakref.finalize(self, orphans.append, self.close).atexit = False
+        weakref.finalize(self, pending_closes.append, self.close).atexit = False
         if _trace.on:
             memory.journal.note("state", total=memory.lru.total, chunk=memory.table.chunk)
         self._heap_size: _config.Limit | None = None
@@ -76,7 +77,7 @@ class Runtime:
         memory.lock.run(memory.streams.set_gathering, "eager" not in settings.flags and not _process.is_watched())
 
     def _set_heap_size(self, size: _config.Limit | None) -> None:
-        """The heap belongs to the context, so without the setting it is left as another library may have made it."""
+        """Resize the heap. It is the context's, so without the setting it stays as another library may have made it."""
         if size == self._heap_size:
             return
         present = self.driver.heap_size()
@@ -122,10 +123,23 @@ def _close(memory: Residency, kernels: _kernels.KernelTable) -> None:
 
 
 def finish_all() -> None:
-    """At exit. The states stay usable, since later exit hooks and other libraries may need them."""
+    """Finish every state, at exit. They stay usable, since later exit hooks and other libraries may need them."""
     with contextlib.ExitStack() as steps:  # so that one state's failure does not stop the others
         for memory in open_states:
             steps.callback(_finish, memory)
+
+
+def _ranges_that_outlast_us(memory: Residency) -> list[Buffer]:
+    """Find the ranges over memory that NumPy does not own, such as a file whose `run` or export has never ended."""
+    return [buffer for buffer in memory.buffers.ranges() if not all(hold.owned for hold in list(buffer.holds))]
+
+
+def _acquire_at_exit(memory: Residency) -> bool:
+    """Take the state's lock. Give up on another thread's long call, unless a file would then lack its results."""
+    while not memory.lock.raw.acquire(timeout=_EXIT_PATIENCE):
+        if not any(buffer.current is DIRTY for buffer in _ranges_that_outlast_us(memory)):
+            return False
+    return True
 
 
 def _finish(memory: Residency) -> None:
@@ -135,15 +149,14 @@ def _finish(memory: Residency) -> None:
         if _trace.on:
             memory.journal.note("exit")
         memory.streams.set_gathering(False)
-        for buffer in memory.buffers.ranges():  # a file outlasts us, and its `run` or its export may never have ended
-            if not all(hold.owned for hold in buffer.holds):
-                memory.copies.write_back(buffer)
+        for buffer in _ranges_that_outlast_us(memory):
+            memory.copies.write_back(buffer)
         if memory.driver.prints:
             memory.synchronize()
         if not memory.streams.unfinished():
             memory.table.purge()
 
-    if memory.driver.fault is None and memory.lock.raw.acquire(timeout=_EXIT_PATIENCE):
+    if memory.driver.fault is None and _acquire_at_exit(memory):
         memory.lock.release()
         with tolerating(CudaError):  # nothing that anybody waits for is lost
             memory.lock.run(finish)

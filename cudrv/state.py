@@ -170,7 +170,7 @@ def _after_fork() -> None:
     if open_states:
         _forked, _current.default = True, None
         _current.local.set(None)
-        _runtime.orphans.clear()
+        _runtime.pending_closes.clear()
     for memory in open_states:
         memory.obstacles.add("forked")
         memory.driver.abandon()

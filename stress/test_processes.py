@@ -183,8 +183,11 @@ def test_exit_outwaits_another_threads_call_if_results_are_due(output, tmp_path)
             begun.set()
             time.sleep(0.5)
 
-        cudrv.state._EXIT_PATIENCE, begun = 0.01, threading.Event()
-        bump(cudrv.use(np.memmap("results", np.int32, "w+", shape=2)))
+        from cudrv._runtime import _EXIT_PATIENCE  # so that a rename cannot make the next line do nothing
+        cudrv._runtime._EXIT_PATIENCE, begun = 0.01, threading.Event()
+        never_left = cudrv.run(mapped := np.memmap("results", np.int32, "w+", shape=2))
+        never_left.__enter__()
+        bump(mapped)
         threading.Thread(target=cudrv.state.get_state()._runtime.memory.lock.run, args=[long_call], daemon=True).start()
         begun.wait()
     """)
