@@ -22,7 +22,8 @@ import numpy as np
 
 import cudrv
 from cudrv import _trace
-from cudrv._config import Limit, show_bytes
+from cudrv._config import Limit
+from cudrv._messages import show_bytes
 from cudrv._report.page import write_page
 from cudrv._report.reader import Trace
 from cudrv._report.replay import predict

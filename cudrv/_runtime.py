@@ -19,6 +19,7 @@ from cudrv._driver.abi import Library
 from cudrv._driver.api import Api
 from cudrv._driver.driver import DriverMemory
 from cudrv._errors import CudaError, OutOfMemoryError
+from cudrv._messages import show_bytes
 from cudrv._residency import journal, snapshot
 from cudrv._residency.buffer import DIRTY, Buffer
 from cudrv._residency.residency import Residency, open_states
@@ -93,14 +94,14 @@ class Runtime:
                 self.driver.check_alive()
                 if size is not None and wanted > present:  # a heap that is too large does no harm
                     error.args = (
-                        f"heap_size cannot change from {_config.show_bytes(present)} to {size}: {error} Set it before "
+                        f"heap_size cannot change from {show_bytes(present)} to {size}: {error} Set it before "
                         "the first launch of a kernel that calls malloc or new, to a size that fits on the device.",
                     )
                     raise
         if size is not None and (given := self.driver.heap_size()) < wanted:  # the driver caps it, and says nothing
             self.driver.set_heap_size(present)
             raise OutOfMemoryError(
-                f"heap_size is {size}, but this device allows a heap of at most {_config.show_bytes(given)}. Set less."
+                f"heap_size is {size}, but this device allows a heap of at most {show_bytes(given)}. Set less."
             )
         self._heap_size = size
 

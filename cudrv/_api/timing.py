@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from cudrv import _timers
 from cudrv._call.capture import refuse_if_capturing
-from cudrv._config import show_seconds
 from cudrv._driver.launch import Launch, ParameterBuffer
 from cudrv._errors import Error
+from cudrv._messages import show_seconds
 from cudrv._residency.residency import Residency
 from cudrv._runtime import Runtime
 from cudrv._shape import Shape

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudrv import _trace, state
-from cudrv._config import show_bytes
+from cudrv._messages import show_bytes
 from cudrv._residency import journal, snapshot
 from cudrv._residency.buffer import ON_HOST
 from cudrv._residency.residency import Residency, open_states

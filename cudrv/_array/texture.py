@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
-from cudrv import _config, _trace
+from cudrv import _trace
 from cudrv._array import contents
 from cudrv._array.device_array import DeviceArray, asarray, view_of
 from cudrv._call.capture import refuse_if_capturing
@@ -23,6 +23,7 @@ from cudrv._errors import OutOfMemoryError
 from cudrv._foreign.device import on_device
 from cudrv._foreign.host import host_array
 from cudrv._host import Array, address_of
+from cudrv._messages import suggest
 from cudrv._residency.residency import Residency
 from cudrv._runtime import Runtime
 from cudrv._signals import tolerating
@@ -111,7 +112,7 @@ def _check(description: Description, runtime: Runtime) -> None:
     shape, _, dtype, filter, address, normalized = description
     for name, value, known in (("filter", filter, FILTER_MODES), ("address", address, ADDRESS_MODES)):
         if value not in known:
-            raise ValueError(f"A texture's {name} cannot be {value!r}. {_config.suggest(str(value), known)}")
+            raise ValueError(f"A texture's {name} cannot be {value!r}. {suggest(str(value), known)}")
     if dtype.name not in TEXEL_FORMATS:
         raise TypeError(f"A texture cannot hold {dtype}. Convert the array to one of: {', '.join(TEXEL_FORMATS)}.")
     if filter == "linear" and dtype.kind != "f":

@@ -3,6 +3,7 @@
 import argparse
 
 from cudrv import _config
+from cudrv._messages import show_bytes
 
 
 def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -26,12 +27,12 @@ def _cache(args: argparse.Namespace) -> int:
 
     cache = Cache(_config.cache_dir())
     files = cache.clear() if args.action == "clear" else cache.files()
-    size = _config.show_bytes(sum(file.size for file in files))
+    size = show_bytes(sum(file.size for file in files))
     if args.action == "clear":
         entries = "entry" if len(files) == 1 else "entries"
         print(f"Removed {len(files)} {entries} ({size}) from {cache.directory}")
     else:
         print(f"directory  {cache.directory}")
         print(f"entries    {len(files)}")
-        print(f"size       {size} of at most {_config.show_bytes(cache.limit)}")
+        print(f"size       {size} of at most {show_bytes(cache.limit)}")
     return 0

@@ -16,6 +16,7 @@ from cudrv._compile.arch import show_driver
 from cudrv._driver import libcuda
 from cudrv._driver.api import Api
 from cudrv._errors import Error
+from cudrv._messages import show_bytes
 from cudrv._version import __version__
 
 Row = tuple[str, str]
@@ -72,7 +73,7 @@ def _devices(choice: _config.DeviceChoice | None) -> Iterator[Row]:
         for ordinal in range(api.device_count()):
             device = _device.describe(api, ordinal)
             arch = "sm_{}{}".format(*device.compute_capability)
-            memory = _config.show_bytes(device.total_memory)
+            memory = show_bytes(device.total_memory)
             yield f"GPU {ordinal}", f"{device.name}, {arch}, {memory}, {device.multiprocessors} multiprocessors"
         if choice is not None and not simulated:
             yield "in use", f"GPU {_device.candidates(api, choice.ordinal)[0].ordinal}"

@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Iterable
 
-from cudrv import _config
 from cudrv._compile import snapshot, sources
 from cudrv._compile.program import SourceProgram
 from cudrv._compile.request import AUTOMATIC, CodeFile, Request
 from cudrv._errors import CompileError
+from cudrv._messages import suggest
 from cudrv._signals import reraise_if_signalled
 
 Source = str | os.PathLike[str]
@@ -74,7 +74,7 @@ def from_source(
 ) -> SourceProgram:
     """Make a program of one source, reading it and its headers now. Later edits do not reach the program."""
     if compiler is not None and compiler not in COMPILERS:
-        raise ValueError(f"{compiler!r} is not a compiler. {_config.suggest(str(compiler), COMPILERS)}")
+        raise ValueError(f"{compiler!r} is not a compiler. {suggest(str(compiler), COMPILERS)}")
     text, path = _text_and_path(source)
     directories = _strings(include_dirs, "include_dirs")
     for directory in directories:

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from cudrv import _config
 from cudrv._compile.inputs import request_for
 from cudrv._compile.program import Program, SourceProgram
 from cudrv._launch.boot import get_runtime
 from cudrv._launch.code import Code
 from cudrv._launch.kernel import Kernel
+from cudrv._messages import suggest
 
 if TYPE_CHECKING:
     from cudrv._host import Array
@@ -30,7 +30,7 @@ class Module:
     def __getitem__(self, name: str) -> Kernel:
         """Return the kernel `name`, which is one of the names that the module was made with."""
         if name not in self._kernels:
-            raise KeyError(f"{name!r} is not among this module's names. {_config.suggest(str(name), self._kernels)}")
+            raise KeyError(f"{name!r} is not among this module's names. {suggest(str(name), self._kernels)}")
         return self._kernels[name]
 
     def get(self, symbol: str) -> "Array":

@@ -10,7 +10,6 @@ import weakref
 
 import numpy as np
 
-from cudrv import _config
 from cudrv._array.device_array import DeviceArray
 from cudrv._array.fetching import fetched
 from cudrv._call.capture import refuse_if_capturing
@@ -21,6 +20,7 @@ from cudrv._kernels import Loaded
 from cudrv._launch.values import Place, overwrite, symbol_of
 from cudrv._marshal.parameters import suits
 from cudrv._marshal.scalars import to_bytes
+from cudrv._messages import suggest
 from cudrv._residency.residency import Residency
 from cudrv._signals import reraise_if_signalled
 from cudrv._streams.timeline import Timeline
@@ -119,7 +119,7 @@ class Variables:
         if name not in known and isinstance(name, str):  # template arguments may be spaced in any way
             name = next((other for other in known if other.replace(" ", "") == name.replace(" ", "")), name)
         if name not in known:
-            advice = _config.suggest(str(name), known) if known else "It has none."
+            advice = suggest(str(name), known) if known else "It has none."
             raise KeyError(f"{name!r} is not a __device__ or __constant__ variable of this module. {advice}")
         return known[name]
 

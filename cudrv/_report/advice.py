@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from cudrv._config import show_bytes, show_seconds
+from cudrv._messages import show_bytes, show_seconds
 from cudrv._report.findings import Finding
 from cudrv._report.wording import counted
 

@@ -8,8 +8,8 @@ from importlib import resources
 from string import Template
 from typing import TextIO
 
-from cudrv._config import show_seconds
 from cudrv._errors import Error
+from cudrv._messages import show_seconds
 from cudrv._report.reader import Place, Trace
 from cudrv._report.summary import Analysis, Summary, summary_of
 from cudrv._report.summary_text import (

@@ -3,7 +3,7 @@
 import json
 from typing import Any, TextIO
 
-from cudrv._config import show_bytes
+from cudrv._messages import show_bytes
 from cudrv._report.activity import Activity, DeviceStream, activity_of
 from cudrv._report.reader import Trace
 from cudrv._report.schema import Event

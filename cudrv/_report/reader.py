@@ -10,8 +10,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from cudrv._config import show_bytes
 from cudrv._errors import Error
+from cudrv._messages import show_bytes
 from cudrv._report import schema
 from cudrv._report.schema import Event
 from cudrv._trace import printable

@@ -1,6 +1,6 @@
 """A replay's results as text for the terminal."""
 
-from cudrv._config import show_bytes
+from cudrv._messages import show_bytes
 from cudrv._report.reader import Place
 from cudrv._report.replay import TRAFFIC, Prediction
 from cudrv._report.schema import COUNTERS

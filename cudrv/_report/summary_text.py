@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cudrv._config import show_bytes, show_seconds
+from cudrv._messages import show_bytes, show_seconds
 from cudrv._report.reader import Place
 from cudrv._report.summary import Summary
 from cudrv._report.tracker import ALL_COUNTERS

@@ -1,6 +1,6 @@
 """Figures in words, alike in the terminal and on the page."""
 
-from cudrv._config import show_bytes
+from cudrv._messages import show_bytes
 
 WHY_NO_TIMES = "an older cudrv recorded it, or the process was killed early"
 

@@ -1,7 +1,7 @@
 """Buffers in words and in trace fields. The caller holds the state's lock."""
 
 from cudrv import _trace
-from cudrv._config import show_bytes
+from cudrv._messages import show_bytes
 from cudrv._residency.buffer import Buffer
 
 _LOSSES_LISTED = 10

@@ -15,8 +15,8 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from cudrv import _trace
-from cudrv._config import show_bytes
 from cudrv._errors import Error, OutOfMemoryError
+from cudrv._messages import show_bytes
 from cudrv._residency.buffer import DIRTY, ON_HOST, Buffer
 from cudrv._signals import reraise_if_signalled
 from cudrv._streams.order import History, history_of

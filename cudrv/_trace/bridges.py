@@ -3,8 +3,8 @@
 import threading
 from collections.abc import Hashable
 
-from cudrv._config import show_bytes
 from cudrv._errors import Error
+from cudrv._messages import show_bytes
 from cudrv._signals import reraise_if_signalled, tolerating
 from cudrv._trace import Fields, Site, locate, printable, show_site
 from cudrv._trace.dump import lines_of, topic_of

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 
-from cudrv._config import show_bytes
+from cudrv._messages import show_bytes
 from cudrv._signals import tolerating
 from cudrv._trace import Fields, Site, printable, show_site
 

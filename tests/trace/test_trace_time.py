@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cudrv._config import show_seconds
+from cudrv._messages import show_seconds
 from cudrv._report import time_shares
 from cudrv._report.time_shares import PARTS, TimeShares
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from cudrv import _config
 from cudrv._array.contents import up_to_date
 from cudrv._compile.model import CType, Field
 from cudrv._marshal import kinds
@@ -15,6 +14,7 @@ from cudrv._marshal.binding import Binding
 from cudrv._marshal.case import Case
 from cudrv._marshal.parameters import KernelParameter
 from cudrv._marshal.scalars import to_bytes
+from cudrv._messages import suggest
 
 RANK = 80
 
@@ -50,7 +50,7 @@ def _check_names(struct: CType, given: Mapping[Any, Any]) -> None:
     missing = [name for name in names if name not in given]
     for name in given:
         if name not in names:
-            raise TypeError(f"it has no field `{name}`. {_config.suggest(str(name), missing or names)}")
+            raise TypeError(f"it has no field `{name}`. {suggest(str(name), missing or names)}")
     if missing:
         raise TypeError(f"no value was given for its field {', '.join(f'`{name}`' for name in missing)}")
 
