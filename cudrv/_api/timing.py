@@ -44,7 +44,7 @@ AGAIN:
 """
 
 
-class _Stopwatch(contextlib.AbstractContextManager["_Stopwatch"]):
+class _TimedEvents(contextlib.AbstractContextManager["_TimedEvents"]):
     """Timed events, which are destroyed when its block ends."""
 
     def __init__(self, memory: Residency) -> None:
@@ -118,12 +118,12 @@ def timer() -> Iterator[Timer]:
     """
     memory, seconds = get_runtime().memory, list[float]()
     refuse_if_capturing("cudrv.timer")
-    with _Stopwatch(memory) as stopwatch:
-        start = memory.lock.run(stopwatch.record_and_wait)  # work on other streams must not begin before the clock
-        with _timers.running(stopwatch.pause):
+    with _TimedEvents(memory) as events:
+        start = memory.lock.run(events.record_and_wait)  # work on other streams must not begin before the clock
+        with _timers.running(events.pause):
             yield Timer(seconds)
-        end = memory.lock.run(stopwatch.record_and_wait)
-        seconds.append(memory.lock.run(stopwatch.seconds, start, end))
+        end = memory.lock.run(events.record_and_wait)
+        seconds.append(memory.lock.run(events.seconds, start, end))
 
 
 class Timing(NamedTuple):
@@ -170,7 +170,7 @@ class _Rounds:
             memory.synchronize()
             home.advance()
             memory.lru.retry(lambda: driver.launch(self._delay, struct.pack("=Q", int(delay * 1e9)), home.handle))
-            event = stopwatch.record()
+            event = events.record()
             memory.order.make_context_wait(home)
             return event
 
@@ -178,9 +178,9 @@ class _Rounds:
             memory.streams.send()
             host_seconds, ran_ahead = perf_counter() - began, not driver.event_done(start)
             memory.order.follow_context()
-            return _Round(stopwatch.seconds(start, stopwatch.record_and_wait()), host_seconds, ran_ahead)
+            return _Round(events.seconds(start, events.record_and_wait()), host_seconds, ran_ahead)
 
-        with _Stopwatch(memory) as stopwatch:
+        with _TimedEvents(memory) as events:
             start, began = memory.lock.run(begin), perf_counter()
             for _ in range(calls):
                 fn()
