@@ -73,7 +73,8 @@ class Buffer(Entry):
     writable_on: Timeline | None
 
     def mark_clean(self) -> None:
-        self.writable_on, self.current = None, CLEAN
+        """Say that both sides agree. `writable_on` is clear already, since eviction and write-back both clear it."""
+        self.current = CLEAN
 
     def mark_dirty(self) -> None:
         self.current = DIRTY

@@ -100,9 +100,9 @@ MUTANTS = [
     Mutant(
         "the launcher writes a clean array",
         "law",
-        "_residency/buffer.py",
-        "self.writable_on, self.current = None, CLEAN",
-        "self.current = CLEAN",
+        "_residency/copies.py",
+        "buffer.writable_on = None  #",
+        "pass  #",
     ),
     Mutant(
         "writeonly on a view skips the whole upload",
