@@ -11,6 +11,7 @@ from cudrv import _timers
 from cudrv._call.capture import refuse_if_capturing
 from cudrv._driver.launch import Launch, ParameterBuffer
 from cudrv._errors import Error
+from cudrv._locks import may_wait
 from cudrv._messages import show_seconds
 from cudrv._residency.residency import Residency
 from cudrv._runtime import Runtime
@@ -19,6 +20,7 @@ from cudrv.state import get_runtime
 
 _WARM_UP_CALLS = 3  # by then the kernels are built, and their launchers generated
 _ROUND_SECONDS, _MOST_CALLS = 0.003, 1000
+_GROWTH = 4  # of the calls in a round, from one trial to the next
 _TOTAL_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 0.2, 5, 25
 _LONGEST_DELAY = 0.1  # far below the two seconds after which a display's watchdog may kill a kernel
 
@@ -77,7 +79,7 @@ class _TimedEvents(contextlib.AbstractContextManager["_TimedEvents"]):
     def pause(self) -> Iterator[None]:
         """The first event is reached when earlier work ends, so only the time that the device then idles is lost."""
         lock = self._memory.lock
-        if not self._may_pause or lock.owned():
+        if not (self._may_pause and may_wait()):
             yield
             return
         start, self._may_pause = lock.run_aside(self.record), False
@@ -187,6 +189,19 @@ class _Rounds:
             return memory.lock.run(end)
 
 
+def _calls_for(rounds: _Rounds) -> int:
+    """Find how many calls fill a round. A long round is tried again, since making a graph slows only the first."""
+
+    def is_short(calls: int) -> bool:
+        result = rounds.run(calls)
+        return max(result.device_seconds, result.host_seconds) < _ROUND_SECONDS
+
+    calls = 1
+    while calls < _MOST_CALLS and (is_short(calls) or is_short(calls)):
+        calls = min(_GROWTH * calls, _MOST_CALLS)
+    return calls
+
+
 def _delay_for(rounds: _Rounds, calls: int) -> float:
     """How long the device must wait for the host to make all the calls, or zero if they wait for the device."""
     delay = 1.5 * rounds.run(calls).host_seconds + 0.0002
@@ -210,13 +225,14 @@ def bench(fn: Callable[[], object]) -> Timing:
     refuse_if_capturing("cudrv.bench")
     rounds = _Rounds(runtime, fn)
     rounds.run(_WARM_UP_CALLS)
-    calls, last = 1, rounds.run(1)
-    while calls < _MOST_CALLS and max(last.device_seconds, last.host_seconds) < _ROUND_SECONDS:
-        calls = min(4 * calls, _MOST_CALLS)
-        last = rounds.run(calls)
+    calls = _calls_for(rounds)
     delay = _delay_for(rounds, calls)
-    count = min(max(int(_TOTAL_SECONDS / (delay + last.device_seconds + 1e-6)), _FEWEST_ROUNDS), _MOST_ROUNDS)
-    measured = [rounds.run(calls, delay) for _ in range(count)]
+    # The driver queues about a thousand launches and then makes the host wait, so a shorter round may still run ahead.
+    if not delay and calls > 1 and (delay := _delay_for(rounds, calls // _GROWTH)):
+        calls //= _GROWTH
+    first = rounds.run(calls, delay)
+    count = min(max(int(_TOTAL_SECONDS / (delay + first.device_seconds + 1e-6)), _FEWEST_ROUNDS), _MOST_ROUNDS)
+    measured = [first, *(rounds.run(calls, delay) for _ in range(count - 1))]
     low, median, high = statistics.quantiles([each.device_seconds / calls for each in measured], method="inclusive")
     ran_ahead = delay > 0 and 2 * sum(each.ran_ahead for each in measured) > count
     return Timing(median, high - low, count, calls, not ran_ahead)

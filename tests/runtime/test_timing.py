@@ -114,6 +114,23 @@ def test_bench_gives_the_kernels_time_and_not_the_hosts(on_another_stream):
     assert not timing.includes_host
 
 
+@pytest.mark.sim
+def test_bench_makes_shorter_rounds_if_the_drivers_queue_is_too_short():
+    cudrv.configure(flags="eager")
+    launch = spin[1, 1]
+    limits = {"_ROUND_SECONDS": 100.0, "_MOST_CALLS": 16, "_LONGEST_DELAY": 100.0}
+    with mock.patch.multiple("cudrv._api.timing", **limits), mock.patch("cudrv._sim.work.QUEUE_DEPTH", 24):
+        timing = cudrv.bench(lambda: time.sleep(0.01) or launch(0.0) or launch(0.0))
+    assert (timing.calls, timing.includes_host) == (4, False)
+
+
+def test_one_slow_call_does_not_keep_benchs_rounds_short():
+    made = []
+    with mock.patch.multiple("cudrv._api.timing", _ROUND_SECONDS=SLOW / 2, _MOST_CALLS=16):
+        timing = cudrv.bench(lambda: made.append(time.sleep(SLOW * (len(made) == 3))))  # the first after the warm-up
+    assert timing.calls > 1
+
+
 def test_bench_says_so_when_the_calls_wait_for_the_device():
     y, made = np.zeros(16, np.float32), []
     timing = cudrv.bench(lambda: made.append(inc(y)))
