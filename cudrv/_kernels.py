@@ -92,7 +92,7 @@ class Loaded:
         self.readable_on: Timeline | None = None
         self.writable_on: Timeline | None = None
         # Unpickled copies of one module take turns in it: these are the one whose turn it is, and where each starts.
-        self.tenant: weakref.ref[Any] | None = None
+        self.variables_owner: weakref.ref[Any] | None = None
         self.initial_values: dict[str, bytes] = {}
 
 

@@ -1,6 +1,6 @@
 """What happens to all states together: new settings, new kernel definitions, and the end of the process."""
 
-from cudrv import _config, _current, _locks, _runtime, state
+from cudrv import _config, _current, _exit, _locks, _runtime, _trace_files, state
 from cudrv._errors import Error
 from cudrv._residency.lock import reentered
 from cudrv._residency.residency import open_states
@@ -24,7 +24,7 @@ def configure(settings: _config.Settings) -> None:
         try:
             for runtime in runtimes:
                 runtime.apply(settings)
-            _runtime.apply_to_sinks(settings)
+            _trace_files.apply_to_sinks(settings)
         except BaseException:
             for runtime in runtimes:
                 runtime.apply(before)
@@ -34,13 +34,13 @@ def configure(settings: _config.Settings) -> None:
 
 def notice_definitions() -> None:
     """Start the builds of the kernels that have been defined, if there is a state to build them for."""
-    _runtime.apply_to_sinks(_config.settings())
+    _trace_files.apply_to_sinks(_config.settings())
     if (runtime := state.started()) is not None and runtime.driver.fault is None:
         runtime.kernels.start_waiting()
 
 
 def at_exit() -> None:
     try:
-        _runtime.finish_all()
+        _exit.finish_all()
     finally:
         sinks.finish([memory.counters() for memory in open_states])

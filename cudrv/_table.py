@@ -216,14 +216,14 @@ class Table:
         self.entries[new.key] = new
         self.nursery_hits += 1
 
-    def borrow(self, nbytes: int) -> int | None:
+    def spare_block(self, nbytes: int) -> int | None:
         """Return a block that stays in the nursery while work is submitted on it, or None if there is none of the size.
 
-        This is `malloc` and `free` in one step. A caller that goes on to use the block calls `count_borrowed`.
+        This is `malloc` and `free` in one step. A caller that goes on to use the block calls `count_spare_block`.
         """
         return self.nursery.peek(self.size_class(nbytes))
 
-    def count_borrowed(self) -> None:
+    def count_spare_block(self) -> None:
         self.nursery_hits += 1
 
     def swap(self, first: Entry, second: Entry) -> None:

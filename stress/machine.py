@@ -14,7 +14,7 @@ from cudrv import _trace
 from cudrv._transfer import routes
 
 _TRACE_LINES = 120
-_WAITS = {"_release_block": "wait/before freeing a block", "settle": "wait/for a page-locked copy"}
+_WAITS = {"_release_block": "wait/before freeing a block", "wait_for_copies": "wait/for a page-locked copy"}
 
 MALLOC_LADDER = (
     "malloc/nursery",

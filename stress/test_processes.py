@@ -56,7 +56,7 @@ def test_free_from_a_finalizer_in_a_copying_thread(output):
         from cudrv._transfer import ring
         from stress.threads import FreesWhenCollected
 
-        def copied(*arguments, real=ring._Copy._copied):
+        def copied(*arguments, real=ring._ChunkCopier._copy_by_driver):
             if threading.get_ident() == threading.main_thread().ident:
                 helper_started.wait()
             else:
@@ -66,7 +66,7 @@ def test_free_from_a_finalizer_in_a_copying_thread(output):
 
         faulthandler.dump_traceback_later(20, exit=True)
         os.sched_getaffinity = lambda _: {0, 1}
-        ring._Copy._copied, helper_started, held = copied, threading.Event(), np.zeros(2, np.int32)
+        ring._ChunkCopier._copy_by_driver, helper_started, held = copied, threading.Event(), np.zeros(2, np.int32)
         gc.disable()
         FreesWhenCollected(bump(cudrv.use(held)))
         cudrv.asarray(np.zeros(1 << 20, np.int32))
@@ -183,8 +183,8 @@ def test_exit_outwaits_another_threads_call_if_results_are_due(output, tmp_path)
             begun.set()
             time.sleep(0.5)
 
-        from cudrv._runtime import _EXIT_PATIENCE  # so that a rename cannot make the next line do nothing
-        cudrv._runtime._EXIT_PATIENCE, begun = 0.01, threading.Event()
+        from cudrv._exit import _EXIT_PATIENCE  # so that a rename cannot make the next line do nothing
+        cudrv._exit._EXIT_PATIENCE, begun = 0.01, threading.Event()
         never_left = cudrv.run(mapped := np.memmap("results", np.int32, "w+", shape=2))
         never_left.__enter__()
         bump(mapped)

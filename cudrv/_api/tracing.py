@@ -12,9 +12,9 @@ from cudrv._messages import show_bytes
 from cudrv._residency import journal, snapshot
 from cudrv._residency.buffer import ON_HOST
 from cudrv._residency.residency import Residency, open_states
-from cudrv._runtime import introduce, report_times
 from cudrv._trace import sinks
 from cudrv._trace.tables import html_table, text_table
+from cudrv._trace_files import introduce, report_times
 
 
 @contextlib.contextmanager

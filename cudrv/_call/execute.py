@@ -19,7 +19,7 @@ from cudrv._errors import BoundsError, OutOfMemoryError
 from cudrv._held import guards
 from cudrv._host import address_of
 from cudrv._residency.buffer import DIRTY, ON_HOST, Buffer
-from cudrv._residency.edits import Reach
+from cudrv._residency.edits import DeviceExtent
 from cudrv._residency.lru import Lease
 from cudrv._residency.residency import Residency
 from cudrv._residency.span import READ, WRITE, Interval, Span, whole_span
@@ -92,15 +92,15 @@ class _Call:
         memory, work = self._memory, self._work
         if memory.edits.open:
             _claim_edit_views(self._spans)
-        if memory.copies.watched:
-            self._spans = self._with_watched()
+        if memory.copies.ptr_writable:
+            self._spans = self._with_ptr_writable()
         if _trace.on:
             _trace.emit("op/call", **call_fields(memory, work.name, self._spans, self._timeline, work.launches))
         memory.journal.attempt(self._run)
 
-    def _with_watched(self) -> list[Span]:
-        watched = self._memory.copies.watched if self._work.launches else ()
-        return [*self._work.spans, *(whole_span(buffer, READ | WRITE) for buffer in watched)]
+    def _with_ptr_writable(self) -> list[Span]:
+        ptr_writable = self._memory.copies.ptr_writable if self._work.launches else ()
+        return [*self._work.spans, *(whole_span(buffer, READ | WRITE) for buffer in ptr_writable)]
 
     def _run(self) -> None:
         memory, work, timeline = self._memory, self._work, self._timeline
@@ -138,7 +138,7 @@ class _Call:
 
         def attempt() -> bool:
             self._lease.drop_scratch()
-            self._spans = self._with_watched()  # a collection may have freed some of them
+            self._spans = self._with_ptr_writable()  # a collection may have freed some of them
             self._placement = Placement(self._spans, self._memory.buffers, exact_fit=True)
             if self._malloc(exact_fit=True):
                 return True
@@ -146,7 +146,7 @@ class _Call:
             return False
 
         if not self._malloc(exact_fit=False):
-            self._memory.lru.insist(attempt, sum(span.nbytes for span in self._spans))
+            self._memory.lru.require(attempt, sum(span.nbytes for span in self._spans))
 
     def _malloc(self, exact_fit: bool) -> bool:
         memory, lru, placement, lease = self._memory, self._memory.lru, self._placement, self._lease
@@ -185,7 +185,7 @@ class _Call:
             pieces.append(Piece(offset, nbytes, base + start, None if span.dense else span.array))
         return pieces
 
-    def _reached(self, access: int) -> list[Reach]:
+    def _reached(self, access: int) -> list[DeviceExtent]:
         places = [(span, buffer, offset) for span, (buffer, offset) in self._placement.places.items() if buffer]
         ours = [
             (at, at.ptr + offset, at.ptr + offset + span.nbytes) for span, at, offset in places if span.access & access
@@ -242,8 +242,8 @@ class _Call:
         copies, was_clean = self._memory.copies, buffer.current is not DIRTY
         if copies.before_write(buffer) or self._writes_unguarded_array(buffer):
             self._write_through.setdefault(buffer, was_clean)
-        elif buffer in copies.watched and not (copies.edited(buffer) or buffer.external):
-            del copies.watched[buffer]
+        elif buffer in copies.ptr_writable and not (copies.edited(buffer) or buffer.external):
+            del copies.ptr_writable[buffer]
 
     def _submit(self) -> bool:
         """True if other streams have been using its memory."""
@@ -295,7 +295,7 @@ class _Call:
     def _bring_back(self, scratch: Buffer) -> None:
         memory, copies, timeline = self._memory, self._memory.copies, self._timeline
         pieces, began = self._pieces(self._placement.downloads), time.perf_counter()
-        gaps = [gap for gap in self._placement.gaps if gap.watched]
+        gaps = [gap for gap in self._placement.gaps if gap.checked]
         if self._placement.must_evict:  # the lock is kept, or another thread could upload such a range without them
             self._check_gaps(scratch, gaps, timeline)
             for buffer in self._placement.must_evict:

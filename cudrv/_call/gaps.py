@@ -34,7 +34,7 @@ class Gap(NamedTuple):
     precedes: object
 
     @property
-    def watched(self) -> bool:
+    def checked(self) -> bool:
         return self.follows is not None or self.precedes is not None
 
     def filling(self) -> Piece:

@@ -19,7 +19,7 @@ from cudrv._streams.timeline import Timeline
 from cudrv._transfer.staging import Piece
 
 
-class _Watched(NamedTuple):
+class _Promised(NamedTuple):
     span: Span
     promise: int
     buffer: Buffer
@@ -47,7 +47,7 @@ class PromiseCheck:
     ) -> None:
         self._transfer, self._timeline = copies.transfer, timeline
         self._prefix = "check-host: " * copies.checking
-        self._watched: list[_Watched] = []
+        self._promised: list[_Promised] = []
         for span, promise in promises.items():
             holder, offset = placement.places[span]
             buffer = holder or scratch
@@ -59,7 +59,7 @@ class PromiseCheck:
             if buffer is None or buffer.external or span.array is None:
                 continue
             if promise == READ and not any(other.access & WRITE for other in neighbours):
-                self._watched.append(_Watched(span, promise, buffer, offset, self._read(buffer, offset, span.nbytes)))
+                self._promised.append(_Promised(span, promise, buffer, offset, self._read(buffer, offset, span.nbytes)))
             elif promise == WRITE and not neighbours:
                 pattern = np.random.default_rng(span.nbytes).integers(0, 256, span.nbytes, np.uint8)
                 if span.access == READ:  # the code has no store at all
@@ -67,7 +67,7 @@ class PromiseCheck:
                 if holder is not None:
                     copies.before_write(holder)
                 self._transfer.upload(buffer, [Piece(offset, span.nbytes, address_of(pattern))], timeline)
-                self._watched.append(_Watched(span, promise, buffer, offset, pattern))
+                self._promised.append(_Promised(span, promise, buffer, offset, pattern))
 
     def _read(self, buffer: Buffer, offset: int, nbytes: int) -> Array:
         data = np.empty(nbytes, np.uint8)
@@ -75,7 +75,7 @@ class PromiseCheck:
         return data
 
     def verify(self) -> None:
-        for span, promise, buffer, offset, before in self._watched:
+        for span, promise, buffer, offset, before in self._promised:
             same = before == self._read(buffer, offset, span.nbytes)
             if promise == READ and not same.all():
                 if span.access == READ:  # it may be resident, and nothing will bring the write to the host

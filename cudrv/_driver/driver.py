@@ -84,7 +84,7 @@ class Driver:
             "full. The heap has 8 MiB unless the setting heap_size (CUDRV_HEAP_SIZE) gives it more. "
         )
 
-    def _bound(self, symbol: str, *args: object) -> int:
+    def _status_of(self, symbol: str, *args: object) -> int:
         return self.in_context(self._functions[symbol], *args)
 
     def in_context(self, function: Callable[..., int], *args: object) -> int:
@@ -100,18 +100,18 @@ class Driver:
                 self._pop(self._popped)
 
     def call(self, symbol: str, *args: object) -> None:
-        if status := self._bound(symbol, *args):
+        if status := self._status_of(symbol, *args):
             raise self.error(symbol, status)
 
     def _queue(self, symbol: str, stream: int, *args: object) -> None:
         """For a call on a stream. Only the default streams, and a driver that asks for it, get a context."""
         if stream > abi.CU_STREAM_PER_THREAD and self.fault is None:
             if status := self._functions[symbol](*args):
-                self._retry_bound(symbol, status, *args)
+                self._retry_in_context(symbol, status, *args)
         else:
             self.call(symbol, *args)
 
-    def _retry_bound(self, symbol: str, status: int, *args: object) -> None:
+    def _retry_in_context(self, symbol: str, status: int, *args: object) -> None:
         """After a call that was made without pushing the context has failed."""
         if status not in _WRONG_CONTEXT:
             raise self.error(symbol, status)
@@ -119,24 +119,24 @@ class Driver:
 
     def _attempt(self, symbol: str, *args: object) -> bool:
         """For calls whose refusal has a fallback."""
-        status = self._bound(symbol, *args)
+        status = self._status_of(symbol, *args)
         if status in abi.STICKY:
             raise self.error(symbol, status)
         return not status
 
     def _ready(self, symbol: str, handle: int) -> bool:
-        unbound = handle > abi.CU_STREAM_PER_THREAD and self.fault is None
-        status = self._functions[symbol](handle) if unbound else Status.INVALID_CONTEXT
+        without_push = handle > abi.CU_STREAM_PER_THREAD and self.fault is None
+        status = self._functions[symbol](handle) if without_push else Status.INVALID_CONTEXT
         if status == _NOT_READY:
             return False
         if status and status in _WRONG_CONTEXT:
-            status = self._bound(symbol, handle)
+            status = self._status_of(symbol, handle)
         if status and status != _NOT_READY:
             raise self.error(symbol, status)
         return not status
 
     def release(self, symbol: str, handle: int) -> None:
-        if self.fault is None and (status := self._bound(symbol, handle)):
+        if self.fault is None and (status := self._status_of(symbol, handle)):
             error = self.error(symbol, status)
             if status not in abi.STICKY and status not in _CONTEXT_GONE:
                 raise error
@@ -156,7 +156,7 @@ class Driver:
     def malloc(self, nbytes: int) -> int | None:
         ptr = c_uint64()
         try:
-            status = self._bound("cuMemAlloc_v2", ptr, nbytes)
+            status = self._status_of("cuMemAlloc_v2", ptr, nbytes)
         except BaseException:
             if ptr.value:  # interrupted just after the driver answered
                 self.free(ptr.value)
@@ -363,7 +363,7 @@ class Driver:
         launch.memory[:] = packed
         if status := self._launch(launch.config_reference, launch.function_reference, launch.pointers_reference, None):
             arguments = launch.config_reference, launch.function_reference, launch.pointers_reference, None
-            self._retry_bound("cuLaunchKernelEx", status, *arguments)
+            self._retry_in_context("cuLaunchKernelEx", status, *arguments)
 
     def send_first(self, pending: list[tuple[Launch, bytes]], stream: int) -> None:
         launch, packed = pending[0]

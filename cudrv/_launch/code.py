@@ -35,7 +35,7 @@ class Code:
         self, program: Program, original: bytes | None = None, values: dict[Place, bytes] | None = None
     ) -> None:
         self.program = program
-        self.ahead: Build | None = None  # for an architecture that the user named
+        self.named_arch_build: Build | None = None  # for an architecture that the user named
         self._name = original or os.urandom(16)
         self._values = dict(values or {})
         self._own = Holder()

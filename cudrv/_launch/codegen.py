@@ -32,7 +32,7 @@ def launch(target, /, {arguments}*extra):
     if (current.ever_entered and local_state() or current.default) is state and not extra and not owned():
         try:
             acquire(False) or contend()
-            if obstacles or recordings or watched:
+            if obstacles or recordings or ptr_writable:
                 pass
 {cases}
             release()
@@ -92,7 +92,7 @@ def names_for(memory: Residency) -> dict[str, object]:
         **{name: getattr(lock, name) for name in ("owned", "acquire", "contend", "release", "abort")},
         "catch_up": lock.prepare,
         "obstacles": memory.obstacles,
-        "watched": copies.watched,
+        "ptr_writable": copies.ptr_writable,
         "copies": copies,
         "queue": memory.table.queue,
         "indexed": memory.table.index.entries,
@@ -139,7 +139,7 @@ def _caught_up(case: Case) -> str:
 def _plain_conditions(plain: Sequence[Plain]) -> list[str]:
     """The arrays lie apart from each other and from all resident memory, and a small block awaits them.
 
-    They lie in a pinned slot as they do in the block, so they cross in one copy each way.
+    They lie in a page-locked slot as they do in the block, so they cross in one copy each way.
     """
     conditions = [f"not (indexed and lookup({at}, {at} + {nbytes}))" for at, nbytes, *_ in plain]
     if len(plain) > _PAIRS_WRITTEN_OUT:
@@ -154,7 +154,7 @@ def _plain_conditions(plain: Sequence[Plain]) -> list[str]:
     return [
         *conditions,
         f"transfer.is_small(size := {end}) and not (len(open_states) > 1 and others_hold_ranges(memory))",
-        "(slot := take_slot()) and (scratch := lru.borrow(size)) is not None",
+        "(slot := take_slot()) and (scratch := lru.spare_block(size)) is not None",
     ]
 
 
@@ -185,7 +185,7 @@ def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], st
     """Those before the launch, its own, and those after it. Arrays this small go up even if they are writeonly."""
     before = [
         "staged, contents, slot.task = slot.address, slot.bytes, (home, tick)",
-        "lru.stamp_borrowed(tick)",
+        "lru.stamp_spare_block(tick)",
         *(f"copy_bytes(staged + {each.offset}, {each.address}, {each.nbytes})" for each in plain),
     ]
     checks, first = [], ""
@@ -197,7 +197,7 @@ def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], st
             first = first or start
     upload = "driver.upload(scratch, staged, size, home.handle)"
     trip = "target.launch, packed, scratch, staged, size"
-    counts = ["lru.table.count_borrowed()", *_count("upload", plain), _EMIT]
+    counts = ["lru.table.count_spare_block()", *_count("upload", plain), _EMIT]
     if not (down := [each for each in plain if each.access & WRITE]):
         submit = f"tracer.send_plain(traced, {trip}, size) if traced else {_SUBMIT}"
         return [*before, f"traced or {upload}"], submit, counts
@@ -209,7 +209,7 @@ def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], st
         [
             "home.tick = tick = tick + 1",  # the download has its own, since the launch's may have been marked already
             "slot.task = home, tick",
-            "lru.stamp_borrowed(tick)",
+            "lru.stamp_spare_block(tick)",
             "sent or driver.download(staged + first, scratch + first, size - first, home.handle)",
             *_count("download", down),  # while the device works
             *counts,
@@ -241,7 +241,7 @@ def case_text(case: Case, count: int, packer: str, variables: bool | None) -> st
     stamps = [f"{each.buffer}.{'written_at' if each.writes else 'read_at'} = " for each in case.resident]
     if variables is not None:
         conditions.append(
-            "not variables.pending and loaded.tenant is variables.reference and "
+            "not variables.pending and loaded.variables_owner is variables.reference and "
             f"(loaded.{'writable_on' if variables else 'readable_on'} is timeline or variables.make_ready(timeline))"
         )
         stamps.append(f"loaded.{'written_at' if variables else 'read_at'} = ")

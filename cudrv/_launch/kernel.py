@@ -78,7 +78,11 @@ class Kernel:
 
     def _binary(self, wanted: str) -> "Binary":
         """`wanted` is for the error of a template, which has no binary."""
-        return self._code.binary(get_runtime()) if self._code.ahead is None else self._code.ahead.wait()
+        return (
+            self._code.binary(get_runtime())
+            if self._code.named_arch_build is None
+            else self._code.named_arch_build.wait()
+        )
 
     @property
     def attributes(self) -> "Attributes":
@@ -103,7 +107,7 @@ class Kernel:
 
             build = self._code.program.start(CudaTarget(arch))
             build.wait()
-            self._code.ahead = build
+            self._code.named_arch_build = build
         return self
 
     def _plan(self) -> "LaunchPlan":

@@ -34,7 +34,7 @@ from cudrv.state import State, get_state, runtime_of
 
 LEARNING = True  # the stress suite runs its programs without it too
 _MOST_CASES = 8
-_PATIENCE = 17  # after this many calls in a row that taught nothing, only one in this many is studied
+_LEARNING_INTERVAL = 17  # after this many calls in a row that taught nothing, only one in this many is studied
 _MOST_CONSTANTS = 100  # for each parameter; they are kept for good, and a program may make a new type for each call
 
 Choose = Callable[[tuple[object, ...]], "Target"]
@@ -69,7 +69,7 @@ class LaunchPlan:
         self._globals["tracer"] = Tracer(self.memory, name, functools.partial(Arguments, self.parameters, self._gaps))
         self._names: dict[int, str] = {}
         self._cases: dict[str, bool] = {}  # by their text, with whether each has been seen twice
-        self._fruitless = 0
+        self._calls_since_learning = 0
         self._keywords = [declared.name for declared in function.signature]
         self.launcher = keywords.forwarder(name, self._keywords, self._globals)
 
@@ -98,14 +98,14 @@ class LaunchPlan:
 
     def learn(self, args: tuple[object, ...], arguments: Arguments) -> None:
         """From a call that has just passed. It costs a third of that, so it is seldom tried where it has not paid."""
-        self._fruitless += 1
-        if self._fruitless <= _PATIENCE or not self._fruitless % _PATIENCE:
+        self._calls_since_learning += 1
+        if self._calls_since_learning <= _LEARNING_INTERVAL or not self._calls_since_learning % _LEARNING_INTERVAL:
             before = self._cases.copy()
-            self._study(args, arguments)
+            self._note_case(args, arguments)
             if self._cases != before:
-                self._fruitless = 0
+                self._calls_since_learning = 0
 
-    def _study(self, args: tuple[object, ...], arguments: Arguments) -> None:
+    def _note_case(self, args: tuple[object, ...], arguments: Arguments) -> None:
         """A case joins the launcher when it is seen for the second time."""
         if len(self._names) > _MOST_CONSTANTS * (len(args) + 1):
             return

@@ -35,7 +35,7 @@ class RoundTrips:
                 self._copier = WordCopier(self._runtime)
 
     def send(self, launch: Launch, packed: bytes, block: int, slot: int, nbytes: int, first: int) -> bool:
-        """All of the pinned `slot` goes up, and what lies from `first` on comes back. False if nothing was sent."""
+        """Upload the `slot`, launch, and download what lies from `first` on. Return False if nothing was sent."""
         if self._copier is None or nbytes > _MOST_BYTES or not (launch.accepted and self._home.may_gather):
             return False
         if (copies := self._copies.get(key := (block, slot, nbytes, first))) is None:

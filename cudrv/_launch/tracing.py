@@ -72,7 +72,7 @@ class Tracer:
     ) -> TracedCall:
         memory, stopwatch, stream = self._memory, self._stopwatch, timeline.number
         events = [("op/call", call_fields(memory, self._name, spans, timeline, 1))]
-        call = TracedCall(events, site, addresses, stopwatch.kernel(self._name, stream, site), [])
+        call = TracedCall(events, site, addresses, stopwatch.kernel_label(self._name, stream, site), [])
         placement = Placement(spans, memory.buffers, with_gaps=True)
         if not placement.scratch_bytes:
             return call
@@ -84,14 +84,14 @@ class Tracer:
             if sizes := [each.nbytes for each in copies]:
                 # The host only queues the copy. How long it takes is for the device's own event to say.
                 events.append((kind, {"key": key, "sizes": sizes, "stream": stream, "seconds": 0.0, "direct": False}))
-                call.transfers.append(stopwatch.transfer(kind == "upload", sum(sizes), stream, site))
+                call.transfers.append(stopwatch.transfer_label(kind == "upload", sum(sizes), stream, site))
         events.append(("free/evict", {"key": key, "size": size}))
         return call
 
     def send_plain(
         self, call: TracedCall, launch: Launch, packed: bytes, block: int, slot: int, nbytes: int, first: int
     ) -> None:
-        """All of the pinned `slot` goes up, the kernel runs, and what lies from `first` on comes back."""
+        """All of the page-locked `slot` goes up, the kernel runs, and what lies from `first` on comes back."""
         driver, stream = self._memory.driver, self._memory.streams.home.handle
         steps: list[Step] = [
             (call.transfers[0], driver.upload, (block, slot, nbytes, stream)),

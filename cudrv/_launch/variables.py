@@ -68,10 +68,10 @@ class Variables:
 
     def activate(self) -> tuple[Loaded, bool]:
         loaded = self.loaded
-        if loaded.tenant is not self.reference:
+        if loaded.variables_owner is not self.reference:
             if self._takes_turns:
                 self._take_turn()
-            loaded.tenant = self.reference
+            loaded.variables_owner = self.reference
         # Taking a turn adds whole values, which the parts that were set before must go on top of.
         for place, data in sorted(self.pending.copy().items(), key=lambda item: not isinstance(item[0], str)):
             self._upload(place, data)
@@ -82,10 +82,10 @@ class Variables:
     def _take_turn(self) -> None:
         loaded = self.loaded
         symbols = {variable.symbol for variable in loaded.binary.variables.values() if not variable.fixed}
-        if loaded.tenant is None:
+        if loaded.variables_owner is None:
             loaded.initial_values = {symbol: self._download(symbol).tobytes() for symbol in symbols}
             return
-        if isinstance(last := loaded.tenant(), Variables):
+        if isinstance(last := loaded.variables_owner(), Variables):
             for symbol in symbols - last.pending.keys():
                 last.pending.setdefault(symbol, self._download(symbol).tobytes())
         for symbol, data in loaded.initial_values.items():

@@ -73,7 +73,7 @@ class Arrays:
             self._journal.note("allocate", key=buffer.key, nbytes=buffer.nbytes)
         if buffer.nbytes and not self._lru.malloc(buffer):
             exactly = functools.partial(self._lru.malloc, buffer, exact=True)
-            self._journal.attempt(lambda: self._lru.insist(exactly, buffer.nbytes))
+            self._journal.attempt(lambda: self._lru.require(exactly, buffer.nbytes))
         buffer.mark_dirty()
         if buffer.ptr and not buffer.others:
             buffer.readable_on = buffer.writable_on = self._home
@@ -108,7 +108,7 @@ class Arrays:
         buffer, offset = self._buffers.locate(span)
         pieces = [Piece(offset, span.nbytes, address_of(out))]
         if buffer.current is not DIRTY:
-            copies.settle(buffer)
+            copies.wait_for_copies(buffer)
             transfer.copy_on_host(pieces[0], buffer.address + offset, into_piece=True)
             return
         self._edits.move_reached([(buffer, buffer.ptr + offset, buffer.ptr + offset + span.nbytes)], upload=True)

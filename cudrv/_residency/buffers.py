@@ -119,7 +119,7 @@ class Buffers:
             if exact and buffer.size > self._table.whole_chunks(buffer.nbytes) and not buffer.pins:
                 self._shrink(buffer, lease)
             if not buffer.ptr:
-                lru.insist(lambda: lru.malloc(buffer, exact), buffer.nbytes)
+                lru.require(lambda: lru.malloc(buffer, exact), buffer.nbytes)
             lru.touch(buffer)
             if buffer.current is ON_HOST:
                 self._copies.restore(buffer, self._home)
@@ -151,6 +151,6 @@ class Buffers:
     def drop_pins(self, buffer: Buffer) -> None:
         if buffer in self._order.addressable:
             self._order.set_addressable(buffer, False)
-        self._copies.watched.pop(buffer, None)
+        self._copies.ptr_writable.pop(buffer, None)
         self._lru.unpin(buffer)
         buffer.pins = None

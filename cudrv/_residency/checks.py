@@ -8,11 +8,11 @@ from cudrv._host import bytes_at
 from cudrv._residency.buffer import Hold, HostSide
 
 
-def report_stray_writes(holds: Collection[Hold], for_good: bool = True) -> None:
-    """A host read does not report a write `for_good`, since whoever asked for it may swallow the exception."""
+def report_stray_writes(holds: Collection[Hold], once: bool = True) -> None:
+    """A host read does not report a write `once`, since whoever asked for it may swallow the exception."""
     if written := [hold for hold in holds if hold.stray_write]:
         for hold in written:
-            hold.stray_write = not for_good
+            hold.stray_write = not once
         raise Error(
             f"The array held at {_trace.show_site(written[0].site)} was written on the host while it was resident, "
             "perhaps through a view made before the hold. Kernels did not see that write, and their results may have "

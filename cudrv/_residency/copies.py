@@ -44,7 +44,7 @@ class Copies:
         self.with_host: dict[Buffer, None] = {}  # every buffer that has a host side
         self.on_write: dict[Buffer, Callable[[], None]] = {}  # for other libraries' arrays that must hear of writes
         # The next launch may write these through their `ptr`, and their host sides would not know it.
-        self.watched: dict[Buffer, None] = {}
+        self.ptr_writable: dict[Buffer, None] = {}
         self.checking = False  # check-host
         self.spilling: list[Buffer] | None = None  # during a call: the ranges whose spills it must wait for
         self.uploads = self.downloads = self.bytes_uploaded = self.bytes_downloaded = 0
@@ -59,7 +59,7 @@ class Copies:
 
     def forget(self, buffer: Buffer) -> None:
         """Let go of a discarded buffer's host side."""
-        for known in (self.with_host, self.watched):
+        for known in (self.with_host, self.ptr_writable):
             known.pop(buffer, None)
         self.on_write.pop(buffer, None)
         if buffer.host is not None:
@@ -118,12 +118,12 @@ class Copies:
                 self.transfer.copy_page_locked(buffer, piece, upload, sums)
                 self.count(buffer, [piece], timeline, upload, began, locked=True)
             elif sums is not None:
-                self.transfer.copy_summed(buffer, piece, timeline, upload, sums)
+                self.transfer.copy_with_checksums(buffer, piece, timeline, upload, sums)
                 self.count(buffer, [piece], timeline, upload, began)
             else:
                 self.copy(buffer, [piece], timeline, upload)
         if upload and extents and buffer.external:
-            self.settle(buffer)
+            self.wait_for_copies(buffer)
             self._order.make_context_wait(timeline)
 
     def may_page_lock(self, buffer: Buffer, ending: Collection[Hold] = ()) -> bool:
@@ -136,7 +136,7 @@ class Copies:
         allowed = not host.holds or any(hold.owned and hold.entire for hold in runs)
         return allowed and buffer.nbytes >= _LEAST_LOCKED and not self.checking
 
-    def settle(self, buffer: Buffer) -> None:
+    def wait_for_copies(self, buffer: Buffer) -> None:
         """Wait until no copy is using the host side."""
         if buffer.host is not None and buffer.host.in_flight:
             self._order.wait_for(buffer, writes=True)
@@ -144,7 +144,7 @@ class Copies:
 
     def page_unlock(self, buffer: Buffer) -> None:
         if buffer.host is not None and self.transfer.is_page_locked(buffer.host):
-            self.settle(buffer)
+            self.wait_for_copies(buffer)
             self.transfer.page_unlock(buffer.host)
 
     def restore(self, buffer: Buffer, timeline: Timeline) -> None:
@@ -155,7 +155,7 @@ class Copies:
             self._begin_checksums(buffer)
         self._move(buffer, extents, timeline, upload=True, summed=not self.edited(buffer))
         if self._edits:
-            self.settle(buffer)
+            self.wait_for_copies(buffer)
         host.evicted = False
         buffer.mark_clean()
         if self.edited(buffer):
@@ -171,7 +171,7 @@ class Copies:
     ) -> None:
         """Bring the host side up to date, at least in the `wanted` addresses. If `leaving`, the block is to go."""
         if buffer.current is DIRTY:
-            self.watch(buffer)
+            self.expect_ptr_writes(buffer)
             host = self.host_of(buffer)
             extents, _owners = self._covered_extents(buffer)
             parts = extents if self.checking else [part for low, high in wanted for part in clip(extents, low, high)]
@@ -179,14 +179,14 @@ class Copies:
             self._move(buffer, without(parts, self.edited(buffer)), self._home, upload=False, summed=True)
             self._note_mismatch(host)
             if host.checksums is not None and not leaving:
-                self.settle(buffer)
+                self.wait_for_copies(buffer)
                 self.record_checksums(buffer, parts)
             if (rest_is_current or parts == extents) and buffer.managed and not buffer.pinned_by(PinKind.EXPORT):
                 buffer.mark_clean()
         elif leaving:
             self.remove_checksums(buffer)
         if wait or self._edits:
-            self.settle(buffer)
+            self.wait_for_copies(buffer)
 
     def spill(self, buffer: Buffer) -> None:
         """A host write could be lost under a download that is still running, so none outlasts its operation."""
@@ -200,11 +200,11 @@ class Copies:
     def finish_spills(self) -> None:
         buffers, self.spilling = self.spilling or [], None
         for buffer in buffers:
-            self.settle(buffer)
+            self.wait_for_copies(buffer)
 
-    def watch(self, buffer: Buffer) -> None:
+    def expect_ptr_writes(self, buffer: Buffer) -> None:
         if buffer.pins is not None and buffer.pins.written_by_address:
-            self.watched[buffer] = None
+            self.ptr_writable[buffer] = None
 
     def tell_of_write(self, buffer: Buffer) -> None:
         """PyTorch's autograd must hear of it."""
@@ -253,27 +253,27 @@ class Copies:
     def move_edited(self, buffer: Buffer, extents: list[Interval], upload: bool) -> None:
         if extents and buffer.current in (CLEAN, DIRTY):
             self._move(buffer, extents, self._home, upload, summed=False)
-            self.settle(buffer)
+            self.wait_for_copies(buffer)
 
     # Checksums
 
     def _begin_checksums(self, buffer: Buffer) -> None:
         if buffer in (self.spilling or ()):
-            self.settle(buffer)
+            self.wait_for_copies(buffer)
         self.host_of(buffer).checksums = self.transfer.new_checksums(buffer.address, buffer.nbytes)
 
     def _covered_extents(self, buffer: Buffer) -> tuple[list[Interval], list[object]]:
         """`live_extents`, once no checksum covers anything else."""
         extents, owners = self.live_extents(buffer)
         if (checksums := self.host_of(buffer).checksums) is not None and extents != [(buffer.address, buffer.end)]:
-            self.transfer.in_cells(checksums, checksums.forget, without([(buffer.address, buffer.end)], extents))
+            self.transfer.for_each_cell(checksums, checksums.forget, without([(buffer.address, buffer.end)], extents))
         return extents, owners
 
     def _for_checksums(self, buffer: Buffer, action: Callable[..., None], wanted: list[Interval]) -> None:
         if (host := buffer.host) is not None and host.checksums is not None and buffer.current is not ON_HOST:
             extents, _owners = self._covered_extents(buffer)
             parts = without([part for low, high in wanted for part in clip(extents, low, high)], self.edited(buffer))
-            self.transfer.in_cells(host.checksums, functools.partial(action, host.checksums), parts)
+            self.transfer.for_each_cell(host.checksums, functools.partial(action, host.checksums), parts)
             self._note_mismatch(host)
 
     def record_checksums(self, buffer: Buffer, wanted: list[Interval] = EVERYWHERE) -> None:

@@ -19,7 +19,7 @@ from cudrv._residency.journal import Journal
 from cudrv._residency.lru import LRU
 from cudrv._residency.span import Interval, Span, clip, union
 
-Reach = tuple[Buffer | None, int, int]  # device addresses that work touches, in a buffer or in a borrowed array
+DeviceExtent = tuple[Buffer | None, int, int]  # device addresses that work touches, in a buffer or in a borrowed array
 
 
 class Edit(weakref.ref[Any]):
@@ -59,7 +59,7 @@ class Edits:
             edit.storage = self._copies.host_of(span.buffer).storage
         for buffer in self._buffers.touched(span):
             buffer.mark_unready()
-            self._copies.watch(buffer)
+            self._copies.expect_ptr_writes(buffer)
         self.open[edit] = None
 
     def end(self, edit: Edit) -> None:
@@ -79,7 +79,7 @@ class Edits:
     def upload(self, buffer: Buffer) -> None:
         self._copies.move_edited(buffer, self._copies.edited(buffer), upload=True)
 
-    def move_reached(self, reached: Sequence[Reach], upload: bool) -> None:
+    def move_reached(self, reached: Sequence[DeviceExtent], upload: bool) -> None:
         """Open edits go up before work uses their device memory, and come down after it writes there.
 
         No more may come down than that, since another thread may be writing to its edit meanwhile.

@@ -27,7 +27,7 @@ from cudrv._signals import tolerating
 from cudrv._table import next_key
 
 
-def complete(step: Callable[[], None]) -> None:
+def run_to_end(step: Callable[[], None]) -> None:
     """Run an idempotent step to its end, even if it is interrupted once."""
     try:
         step()
@@ -129,7 +129,7 @@ class Holds:
                     self._copies.page_unlock(buffer)
                 new = self._buffers.new_range(low, high, members[0].site)
                 members = [*(hold for buffer in old for hold in buffer.holds), *members]
-            complete(functools.partial(self._replace, old, [(new, members)]))
+            run_to_end(functools.partial(self._replace, old, [(new, members)]))
 
     def _replace(self, old: list[Buffer], new: list[tuple[Buffer, list[Hold]]]) -> None:
         for buffer in old:
@@ -197,7 +197,7 @@ class Holds:
             for hold in ending:
                 self.forget(hold)
 
-        complete(commit)
+        run_to_end(commit)
 
     def forget(self, hold: Hold) -> None:
         """Thaw it and take it out of its range, with no regard for the data. Idempotent."""

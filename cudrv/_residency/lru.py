@@ -77,7 +77,7 @@ class LRU:
         self.total = remote.total_memory()
         self._home, self._spill, self._release_others, self._collect = home, spill, release_others, collect
         self._freed_at: dict[int, int] = {}  # by pointer: the home timeline's last use of a block when it was freed
-        self._borrowed = 0
+        self._spare_block = 0
         self._histories: dict[int, History] = {}  # by pointer: those of the freed blocks that other timelines used
         self._next_collection = 0.0
 
@@ -131,13 +131,16 @@ class LRU:
         new.readable_on, new.writable_on, new.current = self._home, self._home, DIRTY
         return new
 
-    def borrow(self, nbytes: int) -> int | None:
-        """A block for work on the home stream that is submitted before the lock is released. Then `stamp_borrowed`."""
-        self._borrowed = ptr = self.table.borrow(nbytes) or 0
+    def spare_block(self, nbytes: int) -> int | None:
+        """Return a nursery block for work on the home stream, or None. It stays in the nursery.
+
+        The caller submits the work and calls `stamp_spare_block` before it releases the lock.
+        """
+        self._spare_block = ptr = self.table.spare_block(nbytes) or 0
         return ptr if ptr and ptr not in self._histories else None
 
-    def stamp_borrowed(self, tick: int) -> None:
-        self._freed_at[self._borrowed] = tick
+    def stamp_spare_block(self, tick: int) -> None:
+        self._freed_at[self._spare_block] = tick
 
     def free(self, buffer: Buffer) -> None:
         """Take `buffer`'s block, if it has one, without saving it."""
@@ -185,7 +188,7 @@ class LRU:
                 pass
             return size <= self.room() and table.live_bytes + size <= table.limit
 
-        self.insist(make_room, nbytes)
+        self.require(make_room, nbytes)
         if table.held_bytes + size > table.limit:
             table.purge()
         try:
@@ -252,7 +255,7 @@ class LRU:
             table.remote.free(probe)
         return probe is not None
 
-    def insist(self, attempt: Callable[[], bool], requested: int) -> None:
+    def require(self, attempt: Callable[[], bool], requested: int) -> None:
         """Never fail for want of a collection: try again after one, and then raise."""
         if not attempt():
             self.table.clean(self.last_resort)
@@ -275,7 +278,7 @@ class LRU:
             self.table.purge()
 
     def set_limit(self, limit: int) -> None:
-        self.insist(lambda: self.pinned_bytes <= limit, 0)
+        self.require(lambda: self.pinned_bytes <= limit, 0)
         if self.table.live_bytes > limit:
             self.table.clean(self._collect_some)
         while self.table.live_bytes > limit and self._evict_oldest("limit"):

@@ -11,7 +11,7 @@ from cudrv._held import guards
 from cudrv._residency.buffer import Buffer, HoldKind, Pin, PinKind, PinSet
 from cudrv._residency.buffers import Buffers
 from cudrv._residency.copies import Copies
-from cudrv._residency.holds import Holds, complete
+from cudrv._residency.holds import Holds, run_to_end
 from cudrv._residency.journal import Journal
 from cudrv._residency.lru import LRU
 from cudrv._residency.span import WRITE, Span
@@ -45,9 +45,9 @@ class Pins:
             if (span.access & WRITE or not buffer.managed) and buffer.pins and not buffer.pins.written_by_address:
                 buffer.pins.written_by_address = True
                 if buffer.host is not None:
-                    self._copies.watch(buffer)
+                    self._copies.expect_ptr_writes(buffer)
         if buffer.external:  # every launch that may follow its `ptr` must be ordered against the other library
-            self._copies.watch(buffer)
+            self._copies.expect_ptr_writes(buffer)
         return pin, buffer.ptr + offset
 
     def add(self, buffer: Buffer, holder: object, kind: PinKind, key: int, outlasts_holds: bool = True) -> Pin:
@@ -77,7 +77,7 @@ class Pins:
                     guards.freeze(hold, owner)
                 self._holds.attach(hold, buffer)
 
-        complete(commit)
+        run_to_end(commit)
         if kind is PinKind.EXPORT:
             self._copies.before_write(buffer)
         return pin
@@ -94,7 +94,7 @@ class Pins:
             del pins.by_holder[name]
         if not pins.counts[PinKind.POINTER] and buffer in self._order.addressable:
             pins.written_by_address = False
-            self._copies.watched.pop(buffer, None)
+            self._copies.ptr_writable.pop(buffer, None)
             self._order.set_addressable(buffer, False)
         if not pins.by_holder:
             try:

@@ -53,7 +53,7 @@ class Residency:
         self.driver = driver
         self.lock = lock = StateLock(self._catch_up, self._recover)
         key = next_key()
-        self.streams = streams = Streams(driver, lock.raw, relieve=lambda: self.table.purge(), state=key)
+        self.streams = streams = Streams(driver, lock.raw, free_memory=lambda: self.table.purge(), state=key)
         self.order = order = Order(streams)
         opened: dict[Edit, None] = {}
         self.copies = copies = Copies(streams.home, order, make_transfer(streams, order), opened)
@@ -157,10 +157,10 @@ class Residency:
                 self.copies.transfer.slots.recover()
         elif isinstance(error, CudaError) and error.sticky:
             if self.lost is None:
-                self._give_up(*self.driver.fault)
+                self._abandon_device(*self.driver.fault)
             error.args = (self.driver.fault[0],)
 
-    def _give_up(self, message: str, code: int) -> None:
+    def _abandon_device(self, message: str, code: int) -> None:
         """The device's memory is gone: thaw everything, and say whose results went with it."""
         self.obstacles.add("fault")
         buffers = {**self.lru.order, **dict.fromkeys(self.lru.pinned), **self.copies.with_host}
@@ -235,7 +235,7 @@ class Residency:
             self.copies.write_back(buffer, [self.buffers.host_extent(span)])
             if asked:
                 self.copies.check_host(buffer)
-            checks.report_stray_writes(buffer.holds, for_good=asked)
+            checks.report_stray_writes(buffer.holds, once=asked)
 
     def read(self, part: Span, array: Span) -> bool:
         """Fetch `part` of an array for a host read. True if all the array is now current, and will stay so."""

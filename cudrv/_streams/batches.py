@@ -61,7 +61,7 @@ class Batches:
                 through(len(pending), self._driver.send_graph, graph.executable.handle, pending, stream)
         except (CudaError, OutOfMemoryError) as error:
             reraise_if_signalled(error)
-            self._give_up()
+            self._drop_graphs_after_failure()
         while pending:
             through(1, self._driver.send_first, pending, stream)
 
@@ -75,11 +75,11 @@ class Batches:
             self._driver.launch_graph(graph.executable.handle, stream)
         except (CudaError, OutOfMemoryError) as error:
             reraise_if_signalled(error)
-            self._give_up()
+            self._drop_graphs_after_failure()
             return False
         return True
 
-    def _give_up(self) -> None:
+    def _drop_graphs_after_failure(self) -> None:
         """A graph is only a saving, and takes memory of its own."""
         self._driver.check_alive()
         self.clear()

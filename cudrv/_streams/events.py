@@ -20,21 +20,21 @@ def poll(done: Callable[[], bool]) -> None:
 
 
 class Events:
-    """`relieve` frees some device memory without needing an event."""
+    """`free_memory` frees some device memory without needing an event."""
 
-    def __init__(self, driver: Driver, relieve: Callable[[], object] = lambda: None, timed: bool = False) -> None:
-        self._driver, self._relieve, self._timed = driver, relieve, timed
+    def __init__(self, driver: Driver, free_memory: Callable[[], object] = lambda: None, timed: bool = False) -> None:
+        self._driver, self._free_memory, self._timed = driver, free_memory, timed
         self._all: list[int] = []
         self.spare: list[int] = []
         self.give_back = self.spare.append
 
     def take(self) -> int | None:
         """None if memory is too short for one. The caller then waits on the host."""
-        if not (self.spare or self.has_spare()):
-            self._relieve()
-        return self.spare.pop() if self.spare or self.has_spare() else None
+        if not (self.spare or self.ensure_spare()):
+            self._free_memory()
+        return self.spare.pop() if self.spare or self.ensure_spare() else None
 
-    def has_spare(self) -> bool:
+    def ensure_spare(self) -> bool:
         """It makes one if need be, but frees no memory for it."""
         if not self.spare:
             with tolerating(OutOfMemoryError):

@@ -19,13 +19,13 @@ _BUSY_STREAMS = 32
 
 
 class Streams:
-    def __init__(self, driver: Driver, lock: object, relieve: Callable[[], object], state: int) -> None:
+    def __init__(self, driver: Driver, lock: object, free_memory: Callable[[], object], state: int) -> None:
         self.driver = driver
-        self.events, self.batches = Events(driver, relieve), Batches(driver)
+        self.events, self.batches = Events(driver, free_memory), Batches(driver)
         self.stopwatch = Stopwatch(driver, state)
         self.resources = Resources(driver, self.events, self.batches, self.stopwatch, lock)
         self._gathering = False
-        self._consents = {"settings": False}  # launches are gathered only while all of these are true
+        self._gathering_allowed = {"settings": False}  # launches are gathered only while all of these are true
         self._own: list[Timeline] = []
         self._foreign: dict[object, Timeline] = {}
         self._per_thread = threading.local()
@@ -74,8 +74,8 @@ class Streams:
         self.home.precise = bool(self._lent)
 
     def set_gathering(self, gathering: bool, reason: str = "settings") -> None:
-        self._consents[reason] = gathering
-        self._gathering = gathering = all(self._consents.values())
+        self._gathering_allowed[reason] = gathering
+        self._gathering = gathering = all(self._gathering_allowed.values())
         for timeline, exposed in {self.home: False, **self._lent}.items():
             timeline.may_gather = gathering and not exposed
         self.send()

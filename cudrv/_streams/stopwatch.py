@@ -66,11 +66,11 @@ class Stopwatch:
 
     # Labels, for while a trace is written
 
-    def kernel(self, name: str, stream: int, site: _trace.Site) -> Label:
+    def kernel_label(self, name: str, stream: int, site: _trace.Site) -> Label:
         fields = {"state": self._state, "stream": stream, "name": name, "launches": 1}
         return Label("device/kernel", fields, site, _trace.files)
 
-    def transfer(self, upload: bool, nbytes: int, stream: int, site: _trace.Site) -> Label:
+    def transfer_label(self, upload: bool, nbytes: int, stream: int, site: _trace.Site) -> Label:
         direction = "upload" if upload else "download"
         fields = {"state": self._state, "stream": stream, "direction": direction, "nbytes": nbytes}
         return Label("device/transfer", fields, site, _trace.files)

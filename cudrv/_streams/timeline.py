@@ -99,7 +99,7 @@ class Timeline:
         if self.precise:
             self._mark_launches(self.tick)
         if self.may_gather:
-            if self._streak >= _STREAK and alarm.watch(self._check):
+            if self._streak >= _STREAK and alarm.watch(self._send_if_quiet):
                 self._length, self._lists_seen = LENGTHS[0], -1
             self._launched_at = perf_counter()
 
@@ -118,7 +118,7 @@ class Timeline:
     def time_as(self, name: str | None) -> None:
         """Have the launches that follow timed, as those of `name` from the user's present line; or else not timed."""
         if name is not None and _trace.files:
-            self.set_label(self._stopwatch.kernel(name, self.number, _trace.user_site()))
+            self.set_label(self._stopwatch.kernel_label(name, self.number, _trace.user_site()))
         elif self.label is not None:
             self.set_label(None)
 
@@ -136,7 +136,7 @@ class Timeline:
         self._stopwatch.measure(self._handle, (label, call, arguments))
 
     def submit_as_one(self, slot: int, launches: tuple[tuple[Launch, bytes], ...]) -> bool:
-        """All of them, in the graph that is kept for a pinned slot, or else none."""
+        """All of them, in the graph that is kept for a page-locked slot, or else none."""
         return self._batches.send_whole(("slot", slot), launches, self.handle)
 
     def _send_list(self) -> None:
@@ -151,7 +151,7 @@ class Timeline:
         No memory is freed for the event, since the call may be using a block that is still in the nursery.
         """
         try:
-            if self._events.has_spare():
+            if self._events.ensure_spare():
                 self._mark(tick, by_stream=True)
         except OutOfMemoryError as error:
             reraise_if_signalled(error)
@@ -163,7 +163,7 @@ class Timeline:
             if self._pending:
                 self._send_list()
             self._length = 0
-            alarm.unwatch(self._check)
+            alarm.unwatch(self._send_if_quiet)
         self._streak = 0
 
     def abandon(self) -> int:
@@ -171,13 +171,13 @@ class Timeline:
         self._pending.clear()
         return self.handle
 
-    def _check(self) -> None:
+    def _send_if_quiet(self) -> None:
         """For the alarm, in its own thread."""
         if self._lists_seen != self._lists_sent:
             self._lists_seen = self._lists_sent
         elif self._lock.acquire(False):
             try:
-                alarm.unwatch(self._check)
+                alarm.unwatch(self._send_if_quiet)
                 if self.driver.fault is None:
                     with tolerating(Error):  # the next operation meets it again, and has a caller to tell
                         self.send()
@@ -220,7 +220,7 @@ class Timeline:
             marks.append((tick, event))
         elif self.transient:
             self.driver.synchronize_context()
-            self._reached(tick)
+            self._note_completed(tick)
 
     def _mark_for(self, tick: int) -> tuple[int, int] | None:
         if self._marks and self._marks[-1][0] >= tick:
@@ -246,10 +246,10 @@ class Timeline:
         mark = self._mark_for(tick) if self._marks else None
         if not (self.driver.event_done(mark[1]) if mark else self.driver.stream_done(self.handle)):
             return False
-        self._reached(mark[0] if mark else self.tick)
+        self._note_completed(mark[0] if mark else self.tick)
         return True
 
-    def _reached(self, tick: int) -> None:
+    def _note_completed(self, tick: int) -> None:
         self.completed = tick
         while self._marks and self._marks[0][0] <= tick:
             self._events.give_back(self._marks.popleft()[1])
@@ -271,7 +271,7 @@ class Timeline:
         handle, stream_done = self._handle, self.driver.stream_done  # the usual wait, with less between the polls
         for _ in range(_SPINS):
             if stream_done(handle):
-                self._reached(self.tick)
+                self._note_completed(self.tick)
                 return True
         return False
 

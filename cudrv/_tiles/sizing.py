@@ -67,7 +67,7 @@ def choose(memory: Residency, stores: list[Store], halo: int, rows: int | None) 
 
     least = tile_bytes(rows or 1, exact=True)
     try:
-        lru.insist(lambda: least <= room(), least)
+        lru.require(lambda: least <= room(), least)
     except OutOfMemoryError as error:
         reraise_if_signalled(error)
         advice = "Pass fewer rows, or none" if (rows or 1) > 1 else "Reshape the arrays so that their rows are shorter"

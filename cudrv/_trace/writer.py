@@ -29,7 +29,7 @@ from cudrv._version import __version__
 FORMAT, VERSION = "cudrv-trace", 1
 
 _BURST = 0.001  # seconds
-_SWEEP = 0.05
+_FLUSH_INTERVAL = 0.05
 _PATIENCE = 2.0
 _MOST_WAITING = 100_000  # lines; beyond it, threads wait for a slow disk
 _REMEMBERED = 4096
@@ -83,7 +83,7 @@ class Writer:
             self.stop_buffering()
             return
         try:
-            threading.Thread(target=self._sweep, name="cudrv trace", daemon=True).start()
+            threading.Thread(target=self._flush_periodically, name="cudrv trace", daemon=True).start()
         except RuntimeError as error:  # as in an exit hook
             reraise_if_signalled(error)
             self.stop_buffering()
@@ -158,9 +158,9 @@ class Writer:
         entry = self._sites[id(site[0]), site[1]] = (text, site)
         return entry
 
-    def _sweep(self) -> None:
+    def _flush_periodically(self) -> None:
         while self._descriptor is not None:
-            time.sleep(_SWEEP)
+            time.sleep(_FLUSH_INTERVAL)
             self.flush()
 
     def flush(self, patience: float = _PATIENCE) -> None:

@@ -21,8 +21,8 @@ from cudrv._streams.events import poll
 from cudrv._streams.order import History, Order, Used
 from cudrv._streams.pool import Streams
 from cudrv._streams.timeline import Timeline
-from cudrv._transfer.ring import SKEW, Pinned, Slot
 from cudrv._transfer.staging import Chunk, Piece, chunks, gather, scatter
+from cudrv._transfer.staging_memory import SKEW, LaneSlot, StagingMemory
 
 # Each call in a lane hands the GIL over, which on a slow host takes 35 us, so chunks are as large as lanes can share.
 CHUNK_BYTES = 8 << 20
@@ -48,7 +48,7 @@ class Copy(Timeline):
         self.chunks = chunks(pieces, _chunk_size(nbytes))
         self._label = None
         if _trace.files:
-            self._label = streams.stopwatch.transfer(upload, nbytes, self.number, _trace.user_site())
+            self._label = streams.stopwatch.transfer_label(upload, nbytes, self.number, _trace.user_site())
         self.began = 0.0  # when a lane took its first chunk, on the trace's clock
         self.earlier: list[tuple[Timeline, int, int]] = []  # the work that comes first, each with its event
         self.seen = False  # by the thread that watches
@@ -104,14 +104,14 @@ def unfinished_work(block: Used) -> History:
 
 
 class Background:
-    """Its callers hold the state's lock. Threads and pinned memory are made on first need."""
+    """Its callers hold the state's lock. Threads and page-locked memory are made on first need."""
 
     def __init__(self, streams: Streams, order: Order) -> None:
         self._driver, self._order = streams.driver, order
         self._submitted: queue.SimpleQueue[Copy | None] = queue.SimpleQueue()
         self._watching = threading.Lock()  # held by the one thread that watches
         self._chunks: queue.SimpleQueue[tuple[Copy, Chunk] | None] = queue.SimpleQueue()
-        self._memory: list[Pinned] = []
+        self._memory: list[StagingMemory] = []
         self._streams: list[int] = []
         self._lanes = 0
 
@@ -195,15 +195,17 @@ class Background:
                 if len(self._streams) == number:
                     self._streams.append(self._driver.create_stream())
                 if len(self._memory) == number:
-                    self._memory.append(Pinned(self._driver, SKEW + CHUNK_BYTES))
-                _thread.start_new_thread(self._serve, (Slot(self._memory[number].address + SKEW, self._streams[-1]),))
+                    self._memory.append(StagingMemory(self._driver, SKEW + CHUNK_BYTES))
+                _thread.start_new_thread(
+                    self._serve, (LaneSlot(self._memory[number].address + SKEW, self._streams[-1]),)
+                )
                 self._lanes += 1
             if self._lanes == number:
                 return
 
     # The lanes
 
-    def _serve(self, slot: Slot) -> None:
+    def _serve(self, slot: LaneSlot) -> None:
         """One slot is enough. The host's copy takes most of the time, and other lanes use the bus meanwhile."""
         helpers.add(threading.get_ident())
         while (task := self._chunks.get()) is not None:
@@ -221,13 +223,13 @@ class Background:
         self._chunks.put(None)  # for the next one
         helpers.discard(threading.get_ident())
 
-    def _upload(self, ptr: int, chunk: Chunk, slot: Slot) -> None:
+    def _upload(self, ptr: int, chunk: Chunk, slot: LaneSlot) -> None:
         piece, start, nbytes = chunk
         gather(piece, start, nbytes, slot.address)
         self._driver.upload(ptr + piece.offset + start, slot.address, nbytes, slot.stream)
         self._driver.synchronize_stream(slot.stream)
 
-    def _download(self, ptr: int, chunk: Chunk, slot: Slot) -> None:
+    def _download(self, ptr: int, chunk: Chunk, slot: LaneSlot) -> None:
         """Where the driver can make the host's copy, that one call also waits for the bus."""
         (piece, start, nbytes), driver = chunk, self._driver
         driver.download(slot.address, ptr + piece.offset + start, nbytes, slot.stream)

@@ -15,7 +15,7 @@ from cudrv._host import bytes_at
 
 _FIRST_NEIGHBOUR = 16 << 10
 
-Entry = tuple[int, int, int]
+_Checksum = tuple[int, int, int]
 
 
 def _hash(low: int, high: int) -> int:
@@ -24,7 +24,7 @@ def _hash(low: int, high: int) -> int:
     return hasher.intdigest()
 
 
-def _beside(near: int, far: int) -> list[Entry]:
+def _beside(near: int, far: int) -> list[_Checksum]:
     """Checksums from a hole out to an end. They double in size, so that the next hole nearby costs little."""
     distances = [_FIRST_NEIGHBOUR << step for step in range((abs(far - near) // _FIRST_NEIGHBOUR).bit_length())]
     cuts = sorted({near, far, *(near + (distance if near < far else -distance) for distance in distances)})
@@ -36,7 +36,7 @@ class Checksums:
 
     def __init__(self, start: int, cell_bytes: int) -> None:
         self._start, self.cell_bytes = start, cell_bytes
-        self._cells: dict[int, list[Entry]] = {}  # each has sorted extents, with their hashes
+        self._cells: dict[int, list[_Checksum]] = {}  # each has sorted extents, with their hashes
         self.mismatch = False
 
     def cut(self, low: int, high: int) -> list[tuple[int, int]]:
@@ -51,7 +51,7 @@ class Checksums:
             cells.setdefault((low - self._start) // self.cell_bytes, []).append((low, high))
         return list(cells.values())
 
-    def _meeting(self, low: int, high: int) -> tuple[list[Entry], slice]:
+    def _meeting(self, low: int, high: int) -> tuple[list[_Checksum], slice]:
         entries = self._cells.setdefault((low - self._start) // self.cell_bytes, [])
         return entries, slice(bisect_right(entries, low, key=itemgetter(1)), bisect_left(entries, (high,)))
 

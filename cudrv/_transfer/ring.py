@@ -1,4 +1,4 @@
-"""Large copies, staged through a ring of pinned slots.
+"""Large copies, staged through a ring of page-locked slots.
 
 One core copies a seventh of what the bus carries, so several lanes work side by side: the calling thread and
 some helpers. A lane takes the next chunk, and copies between the host array and one of its two slots while the
@@ -18,50 +18,28 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from cudrv import _trace
 from cudrv._driver.driver import Driver
 from cudrv._errors import OutOfMemoryError
-from cudrv._host import address_of
 from cudrv._locks import helpers, under
 from cudrv._signals import reraise_if_signalled, signalled
 from cudrv._trace import Label
 from cudrv._transfer.staging import Chunk, Piece, chunks, gather, scatter
+from cudrv._transfer.staging_memory import SKEW, LaneSlot, StagingMemory
 
 SLOT_BYTES = 4 << 20
 _MAX_LANES = 12
 _LEAST_CHUNK = 512 << 10
 _LARGEST_SHARE = 3 * SLOT_BYTES  # whole chunks in both directions
 _WORTH_SHARING = 2 << 20
-SKEW = 2048  # large arrays start near a page boundary, and a copy between like page offsets is slower
 
-Reader = Callable[[int, int], None]  # it is given the two ends of some host memory
-
-
-class Pinned:
-    """Pinned memory or, where pinning fails, ordinary memory, which is only slower."""
-
-    def __init__(self, driver: Driver, nbytes: int) -> None:
-        self._driver = driver
-        pinned = driver.host_malloc(nbytes)
-        self._pageable = None if pinned else np.empty(nbytes, np.uint8)
-        self.address = address_of(self._pageable) if self._pageable is not None else pinned or 0
-
-    def close(self) -> None:
-        if self._pageable is None:
-            self._driver.host_free(self.address)
-
-
-class Slot(NamedTuple):
-    address: int
-    stream: int
+ExtentReader = Callable[[int, int], None]  # it is given the two ends of some host memory
 
 
 class _Lane:
-    def __init__(self, slots: tuple[Slot, Slot]) -> None:
+    def __init__(self, slots: tuple[LaneSlot, LaneSlot]) -> None:
         self.slots = slots
         self.working = threading.RLock()  # held while a helper is at work here
 
@@ -69,7 +47,7 @@ class _Lane:
 class _Job:
     """Work that the lanes share. `serve` gets the items that a lane takes, and its slots. Emptying `work` ends it."""
 
-    def __init__(self, work: list[Any], serve: Callable[[Iterator[Any], Iterator[Slot]], object]) -> None:
+    def __init__(self, work: list[Any], serve: Callable[[Iterator[Any], Iterator[LaneSlot]], object]) -> None:
         self.work, self._serve = deque(work), serve
         self.errors: list[Exception] = []
 
@@ -91,33 +69,33 @@ class _Job:
             self.errors.append(error)
 
 
-class _Copy:
+class _ChunkCopier:
     def __init__(self, driver: Driver, ptr: int, by_driver: bool) -> None:
         self._driver, self._ptr, self._by_driver = driver, ptr, by_driver
 
-    def upload(self, trips: Iterator[tuple[Chunk, Slot]]) -> None:
-        for (piece, start, nbytes), slot in trips:
-            if not self._copied(piece, slot.address, piece.address + start, nbytes, slot):
+    def upload(self, placed_chunks: Iterator[tuple[Chunk, LaneSlot]]) -> None:
+        for (piece, start, nbytes), slot in placed_chunks:
+            if not self._copy_by_driver(piece, slot.address, piece.address + start, nbytes, slot):
                 gather(piece, start, nbytes, slot.address)
             self._driver.upload(self._ptr + piece.offset + start, slot.address, nbytes, slot.stream)
 
-    def download(self, trips: Iterator[tuple[Chunk, Slot]]) -> None:
+    def download(self, placed_chunks: Iterator[tuple[Chunk, LaneSlot]]) -> None:
         earlier = None
-        for trip in trips:
-            (piece, start, nbytes), slot = trip
+        for placed in placed_chunks:
+            (piece, start, nbytes), slot = placed
             self._driver.download(slot.address, self._ptr + piece.offset + start, nbytes, slot.stream)
             if earlier is not None:
-                self._unload(*earlier)
-            earlier = trip
+                self._empty_slot(*earlier)
+            earlier = placed
         if earlier is not None:
-            self._unload(*earlier)
+            self._empty_slot(*earlier)
 
-    def _unload(self, chunk: Chunk, slot: Slot) -> None:
+    def _empty_slot(self, chunk: Chunk, slot: LaneSlot) -> None:
         piece, start, nbytes = chunk
-        if not self._copied(piece, piece.address + start, slot.address, nbytes, slot):
+        if not self._copy_by_driver(piece, piece.address + start, slot.address, nbytes, slot):
             scatter(piece, start, nbytes, slot.address)
 
-    def _copied(self, piece: Piece, destination: int, source: int, nbytes: int, slot: Slot) -> bool:
+    def _copy_by_driver(self, piece: Piece, destination: int, source: int, nbytes: int, slot: LaneSlot) -> bool:
         """Wait for the slot's trip on the bus. True if the driver has then made the host's copy as well."""
         suits = self._by_driver and piece.array is None
         if suits and self._driver.copy_on_host(destination, source, nbytes, slot.stream):
@@ -140,7 +118,7 @@ def share_size(nbytes: int) -> int:
 class Ring:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._memory: list[Pinned] = []
+        self._memory: list[StagingMemory] = []
         self._streams: list[int] = []
         self._lanes: list[_Lane] = []
         self._helpers = 0
@@ -170,9 +148,9 @@ class Ring:
                 while len(self._streams) < 2 * number + 2:
                     self._streams.append(self._driver.create_stream())
                 if len(self._memory) == number:
-                    self._memory.append(Pinned(self._driver, SKEW + 2 * SLOT_BYTES))
+                    self._memory.append(StagingMemory(self._driver, SKEW + 2 * SLOT_BYTES))
                 address, (first, second) = self._memory[number].address + SKEW, self._streams[-2:]
-                self._lanes.append(_Lane((Slot(address, first), Slot(address + SLOT_BYTES, second))))
+                self._lanes.append(_Lane((LaneSlot(address, first), LaneSlot(address + SLOT_BYTES, second))))
             while self._helpers < lanes - 1:
                 # Starting a bare thread waits for nothing, so neither a finalizer in it nor shutdown can hang us.
                 _thread.start_new_thread(self._serve, ())
@@ -181,7 +159,7 @@ class Ring:
             reraise_if_signalled(error)
 
     def copy(
-        self, ptr: int, pieces: list[Piece], upload: bool, label: Label | None, prepare: Reader | None = None
+        self, ptr: int, pieces: list[Piece], upload: bool, label: Label | None, prepare: ExtentReader | None = None
     ) -> bool:
         """False, with nothing done, if not even one lane can be made.
 
@@ -191,20 +169,20 @@ class Ring:
         lanes = _lanes_for(total, hashing=prepare is not None)
         largest = SLOT_BYTES if upload else SLOT_BYTES * 3 // 4  # always the driver's, and quicker to start and end
         size = min(max(total // (2 * lanes) & -4096, _LEAST_CHUNK), largest)
-        copy = _Copy(self._driver, ptr, by_driver=size < SLOT_BYTES)
+        copy = _ChunkCopier(self._driver, ptr, by_driver=size < SLOT_BYTES)
 
-        def prepared(taken: Iterator[Piece], read: Reader) -> Iterator[Chunk]:
+        def prepared(taken: Iterator[Piece], read: ExtentReader) -> Iterator[Chunk]:
             for piece in taken:
                 read(piece.address, piece.address + piece.nbytes)
                 yield from chunks([piece], size)
 
-        def serve(taken: Iterator[Any], slots: Iterator[Slot]) -> None:
-            trips = zip(taken if prepare is None else prepared(taken, prepare), slots, strict=False)
-            (copy.upload if upload else copy.download)(trips)
+        def serve(taken: Iterator[Any], slots: Iterator[LaneSlot]) -> None:
+            placed_chunks = zip(taken if prepare is None else prepared(taken, prepare), slots, strict=False)
+            (copy.upload if upload else copy.download)(placed_chunks)
 
         return self._share(_Job(chunks(pieces, size) if prepare is None else pieces, serve), lanes, label)
 
-    def for_each(self, read: Reader, groups: list[list[tuple[int, int]]]) -> None:
+    def for_each(self, read: ExtentReader, groups: list[list[tuple[int, int]]]) -> None:
         """Read extents of host memory side by side. Those of one group go to one thread."""
 
         def serve(taken: Iterable[list[tuple[int, int]]], _slots: object = None) -> None:
@@ -224,16 +202,16 @@ class Ring:
             for lane in lanes[1:]:
                 self._tasks.put((job, lane))
             job.run(lanes[0])
-            self._come_to_rest(lanes)
+            self._wait_until_idle(lanes)
             if job.errors:
                 raise job.errors[0]
         except BaseException:
-            resting, interrupts = False, list[BaseException]()
-            while not resting:  # a second signal must not leave helpers at the caller's memory
+            idle, interrupts = False, list[BaseException]()
+            while not idle:  # a second signal must not leave helpers at the caller's memory
                 try:
                     job.work.clear()
-                    self._come_to_rest(lanes)
-                    resting = True
+                    self._wait_until_idle(lanes)
+                    idle = True
                 except BaseException as error:
                     if not (isinstance(error, KeyboardInterrupt) or signalled(error)):
                         raise
@@ -246,7 +224,7 @@ class Ring:
             label.report(began, _trace.now() - began)
         return True
 
-    def _come_to_rest(self, lanes: list[_Lane]) -> None:
+    def _wait_until_idle(self, lanes: list[_Lane]) -> None:
         """No chunk is left to take."""
         for lane in lanes:
             under(lane.working, lambda: None)

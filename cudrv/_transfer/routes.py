@@ -1,6 +1,6 @@
 """Copies between the host and a block, each ordered against the work on that block.
 
-Three routes: small pieces share one pinned slot and one copy; large ones go through the ring; page-locked
+Three routes: small pieces share one page-locked slot and one copy; large ones go through the ring; page-locked
 memory goes directly, on a stream for each direction. The first two are done with the host memory when they
 return. The third is not: wait for the block's work before touching that memory.
 
@@ -25,7 +25,7 @@ from cudrv._streams.timeline import Timeline
 from cudrv._trace import Label
 from cudrv._transfer.background import Background
 from cudrv._transfer.checksums import Checksums
-from cudrv._transfer.ring import Reader, Ring, share_size
+from cudrv._transfer.ring import ExtentReader, Ring, share_size
 from cudrv._transfer.slots import SLOT_BYTES, Slot, Slots
 from cudrv._transfer.staging import Piece, chunks, gather, scatter
 
@@ -76,7 +76,7 @@ class Transfer:
         """A cell is what one lane takes, since each call there waits for the GIL."""
         return Checksums(address, nbytes if nbytes <= SMALL_BYTES else share_size(nbytes))
 
-    def in_cells(self, sums: Checksums, action: Reader, extents: list[tuple[int, int]]) -> None:
+    def for_each_cell(self, sums: Checksums, action: ExtentReader, extents: list[tuple[int, int]]) -> None:
         """Apply one of `sums`' methods to host memory that no copy is passing through."""
         self._ring.for_each(action, sums.by_cell(extents))
 
@@ -84,7 +84,7 @@ class Transfer:
         if not (_trace.files and pieces):
             return None
         nbytes = sum(piece.nbytes for piece in pieces)
-        return self._streams.stopwatch.transfer(upload, nbytes, timeline.number, _trace.user_site())
+        return self._streams.stopwatch.transfer_label(upload, nbytes, timeline.number, _trace.user_site())
 
     def _queue(self, label: Label | None, stream: int, submit: Callable[..., None], *arguments: int) -> None:
         if label is None:
@@ -92,7 +92,7 @@ class Transfer:
         else:
             self._streams.stopwatch.measure(stream, (label, submit, (*arguments, stream)))
 
-    def copy_summed(self, block: Used, piece: Piece, timeline: Timeline, upload: bool, sums: Checksums) -> None:
+    def copy_with_checksums(self, block: Used, piece: Piece, timeline: Timeline, upload: bool, sums: Checksums) -> None:
         """An upload records the checksums of its source. A download first verifies those of its destination."""
         low, high, prepare = piece.address, piece.address + piece.nbytes, sums.record if upload else sums.remove
         label = self.label([piece], timeline, upload)
@@ -101,7 +101,7 @@ class Transfer:
             cells = [Piece(piece.offset + start - low, end - start, start) for start, end in sums.cut(low, high)]
             if self._ring.copy(block.ptr, cells, upload, label, prepare):
                 return
-        self.in_cells(sums, prepare, [(low, high)])
+        self.for_each_cell(sums, prepare, [(low, high)])
         (self.upload if upload else self.download)(block, [piece], timeline, label)
 
     def upload(self, block: Used, pieces: list[Piece], timeline: Timeline, label: Label | None = None) -> None:
@@ -216,7 +216,7 @@ class Transfer:
         """An upload's checksums are taken while the bus works."""
         timeline, extent = self._copy_streams[not upload], (piece.address, piece.address + piece.nbytes)
         if sums is not None and not upload:
-            self.in_cells(sums, sums.remove, [extent])
+            self.for_each_cell(sums, sums.remove, [extent])
         self._order.begin(timeline, [(block, upload)])
 
         def submit(stream: int) -> None:
@@ -232,4 +232,4 @@ class Transfer:
         self._queue(self.label([piece], timeline, upload), timeline.handle, submit)
         timeline.mark()
         if sums is not None and upload:
-            self.in_cells(sums, sums.record, [extent])
+            self.for_each_cell(sums, sums.record, [extent])

@@ -1,4 +1,4 @@
-"""Pinned slots for small copies.
+"""Page-locked slots for small copies.
 
 A slot is busy until the last copy that used it has finished. One that waits for results also has an owner, because
 its thread may let go of the state's lock meanwhile. Callers hold that lock.
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from cudrv._driver.driver import Driver
 from cudrv._host import bytes_at
 from cudrv._streams.timeline import Task
-from cudrv._transfer.ring import Pinned
+from cudrv._transfer.staging_memory import StagingMemory
 
 SLOT_BYTES = 1 << 20
 _MOST_SLOTS = 32  # beyond this, more are made only if every one has an owner
@@ -27,7 +27,7 @@ class Slot:
 class Slots:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._memory: list[Pinned] = []
+        self._memory: list[StagingMemory] = []
         self._slots: list[Slot] = []  # the least recently taken first
 
     def take(self) -> Slot:
@@ -48,7 +48,7 @@ class Slots:
             if len(slots) >= _MOST_SLOTS:
                 task[0].wait(task[1])
                 return
-        self._memory.append(memory := Pinned(self._driver, 2 * SLOT_BYTES))
+        self._memory.append(memory := StagingMemory(self._driver, 2 * SLOT_BYTES))
         slots[:0] = Slot(memory.address), Slot(memory.address + SLOT_BYTES)
 
     def wait(self, slot: Slot, wait: Callable[[list[Task]], None]) -> None:

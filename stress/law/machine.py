@@ -128,7 +128,7 @@ class LawMachine(CompiledCode, Mistakes, Races, Textures, Timing, Machine):
         descriptors.module()
         self.cleanup.enter_context(tuning.quiet_collector())
         self.cleanup.enter_context(tuning.tuned(route, "eager collector" in quirks))
-        self.cleanup.enter_context(mock.patch.object(plan, "_PATIENCE", 1 << 30))  # the steps count on each call
+        self.cleanup.enter_context(mock.patch.object(plan, "_LEARNING_INTERVAL", 1 << 30))  # each call must be learnt
         pace = gathering.AT_ONCE if "gathering" in quirks else gathering.NEVER
         self.alarm = self.cleanup.enter_context(gathering.gathering(pace))
         self.cleanup.enter_context(mock.patch.object(plan, "LEARNING", self.generated_launchers))

@@ -134,7 +134,7 @@ MUTANTS = [
         "old.written_at",
     ),
     Mutant(
-        "a borrowed block is not stamped", "law", "_residency/lru.py", "self._freed_at[self._borrowed] = tick", "pass"
+        "a spare block is not stamped", "law", "_residency/lru.py", "self._freed_at[self._spare_block] = tick", "pass"
     ),
     Mutant(
         "the launcher parts overlapping arrays", "law", "_launch/codegen.py", "itertools.combinations(plain, 2)", "()"
@@ -178,7 +178,7 @@ MUTANTS = [
         "a launch through a ptr leaves its array clean",
         "law",
         "_residency/copies.py",
-        "self.watched[buffer] = None",
+        "self.ptr_writable[buffer] = None",
         "pass",
     ),
     Mutant(

@@ -139,7 +139,7 @@ def test_a_second_interrupt_leaves_no_helper_at_the_array(monkeypatch, second):
         released.set()
         real(*arguments)
 
-    monkeypatch.setattr(ring._Copy, "_unload", unload)
+    monkeypatch.setattr(ring._ChunkCopier, "_empty_slot", unload)
     monkeypatch.setattr(ring, "under", under)
     with pytest.raises(second):
         np.asarray(d)
