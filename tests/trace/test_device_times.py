@@ -247,16 +247,17 @@ def test_a_warm_plain_call_has_the_general_paths_events(d, state, tmp_path):
     assert (out[0], d[0].item()) == (18, 18)
 
 
-def test_warm_plain_calls_are_summarised_and_replayed_with_the_programs_counters(d, path, report):
+def test_warm_plain_calls_are_summarised_and_replayed_with_the_programs_counters(d, state, path, report):
     with cudrv.tracing(path):
         for row in np.ones((10, 100), np.float32):
             add[1, 1](row, d)
             add[1, 1](d, row)
         counters = cudrv.stats()._asdict()
-    summary = report("summary", path)
+    choice = ("--state", state._runtime.memory.journal.key)  # the global state may be open too
+    summary = report("summary", path, *choice)
     assert counters.items() <= summary.items()
     assert [(each["name"], each["launches"]) for each in summary["kernels"]] in ([("add", 20)], [("add", 10)] * 2)
-    replayed = report("replay", path, "--limit", "1GiB")
+    replayed = report("replay", path, "--limit", "1GiB", *choice)
     moved = ("uploads", "downloads", "bytes_uploaded", "bytes_downloaded", "nursery_hits", "launches")
     assert [replayed[name] for name in moved] == [counters[name] for name in moved]
 
