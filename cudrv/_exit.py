@@ -33,7 +33,10 @@ def _acquire_at_exit(memory: Residency) -> bool:
 
 
 def _finish(memory: Residency) -> None:
-    """Queued work is waited for only if printf output, a file or a trace needs it. The driver frees the rest."""
+    """Write back the results that a file is due, and flush printf output and device times.
+
+    Queued work is waited for only if one of those needs it. The driver frees the rest.
+    """
 
     def finish() -> None:
         if _trace.on:

@@ -63,7 +63,7 @@ class Attributes(NamedTuple):
 
 
 class Function:
-    """A loaded kernel."""
+    """A loaded kernel, with the attributes that the driver reports for it."""
 
     def __init__(self, driver: Driver, handle: int, entry: Entry) -> None:
         self.handle = handle
@@ -91,18 +91,22 @@ class Loaded:
         self.others: History | None = None
         self.readable_on: Timeline | None = None
         self.writable_on: Timeline | None = None
-        # Unpickled copies of one module take turns in it: these are the one whose turn it is, and where each starts.
+        # Unpickled copies of a module share this code. These are the `Variables` whose values are on the device now,
+        # and the values with which each copy starts.
         self.variables_owner: weakref.ref[Any] | None = None
         self.initial_values: dict[str, bytes] = {}
 
 
 class KernelEntry:
+    """A module's build and, once it has been used, its code on the device."""
+
     def __init__(self, name: str, build: Build) -> None:
         self.name = name
         self.build = build  # kept after loading, so that others with the same source share it
         self.loaded: Loaded | None = None
 
     def binary(self) -> Binary:
+        """Wait for the build, and return its result."""
         if not (self.build.done() or may_wait()):  # a finalizer in the very thread that is building it, perhaps
             raise reentered()
         return self.build.wait()
@@ -160,6 +164,8 @@ class KernelTable:
         return entry.loaded
 
     def function(self, loaded: Loaded, name: str) -> Function:
+        """Return the kernel `name` of a loaded module."""
+
         def find() -> Function:
             entry = loaded.binary.kernels[name]
             return Function(self._driver, self._driver.function(loaded.handle, entry.symbol), entry)
@@ -170,11 +176,12 @@ class KernelTable:
         return loaded.functions[name]
 
     def built_in(self, name: str, ptx: str) -> int:
-        """The handle of one of cudrv's own kernels, which stays loaded."""
+        """Return the handle of one of cudrv's own kernels, which then stays loaded."""
         holder = _built_in(name, ptx)
         return self.function(self.load(self.entry(holder, holder.program)), name).handle
 
     def _drop(self, key: weakref.ref[object]) -> None:
+        """Forget an entry whose holder has died, and unload its code once the work so far has finished."""
         if (entry := self._entries.get(key)) is not None and entry.loaded is not None:
             self._memory.deferred.after(self._memory.streams.unfinished(), functools.partial(self._unload, entry))
         self._entries.pop(key, None)

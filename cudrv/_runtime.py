@@ -33,6 +33,8 @@ def load_library(simulated: bool) -> Library:
 
 
 class Runtime:
+    """The parts of one state. Making it opens the device, and starts the builds of the kernels defined so far."""
+
     def __init__(self, choice: _config.DeviceChoice, library: Library | None) -> None:
         settings = _config.settings()
         self.simulated = choice.simulated or settings.device.simulated
@@ -58,6 +60,7 @@ class Runtime:
         self.kernels.start_waiting()
 
     def apply(self, settings: _config.Settings) -> None:
+        """Put the settings in force in this state."""
         memory, limit = self.memory, settings.memory_limit
         memory.lock.run(memory.set_limit, sys.maxsize if limit is None else limit.bytes_of(self.device.total_memory))
         memory.lock.run(self._heap.resize, settings.heap_size)
@@ -71,6 +74,7 @@ class Runtime:
 
 
 def _close(memory: Residency, kernels: _kernels.KernelTable) -> None:
+    """Write everything back and give up the device. It is idempotent, and does not need the `Runtime` to be alive."""
     if memory not in open_states:
         return
     if memory.driver.fault is None:

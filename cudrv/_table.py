@@ -217,7 +217,7 @@ class Table:
         self.nursery_hits += 1
 
     def spare_block(self, nbytes: int) -> int | None:
-        """Return a block that stays in the nursery while work is submitted on it, or None if there is none of the size.
+        """Return a block that stays in the nursery while work is submitted on it, or None if none has the size.
 
         This is `malloc` and `free` in one step. A caller that goes on to use the block calls `count_spare_block`.
         """
@@ -227,6 +227,7 @@ class Table:
         self.nursery_hits += 1
 
     def swap(self, first: Entry, second: Entry) -> None:
+        """Exchange the blocks of two entries."""
         if _trace.on:
             _trace.emit("swap", key=first.key, other=second.key)
         first.ptr, first.size, second.ptr, second.size = second.ptr, second.size, first.ptr, first.size

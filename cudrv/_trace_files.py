@@ -19,12 +19,13 @@ def introduce(sink: _trace.Sink) -> None:
 
 
 def report_times(patience: float = math.inf) -> None:
-    """Before a trace ends."""
+    """Wait until the open traces have every state's device times, as they must before one ends."""
     for memory in list(open_states):
         memory.report_times(patience)
 
 
 def apply_to_sinks(settings: _config.Settings) -> None:
+    """Start and stop the trace file and the other sinks, as the settings say."""
     if sinks.would_end_a_file(settings):
         report_times()
     sinks.apply(settings, introduce)

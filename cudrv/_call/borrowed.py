@@ -13,7 +13,7 @@ _kept_loaded: set[object] = set()  # the kernels in other libraries' graphs, who
 
 
 def _timelines(memory: Residency, work: Work, timeline: Timeline) -> list[Timeline]:
-    """The work's own comes first."""
+    """Return the work's own timeline, and then those of the streams that its borrowed arrays come with."""
     return list(dict.fromkeys([timeline, *(memory.streams.foreign(array.stream) for array, _ in work.borrowed)]))
 
 
@@ -24,13 +24,16 @@ def _tell_of_writes(work: Work) -> None:
 
 
 def _submit_untimed(work: Work, timeline: Timeline) -> None:
-    """It does not run now, and an event that was recorded beside it would become part of their graph."""
+    """Submit work to a capturing stream. It is not timed, since the events would become part of that graph."""
     timeline.time_as(None)
     work.submit([], timeline)
 
 
 def record_in_their_capture(memory: Residency, work: Work, timeline: Timeline) -> bool:
-    """False if none of the streams is capturing. It makes no driver call that could spoil a capture."""
+    """Add work to another library's stream capture, or return False if none of its streams is capturing.
+
+    It makes no driver call that could spoil a capture.
+    """
     timelines = _timelines(memory, work, timeline)
     if not any(each.transient and memory.driver.stream_capturing(each.handle) for each in timelines):
         return False
@@ -51,7 +54,10 @@ def record_in_their_capture(memory: Residency, work: Work, timeline: Timeline) -
 
 
 def ordered_with_producers(memory: Residency, work: Work, timeline: Timeline, submit: Callable[[], None]) -> None:
-    """`submit` comes after the producers' earlier work, and before their later work. The caller holds the lock."""
+    """Call `submit` so that it comes after the producers' earlier work, and before their later work.
+
+    A producer is the stream that a borrowed array comes with. The caller holds the lock.
+    """
     _, *producers = timelines = _timelines(memory, work, timeline)
     for each in timelines:
         if each.transient:

@@ -29,6 +29,7 @@ def _caller() -> tuple[int, object]:
 
 
 def current() -> "Recording | None":
+    """Return the recording that this task or thread has open, if any."""
     thread, task = _caller()
     reference = recordings.get((thread, task)) or recordings.get((thread, None))
     return None if reference is None else reference()
@@ -40,6 +41,8 @@ def refuse_if_capturing(call: str) -> None:
 
 
 class Recording:
+    """The work of one `capture` block, with the pins that keep its buffers in place."""
+
     def __init__(self, memory: Residency) -> None:
         self._memory, self._owner = memory, _caller()
         self.steps: list[tuple[Work, list[int]]] = []  # each with its pointers
@@ -51,11 +54,12 @@ class Recording:
         recordings[self._owner] = weakref.ref(self, functools.partial(recordings.pop, self._owner))
 
     def close(self) -> None:
-        """Idempotent."""
+        """Stop recording. It is idempotent."""
         if (reference := recordings.get(self._owner)) is not None and reference() is self:
             del recordings[self._owner]
 
     def record(self, memory: Residency, work: Work) -> None:
+        """Pin the buffers of `work` and add it to the steps, or raise if it cannot be captured."""
         if memory is not self._memory:
             raise Error(f"{work.name} is work for another State than the capture's. Move it out of the capture block.")
         if work.borrowed:

@@ -32,7 +32,7 @@ _OFFSET = operator.attrgetter("offset")
 
 
 def execute(memory: Residency, work: Work) -> None:
-    """Or record it, if a capture is open."""
+    """Carry out one piece of work, or record it if a capture is open."""
     if capture.recordings and (recording := capture.current()) is not None:
         recording.record(memory, work)
         return
@@ -54,6 +54,7 @@ def execute(memory: Residency, work: Work) -> None:
 
 
 def call_fields(memory: Residency, name: str, spans: list[Span], timeline: Timeline, launches: int) -> dict[str, Any]:
+    """Return the fields of a trace's `op/call` event."""
     return {
         "state": memory.journal.key,
         "name": name,
@@ -65,6 +66,7 @@ def call_fields(memory: Residency, name: str, spans: list[Span], timeline: Timel
 
 
 def lookup_fields(spans: list[Span], placement: Placement) -> dict[str, Any]:
+    """Return the fields of a trace's `lookup` event."""
     missing = [buffer.key for buffer in placement.resident if not buffer.ptr]
     return {
         "found": [buffer.key for buffer in placement.resident if buffer.ptr],
@@ -74,7 +76,7 @@ def lookup_fields(spans: list[Span], placement: Placement) -> dict[str, Any]:
 
 
 def _claim_edit_views(spans: list[Span]) -> None:
-    """The view that `modify` gives of a DeviceArray is that array's memory, should one call take them both."""
+    """Turn each span of a `modify` view into a span of its DeviceArray, if the call takes them both."""
     for buffer in {span.buffer for span in spans if span.buffer is not None and span.buffer.host}:
         for span in spans:
             if span.buffer is None and buffer.address <= span.low < buffer.end:
@@ -85,6 +87,8 @@ def _claim_edit_views(spans: list[Span]) -> None:
 
 
 class _Call:
+    """One execution of a `Work`. Its `run` is called under the state's lock."""
+
     def __init__(self, memory: Residency, work: Work, timeline: Timeline) -> None:
         self._memory, self._work, self._timeline, self._spans = memory, work, timeline, work.spans
 
@@ -99,6 +103,7 @@ class _Call:
         memory.journal.attempt(self._run)
 
     def _with_ptr_writable(self) -> list[Span]:
+        """Return the work's spans and, for a launch, those of the buffers that it may write through their `ptr`."""
         ptr_writable = self._memory.copies.ptr_writable if self._work.launches else ()
         return [*self._work.spans, *(whole_span(buffer, READ | WRITE) for buffer in ptr_writable)]
 
@@ -134,7 +139,7 @@ class _Call:
     # Room
 
     def _make_room(self) -> None:
-        """Fall back on an exact fit, so that the call fails only if its own bytes do not fit."""
+        """Get blocks for the arguments, at an exact fit if need be, so that only their own bytes can be too many."""
 
         def attempt() -> bool:
             self._lease.drop_scratch()
@@ -149,6 +154,7 @@ class _Call:
             self._memory.lru.require(attempt, sum(span.nbytes for span in self._spans))
 
     def _malloc(self, exact_fit: bool) -> bool:
+        """Evict what the placement says, and allocate the blocks that are missing. Return False if they do not fit."""
         memory, lru, placement, lease = self._memory, self._memory.lru, self._placement, self._lease
         size_of = memory.table.whole_chunks if exact_fit else memory.table.size_class
         needed = size_of(placement.scratch_bytes)
@@ -186,6 +192,7 @@ class _Call:
         return pieces
 
     def _reached(self, access: int) -> list[DeviceExtent]:
+        """Return the device addresses of the resident and borrowed arguments that have any of this access."""
         places = [(span, buffer, offset) for span, (buffer, offset) in self._placement.places.items() if buffer]
         ours = [
             (at, at.ptr + offset, at.ptr + offset + span.nbytes) for span, at, offset in places if span.access & access
@@ -233,12 +240,13 @@ class _Call:
             copies.write_through(buffer, written[buffer], was_clean)
 
     def _writes_unguarded_array(self, buffer: Buffer) -> bool:
-        """Such as a tensor over held memory, whose reads cannot be made to fetch."""
+        """Is a buffer written through an array whose reads cannot be made to fetch, such as a tensor's memory?"""
         places = self._placement.places.items() if buffer.holds else ()
         arrays = [span.array for span, (holder, _) in places if holder is buffer and span.access & WRITE]
         return any(issubclass(type(array), np.ndarray) and id(array) not in guards.by_array for array in arrays)
 
     def _will_write(self, buffer: Buffer) -> None:
+        """Mark a buffer as written, and note whether its results must come to the host at once."""
         copies, was_clean = self._memory.copies, buffer.current is not DIRTY
         if copies.before_write(buffer) or self._writes_unguarded_array(buffer):
             self._write_through.setdefault(buffer, was_clean)
@@ -246,7 +254,7 @@ class _Call:
             del copies.ptr_writable[buffer]
 
     def _submit(self) -> bool:
-        """True if other streams have been using its memory."""
+        """Order, stamp and submit the work. Return True if other streams have been using its memory."""
         memory, order, placement, timeline = self._memory, self._memory.order, self._placement, self._timeline
         scratch = self._lease.scratch
         uses: list[tuple[Used, bool]] = [variables.activate() for variables in self._work.variables]
@@ -273,7 +281,10 @@ class _Call:
         return contested
 
     def _blank_what_was_not_uploaded(self) -> None:
-        """An element that the kernel skips must not show what the block held before. Set bits are NaN as a float."""
+        """Set every bit of the writeonly arguments, which is NaN as a float.
+
+        An element that the kernel skips must not show what the block held before.
+        """
         for buffer in self._placement.resident:
             if buffer.current is ON_HOST:
                 self._timeline.memset(buffer.ptr, 0xFF, 1, buffer.nbytes)
@@ -293,6 +304,7 @@ class _Call:
             timeline.finish(contested)
 
     def _bring_back(self, scratch: Buffer) -> None:
+        """Wait for the work, check the gaps, and copy the results from scratch to the plain arrays."""
         memory, copies, timeline = self._memory, self._memory.copies, self._timeline
         pieces, began = self._pieces(self._placement.downloads), time.perf_counter()
         gaps = [gap for gap in self._placement.gaps if gap.checked]
@@ -319,7 +331,7 @@ class _Call:
             return
 
         def finish() -> None:
-            """Another thread does this early if it needs the memory."""
+            """Download the results. Another thread calls this early if it needs the memory."""
             if self._lease.scratch is not None:
                 try:
                     self._check_gaps(scratch, gaps, memory.streams.home)
@@ -341,7 +353,7 @@ class _Call:
             raise BoundsError(overruns[0])
 
     def _check_gaps(self, scratch: Buffer, gaps: list[Gap], timeline: Timeline) -> None:
-        """For results that are too far apart to come down with their gaps."""
+        """Download and check each gap, where the results are too far apart to come down with them."""
         for gap in gaps:
             found = np.frombuffer(pattern(gap.number), np.uint8, gap.nbytes).copy()  # a trace's replay moves no data
             self._memory.copies.transfer.download(scratch, [Piece(gap.offset, gap.nbytes, address_of(found))], timeline)

@@ -22,7 +22,7 @@ _ADDRESSES = [address_of(np.frombuffer(each, np.uint8)) for each in _PATTERNS]
 
 
 def pattern(number: int) -> bytes:
-    """It is longer than any gap."""
+    """Return the bytes that fill gap `number`. They are longer than any gap."""
     return _PATTERNS[number % len(_PATTERNS)]
 
 
@@ -35,9 +35,11 @@ class Gap(NamedTuple):
 
     @property
     def checked(self) -> bool:
+        """Does it lie beside a written array, so that it comes back to be compared?"""
         return self.follows is not None or self.precedes is not None
 
     def filling(self) -> Piece:
+        """Return the piece whose upload puts the pattern in it."""
         return Piece(self.offset, self.nbytes, _ADDRESSES[self.number % len(_PATTERNS)])
 
     def check(self, found: bytes | memoryview) -> None:

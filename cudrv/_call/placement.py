@@ -29,20 +29,21 @@ def _written(group: list[Span]) -> list[Span]:
 
 
 class Placement:
-    """An `exact_fit` takes the least memory: it shares no block that is larger than the arguments in it.
+    """The places of one call's spans, and the copies and evictions that they need.
 
-    `with_gaps` puts a gap after each copied argument, and before each that is written.
+    An `exact_fit` takes the least memory: it shares no block that is larger than the arguments in it. `with_gaps` puts
+    a gap after each copied argument, and before each that is written.
     """
 
     def __init__(self, spans: list[Span], buffers: Buffers, exact_fit: bool = False, with_gaps: bool = False) -> None:
         self.places: dict[Span, tuple[Buffer | None, int]] = {}  # a buffer, or None for scratch; and an offset
         self.resident: dict[Buffer, int] = {}  # with the access; without READ, the old contents are not needed
         self.must_evict: dict[Buffer, None] = {}
-        self.needs_upload = False  # or at least a block
+        self.needs_upload = False  # some argument needs a block, and usually an upload into it
         self.scratch_bytes = 0
         self.uploads: list[ScratchCopy] = []
         self.downloads: list[ScratchCopy] = []
-        self.unfilled: list[ScratchCopy] = []  # they are not uploaded
+        self.unfilled: list[ScratchCopy] = []  # the writeonly arguments, which are not uploaded
         self.gaps: list[Gap] = []
         self._gap_bytes = LEAST_BYTES * with_gaps
         self._last_written: object = None  # the name of the argument that the scratch block ends with, if it is written
@@ -60,7 +61,7 @@ class Placement:
             self._lay_out(copied)
 
     def pointers(self, spans: list[Span], scratch: Buffer | None) -> list[int]:
-        """Once the buffers have their blocks."""
+        """Return each span's device address, once the buffers have their blocks."""
         base = 0 if scratch is None else scratch.ptr
         return [(buffer.ptr if buffer else base) + offset for buffer, offset in map(self.places.__getitem__, spans)]
 
@@ -74,7 +75,7 @@ class Placement:
             self.needs_upload = True
 
     def _share_or_evict(self, span: Span, touched: list[Buffer]) -> bool:
-        """True if a host span can share the one range that it lies in."""
+        """Let a host span share the range that it lies in and return True, or else mark its ranges for eviction."""
         if span.dense and (offset := touched[0].offset_of(span.low, span.nbytes, span.alignment)) is not None:
             self._share(span, touched[0], offset)
             return True
@@ -84,7 +85,7 @@ class Placement:
         return False
 
     def _choose_evictions(self, exact_fit: bool) -> list[Span]:
-        """A slice of an evicted array is copied by itself. Returns the spans that therefore share no block."""
+        """Choose the buffers that stay on the host while their slices are copied, and return the spans in them."""
         covered = {buffer for span, (buffer, _) in self.places.items() if buffer and span.nbytes == buffer.nbytes}
         for buffer in self.resident:
             host = buffer.host
@@ -97,9 +98,10 @@ class Placement:
         return [span for span, (buffer, _) in self.places.items() if buffer in self.must_evict]
 
     def _lay_out(self, spans: list[Span]) -> None:
-        """Dense spans that overlap form one group, and so share device memory as they share the host's.
+        """Give the copied spans their places in the scratch block.
 
-        The groups that are written come last, so that they come down together.
+        Dense spans that overlap form one group, and so share device memory as they share the host's. The groups that
+        are written come last, so that they come down together.
         """
         self.needs_upload = True
         groups: list[tuple[list[Span], int]] = []  # each with its bytes
@@ -130,6 +132,7 @@ class Placement:
         self.gaps.append(Gap(start, end - start, len(self.gaps), self._last_written, precedes))
 
     def _add(self, group: list[Span], nbytes: int) -> None:
+        """Append a group of overlapping spans to the scratch block, with the copies that it needs."""
         first, written = group[0], _written(group)
         offset = self._next_offset() if self.scratch_bytes or written else 0
         if len(group) > 1:

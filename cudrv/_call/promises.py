@@ -75,6 +75,7 @@ class PromiseCheck:
         return data
 
     def verify(self) -> None:
+        """Raise if the work wrote a const or readonly argument, or left part of a writeonly one unwritten."""
         for span, promise, buffer, offset, before in self._promised:
             same = before == self._read(buffer, offset, span.nbytes)
             if promise == READ and not same.all():

@@ -38,13 +38,14 @@ class Api:
             raise no_device(cause, "Install a driver for CUDA 12 or later")
 
     def explain(self, status: int) -> str:
+        """Return the driver's name and text for a status."""
         name, text = c_char_p(), c_char_p()
         self.functions["cuGetErrorName"](status, name)
         self.functions["cuGetErrorString"](status, text)
         return f"{(name.value or b'an unknown error').decode()} ({status}: {(text.value or b'no text').decode()})"
 
     def error(self, symbol: str, status: int) -> Error:
-        """The one place where a status becomes an exception."""
+        """Make the exception for a status. This is the one place where a status becomes an exception."""
         message = f"{symbol} failed with {self.explain(status)}."
         if status == Status.OUT_OF_MEMORY:
             return OutOfMemoryError(f"{message} Free some device memory, in this process or another.")
@@ -74,7 +75,7 @@ class Api:
         return name.value.decode(errors="replace")
 
     def uuid(self, device: int) -> bytes:
-        """The same in every process, whatever the ordinal. Each MIG instance has its own."""
+        """Return a device's UUID, which is the same in every process. Each MIG instance has its own."""
         uuid = create_string_buffer(16)
         self.call("cuDeviceGetUuid_v2", uuid, device)
         return uuid.raw

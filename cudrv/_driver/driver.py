@@ -50,16 +50,18 @@ class Driver:
             self._functions["cuDevicePrimaryCtxRelease_v2"](self._device)
 
     def abandon(self) -> None:
-        """In a forked child: never call the driver again, not even to free."""
+        """Never call the driver again, not even to free, as a forked child must not."""
         self.fault = (FORKED, Status.NOT_INITIALIZED)
 
     # Statuses
 
     def check_alive(self) -> None:
+        """Raise if the device has failed, or this driver has been closed or abandoned."""
         if self.fault is not None:
             raise CudaError(*self.fault, sticky=self.fault[1] in abi.STICKY)
 
     def error(self, symbol: str, status: int) -> Error:
+        """Make the exception for a status. A sticky one also ends all use of the device."""
         error = self.api.error(symbol, status)
         if status not in abi.STICKY:
             return error
@@ -74,7 +76,7 @@ class Driver:
         return CudaError(*self.fault, sticky=True)
 
     def _heap_advice(self) -> str:
-        """A graph's name lists its kernels."""
+        """Return advice about the heap if a recent kernel allocates from it. A graph's name lists its kernels."""
         recent = [name.removeprefix("a graph of ") for name in self._recent_kernels.copy()]
         names = [name for name in self.allocating_kernels.copy() if any(f", {name}," in f", {r}," for r in recent)]
         if not names:
@@ -85,10 +87,11 @@ class Driver:
         )
 
     def _status_of(self, symbol: str, *args: object) -> int:
+        """Make a call in the context, and return its status."""
         return self.in_context(self._functions[symbol], *args)
 
     def in_context(self, function: Callable[..., int], *args: object) -> int:
-        """`function` returns a status."""
+        """Call `function` with the context pushed, and return the status that it returns."""
         if self.fault is not None:
             self.check_alive()
         refused = 0  # so that an interrupt just after the push still pops
@@ -104,7 +107,7 @@ class Driver:
             raise self.error(symbol, status)
 
     def _queue(self, symbol: str, stream: int, *args: object) -> None:
-        """For a call on a stream. Only the default streams, and a driver that asks for it, get a context."""
+        """Make a call on a stream. The context is pushed only for the default streams, or if the driver asks for it."""
         if stream > abi.CU_STREAM_PER_THREAD and self.fault is None:
             if status := self._functions[symbol](*args):
                 self._retry_in_context(symbol, status, *args)
@@ -112,19 +115,20 @@ class Driver:
             self.call(symbol, *args)
 
     def _retry_in_context(self, symbol: str, status: int, *args: object) -> None:
-        """After a call that was made without pushing the context has failed."""
+        """Repeat a call that failed for want of the context, or raise if it failed for another reason."""
         if status not in _WRONG_CONTEXT:
             raise self.error(symbol, status)
         self.call(symbol, *args)
 
     def _attempt(self, symbol: str, *args: object) -> bool:
-        """For calls whose refusal has a fallback."""
+        """Make a call whose refusal has a fallback, and return whether it succeeded. A sticky error still raises."""
         status = self._status_of(symbol, *args)
         if status in abi.STICKY:
             raise self.error(symbol, status)
         return not status
 
     def _ready(self, symbol: str, handle: int) -> bool:
+        """Ask whether a stream or an event has completed."""
         without_push = handle > abi.CU_STREAM_PER_THREAD and self.fault is None
         status = self._functions[symbol](handle) if without_push else Status.INVALID_CONTEXT
         if status == _NOT_READY:
@@ -136,12 +140,14 @@ class Driver:
         return not status
 
     def release(self, symbol: str, handle: int) -> None:
+        """Destroy or free something. It does nothing if the device has failed or the context has gone."""
         if self.fault is None and (status := self._status_of(symbol, handle)):
             error = self.error(symbol, status)
             if status not in abi.STICKY and status not in _CONTEXT_GONE:
                 raise error
 
     def create(self, symbol: str, *args: object) -> int:
+        """Make a call whose first parameter receives a new handle, and return that."""
         out = c_void_p()
         self.call(symbol, out, *args)
         return out.value or 0
@@ -154,6 +160,7 @@ class Driver:
     # Memory
 
     def malloc(self, nbytes: int) -> int | None:
+        """Allocate device memory, or return None if there is too little."""
         ptr = c_uint64()
         try:
             status = self._status_of("cuMemAlloc_v2", ptr, nbytes)
@@ -169,7 +176,7 @@ class Driver:
         self.release("cuMemFree_v2", ptr)
 
     def memory_info(self) -> tuple[int, int]:
-        """Free and total bytes."""
+        """Return the free and the total bytes."""
         free, total = c_size_t(), c_size_t()
         self.call("cuMemGetInfo_v2", free, total)
         return free.value, total.value
@@ -182,6 +189,7 @@ class Driver:
         self.call("cuCtxSetLimit", abi.CU_LIMIT_MALLOC_HEAP_SIZE, nbytes)
 
     def host_malloc(self, nbytes: int) -> int | None:
+        """Allocate page-locked host memory, or return None if the driver refuses."""
         address = c_void_p()
         self._attempt("cuMemHostAlloc", address, nbytes, abi.CU_MEMHOSTALLOC_PORTABLE)
         return address.value
@@ -193,7 +201,7 @@ class Driver:
         return self._attempt("cuMemHostRegister_v2", address, nbytes, abi.CU_MEMHOSTREGISTER_PORTABLE)
 
     def host_unregister(self, address: int) -> None:
-        """Harmless where the memory is not registered."""
+        """Undo `host_register`. It is harmless where the memory is not registered."""
         if self.fault is None:
             self._attempt("cuMemHostUnregister", address)
 
@@ -211,7 +219,7 @@ class Driver:
         return (start, self._pointer_attribute(ptr, abi.CU_POINTER_ATTRIBUTE_RANGE_SIZE) or 0) if start else None
 
     def in_other_context(self, ptr: int) -> bool:
-        """Memory from a pool, or from the virtual memory calls, is in no context at all."""
+        """Does `ptr` belong to another context? Memory from a pool, or from the virtual memory calls, is in none."""
         return self._pointer_attribute(ptr, abi.CU_POINTER_ATTRIBUTE_CONTEXT) not in (None, 0, self.context)
 
     def upload(self, ptr: int, address: int, nbytes: int, stream: int) -> None:
@@ -224,7 +232,10 @@ class Driver:
         self._queue("cuMemcpyDtoDAsync_v2", stream, destination, source, nbytes, stream)
 
     def copy_on_host(self, destination: int, source: int, nbytes: int, stream: int) -> bool:
-        """After the stream's work, which it may wait for. False if refused, as memory that is partly locked is."""
+        """Have the driver copy host memory after the stream's work, which the call may wait for.
+
+        Return False if it refuses, as it does for memory that is partly page-locked.
+        """
         try:
             self._queue("cuMemcpyAsync", stream, destination, source, nbytes, stream)
         except Error as error:
@@ -248,11 +259,11 @@ class Driver:
         return self._ready("cuStreamQuery", stream)
 
     def synchronize_stream(self, stream: int) -> None:
-        """Blocks Ctrl-C, so only for waits that are known to be short."""
+        """Wait for a stream. Ctrl-C cannot end this, so it is only for waits that are known to be short."""
         self._queue("cuStreamSynchronize", stream, stream)
 
     def flush_printf(self, idle_stream: int) -> None:
-        """Polling does not empty the device's printf buffer; a synchronisation does."""
+        """Print what kernels have printed. Polling does not empty the device's buffer, but a synchronisation does."""
         self.synchronize_stream(idle_stream)
         ctypes.CDLL(None).fflush(None)
 
@@ -289,8 +300,11 @@ class Driver:
         return None
 
     def despite_captures(self, action: Callable[[*Arguments], object], *args: *Arguments) -> None:
-        """Run `action` in the context. It may ask about events, which would otherwise spoil a stream capture that
-        another library has open in any thread."""
+        """Run `action` in the context, with this thread's capture mode relaxed.
+
+        It may then ask about events, which would otherwise spoil a stream capture that another library has open in any
+        thread.
+        """
         symbol, mode = "cuThreadExchangeStreamCaptureMode", c_int(abi.CU_STREAM_CAPTURE_MODE_RELAXED)
         exchange = self._functions[symbol]
 
@@ -327,7 +341,7 @@ class Driver:
         return self.create("cuModuleGetFunction", module, symbol.encode())
 
     def variable(self, module: int, symbol: str) -> tuple[int, int]:
-        """Its address and size."""
+        """Return the address and size of a module's variable."""
         ptr, nbytes = c_uint64(), c_size_t()
         self.call("cuModuleGetGlobal_v2", ptr, nbytes, module, symbol.encode())
         return ptr.value, nbytes.value
@@ -347,7 +361,7 @@ class Driver:
         return self._integer("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, shared)
 
     def note_kernel(self, name: str) -> None:
-        """For the message of a sticky error."""
+        """Remember that a kernel was launched, for the message of a sticky error."""
         if self._last_kernel is not name:
             recent, self._last_kernel = self._recent_kernels, name
             recent[name] = recent.pop(name, None)
@@ -355,7 +369,7 @@ class Driver:
                 del recent[next(iter(recent))]
 
     def launch(self, launch: Launch, packed: bytes, stream: int) -> None:
-        """Even a default stream is tried with no push, since a kernel refuses any context but its own."""
+        """Launch a kernel. Even a default stream is tried with no push, since a kernel refuses any other context."""
         if self._last_kernel is not launch.name:
             self.note_kernel(launch.name)
         if launch.stream != stream:
@@ -366,6 +380,7 @@ class Driver:
             self._retry_in_context("cuLaunchKernelEx", status, *arguments)
 
     def send_first(self, pending: list[tuple[Launch, bytes]], stream: int) -> None:
+        """Launch the first of `pending`, and take it out."""
         launch, packed = pending[0]
         self.note_kernel(launch.name)
         launch.config.hStream = launch.stream = stream
@@ -374,6 +389,7 @@ class Driver:
         self._send("cuLaunchKernelEx", pending, 1, arguments)
 
     def send_graph(self, executable: int, pending: list[tuple[Launch, bytes]], stream: int) -> None:
+        """Launch the graph that holds all of `pending`, and empty that list."""
         self._send("cuGraphLaunch", pending, len(pending), (executable, stream))
 
     def _send(self, symbol: str, pending: list[tuple[Launch, bytes]], count: int, args: tuple[object, ...]) -> None:

@@ -76,7 +76,7 @@ class Executable:
             raise self._driver.error(symbol, status)
 
     def destroy(self) -> None:
-        """Idempotent. A launch that is under way finishes."""
+        """Destroy the graph. It is idempotent, and a launch that is under way finishes."""
         executable, graph, self.handle, self._chain.handle = self.handle, self._chain.handle, 0, 0
         if executable:
             self._driver.release("cuGraphExecDestroy", executable)

@@ -22,12 +22,14 @@ class ParameterBuffer:
 
 
 class Launch:
+    """One kernel in one shape. An `eager` one is never gathered."""
+
     def __init__(self, name: str, function: int, buffer: ParameterBuffer, shape: Shape, eager: bool = False) -> None:
         self.name = name
         self.shape = shape
         # A node that is overwritten keeps its attributes, so only launches with none may be gathered.
         self.suits_graphs = not (eager or shape.cooperative or shape.cluster)
-        self.accepted = False  # it suits them, and the driver has taken it before
+        self.accepted = False  # it suits graphs, and the driver has taken it before, so it may be gathered
         self.stream = 0  # the one in `config`
         self.memory = buffer.memory
         self.config = abi.LaunchConfig(*shape.grid, *shape.block, shape.shared)

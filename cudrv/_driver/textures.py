@@ -34,14 +34,14 @@ def largest_shape(driver: Driver, ordinal: int, ndim: int) -> tuple[int, ...]:
 
 
 class TextureObject:
-    """Its handles are zero until it is created. The driver writes them in place, so an interrupt loses neither."""
+    """A texture's handles, which are zero until `create`. The driver writes them in place, so none can be lost."""
 
     def __init__(self, driver: Driver, description: Description) -> None:
         self._driver, self._description = driver, description
         self._array, self.handle = c_void_p(), c_uint64()
 
     def create(self) -> None:
-        """It may be called again after it has run out of memory."""
+        """Make the array and the object. It may be called again after it has run out of memory."""
         shape, channels, dtype, filter, address, normalized = self._description
         if not self._array.value:
             width, height, depth = (*shape[::-1], 0, 0)[:3]
@@ -68,7 +68,7 @@ class TextureObject:
         self._driver.call("cuMemcpy3DAsync_v2", abi.CopyNode(source, destination, row, height, depth), stream)
 
     def destroy(self) -> None:
-        """Idempotent. No work may be using it."""
+        """Destroy the object and the array, which no work may be using. It is idempotent."""
         for symbol, handle in (("cuTexObjectDestroy", self.handle), ("cuArrayDestroy", self._array)):
             if value := handle.value:
                 handle.value = 0  # first, because a leak is better than a double free

@@ -21,7 +21,7 @@ def _imported() -> bool:
 
 
 def define(holder: object, program: Program) -> None:
-    """Build `program` as soon as a device is known."""
+    """Have `program` built for `holder` as soon as a device is known."""
     settings = _config.settings()
     waiting[holder] = program
     if _imported() or settings.flags or settings.trace:
@@ -42,6 +42,7 @@ def get_runtime() -> "Runtime":
 
 
 def _start() -> "State":
+    """Import the runtime while the driver starts, and return the current state."""
     global _get_state
     from cudrv._driver.early import head_start
 

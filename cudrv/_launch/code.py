@@ -24,18 +24,21 @@ class Holder:
 
 @functools.lru_cache(_ORIGINALS_REMEMBERED)
 def _holder_for_copies(original: bytes) -> Holder:
-    """A worker may unpickle one module for each of its tasks, and must not load it for each."""
+    """Return the holder that a module's unpickled copies share, so that a worker does not load it for each task."""
     return Holder()
 
 
 class Code:
-    """`original` names the module that this is an unpickled copy of, and `values` are those that were set in it."""
+    """A program with its variables' values.
+
+    `original` names the module that this is an unpickled copy of, and `values` are those that were set in it.
+    """
 
     def __init__(
         self, program: Program, original: bytes | None = None, values: dict[Place, bytes] | None = None
     ) -> None:
         self.program = program
-        self.named_arch_build: Build | None = None  # for an architecture that the user named
+        self.named_arch_build: Build | None = None  # from `Kernel.compile(arch)`
         self._name = original or os.urandom(16)
         self._values = dict(values or {})
         self._own = Holder()
@@ -50,7 +53,7 @@ class Code:
         return runtime.kernels.entry(self._holder, self.program).binary()
 
     def variables_in(self, runtime: "Runtime") -> "Variables":
-        """This loads the module there."""
+        """Return the module's variables in a state, loading it there if need be."""
         if (variables := self._variables.get(runtime)) is None:
             from cudrv._launch.variables import Variables, can_take_turns
 
@@ -61,7 +64,7 @@ class Code:
         return variables
 
     def set(self, runtime: "Runtime", name: str, value: object, offset: int | None) -> None:
-        """The value reaches every other state too, unless the variable has been set there."""
+        """Set a variable. The value reaches every other state too, unless the variable has been set there."""
         place, data = self.variables_in(runtime).set(name, value, offset)
         overwrite(self._values, place, data)
         for variables in list(self._variables.values()):

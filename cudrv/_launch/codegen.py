@@ -70,7 +70,7 @@ def _disjoint(*extents: tuple[int, int]) -> bool:
 
 
 def names_for(memory: Residency) -> dict[str, object]:
-    """The globals that the templates use, apart from a plan's own."""
+    """Return the globals that the launcher's text uses, apart from a plan's own."""
     lock, copies = memory.lock, memory.copies
     return {
         "current": _current,
@@ -112,7 +112,7 @@ def names_for(memory: Residency) -> dict[str, object]:
 
 
 def _stream_conditions(case: Case) -> list[str]:
-    """They set `timeline`."""
+    """Return the conditions on a case's stream. They also set `timeline`."""
     if case.streams:
         first, *others = case.streams
         return [
@@ -127,19 +127,20 @@ def _stream_conditions(case: Case) -> list[str]:
 
 
 def _caught_up(case: Case) -> str:
-    """Run pending finalizers, which may change what the arguments are. None runs in another library's capture.
+    """Return a condition that runs pending finalizers, and then tests again what the arguments are.
 
-    A dead hold or pin may owe results to a host array, or stand for its address. Calls on plain or borrowed arrays may
-    be all that a loop makes, so they do all that any operation does first.
+    None runs in another library's capture. A dead hold or pin may owe results to a host array, or stand for its
+    address. Calls on plain or borrowed arrays may be all that a loop makes, so they do all that any operation does
+    first.
     """
     due = "(queue or deferred)" if case.plain or case.streams else "queue and indexed"
     return f"not ({due} and (catch_up() or not ({' and '.join(case.type_tests) or True})))"
 
 
 def _plain_conditions(plain: Sequence[Plain]) -> list[str]:
-    """The arrays lie apart from each other and from all resident memory, and a small block awaits them.
+    """Return the conditions that plain arrays overlap nothing, and that a spare block and a slot await them.
 
-    They lie in a page-locked slot as they do in the block, so they cross in one copy each way.
+    They lie in the page-locked slot as they do in the block, so they cross in one copy each way.
     """
     conditions = [f"not (indexed and lookup({at}, {at} + {nbytes}))" for at, nbytes, *_ in plain]
     if len(plain) > _PAIRS_WRITTEN_OUT:
@@ -168,7 +169,7 @@ class _Gap(NamedTuple):
 
 
 def _gaps(plain: Sequence[Plain]) -> list[_Gap]:
-    """As `Placement` lays them out."""
+    """Return the gaps around the plain arrays, as `Placement` lays them out."""
     starts = ["0", *(f"{each.offset} + {each.nbytes}" for each in plain)]
     ends = [*(each.offset for each in plain), "size"]
     names = ["None", *(each.name if each.access & WRITE else "None" for each in plain), "None"]
@@ -182,7 +183,10 @@ def _count(direction: str, moved: Sequence[Plain]) -> list[str]:
 
 
 def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], str, list[str]]:
-    """Those before the launch, its own, and those after it. Arrays this small go up even if they are writeonly."""
+    """Return the statements before a launch on plain arrays, the launch's own, and those after it.
+
+    Arrays this small go up even if they are writeonly.
+    """
     before = [
         "staged, contents, slot.task = slot.address, slot.bytes, (home, tick)",
         "lru.stamp_spare_block(tick)",
@@ -222,7 +226,7 @@ def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], st
 
 
 def _begin_tracing(case: Case, count: int) -> str:
-    """A statement that sets `traced`."""
+    """Return a statement that sets `traced` to the call's `TracedCall`, or to False if nobody listens."""
     places = [each.address for each in case.plain]
     places.append(str(hash((*case.type_tests, *case.guards))))  # for what the case itself says of the spans
     places += [each.nbytes for each in case.plain]
@@ -232,7 +236,10 @@ def _begin_tracing(case: Case, count: int) -> str:
 
 
 def case_text(case: Case, count: int, packer: str, variables: bool | None) -> str:
-    """`variables` is whether the kernel may write its module's variables, or None if there are none."""
+    """Return the launcher's branch for a case.
+
+    `variables` is whether the kernel may write its module's variables, or None if there are none.
+    """
     conditions = [*case.type_tests, *_stream_conditions(case), _caught_up(case)]
     conditions.append("(order.serial is None or order.serial is timeline)")
     if case.streams and (case.resident or variables is not None):
@@ -274,6 +281,7 @@ def case_text(case: Case, count: int, packer: str, variables: bool | None) -> st
 
 @functools.lru_cache(256)
 def launcher_code(count: int, cases: tuple[str, ...], beside_torch: bool) -> CodeType:
+    """Compile a launcher with `count` parameters, and these branches."""
     preamble = "keep_dynamo_out()" if beside_torch else ""
     text = textwrap.indent("".join(cases), " " * 12)
     return keywords.code_of(_LAUNCHER.format(preamble=preamble, arguments=keywords.arguments(count), cases=text))

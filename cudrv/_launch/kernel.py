@@ -77,7 +77,7 @@ class Kernel:
         return self._binary("ptx").ptx
 
     def _binary(self, wanted: str) -> "Binary":
-        """`wanted` is for the error of a template, which has no binary."""
+        """Wait for the build. `wanted` names what the user asked for, for the error of a template, which has none."""
         return (
             self._code.binary(get_runtime())
             if self._code.named_arch_build is None
@@ -111,6 +111,7 @@ class Kernel:
         return self
 
     def _plan(self) -> "LaunchPlan":
+        """Return the plan for the current state, and make its launchers the ones that are looked up."""
         state = get_state()
         # A plan keeps its state alive, so a newer state on the same device takes its place.
         key = (state.device.ordinal, state is _current.default)
@@ -131,6 +132,7 @@ class Kernel:
         return self._plan().target(shape)
 
     def _recall(self, key: Hashable) -> Launcher | None:
+        """Return the launcher that was remembered under `key`, if any."""
         try:
             return self._launchers.get(key)
         except TypeError as error:  # lists work too, only more slowly
@@ -138,7 +140,7 @@ class Kernel:
             return None
 
     def _launcher(self, key: Hashable, shape: Shape) -> Launcher:
-        """`key` is what the user wrote, under which the result is found next time."""
+        """Make the launcher for a shape, and remember it under `key`, which is what the user wrote."""
         launcher = self._target(shape).launcher()
         if key is not None and cannot_change(key):
             remember(self._launchers, key, launcher)
@@ -233,11 +235,12 @@ class Kernel:
         return launcher if stream is None and uses is NOTHING else _with_options(launcher, stream, uses)
 
     def _cover(self, extent: Dims, block: Extent | None, shared: SharedBytes, grid_stride: bool) -> Shape:
+        """Choose the shape that `over` launches."""
         plan = self._plan()
         occupancy, locked = plan.occupancy, plan.memory.lock.run_aside
 
         def bytes_for(threads: int) -> int:
-            """It is never called under the lock, since it may run the user's code."""
+            """Return a block's shared memory. This may run the user's code, so it is never called under the lock."""
             return byte_count(shared(threads) if callable(shared) else shared)
 
         if block is None:
@@ -249,7 +252,7 @@ class Kernel:
 
 
 def extent_of(n: Any) -> Any:
-    """What `over` covers for an array: any axes before its last three share z. Anything else is returned as it is."""
+    """Return what `over` covers for an array: any axes before its last three share z. Anything else is unchanged."""
     if type(n) is tuple or (shape := getattr(n, "shape", None)) is None:
         return n
     if not shape:  # a number, if it can be taken for one

@@ -14,16 +14,18 @@ MISSING = object()  # the default of every parameter, which no guard accepts
 
 
 def arguments(count: int) -> str:
+    """Return the text of `count` parameters, each followed by a comma."""
     return "".join(f"a{index}, " for index in range(count))
 
 
 def code_of(source: str) -> CodeType:
+    """Compile the source of one function, and return that function's code."""
     module = compile(source, f"{_trace.PACKAGE}<launcher>", "exec")
     return next(constant for constant in module.co_consts if isinstance(constant, CodeType))
 
 
 def renamed(code: CodeType, names: Sequence[str | None]) -> CodeType:
-    """A copy of a function that takes a target and then a kernel's arguments."""
+    """Copy the code of a function that takes a target and then a kernel's arguments, giving those their `names`."""
     keywords = (name or f"<{position}>" for position, name in enumerate(names))
     return code.replace(co_varnames=(code.co_varnames[0], *keywords, *code.co_varnames[len(names) + 1 :]))
 
@@ -34,7 +36,7 @@ def _forwarding(count: int) -> CodeType:
 
 
 def forwarder(kernel: str, names: Sequence[str | None], namespace: dict[str, Any]) -> FunctionType:
-    """A function that hands its arguments, in order, to its target's `call`."""
+    """Make a function that hands its arguments, in order, to its target's `call`."""
     namespace["__builtins__"] = __builtins__  # tools that read bytecode expect it
     function = FunctionType(renamed(_forwarding(len(names)), names), namespace, kernel, (MISSING,) * len(names))
     function.__qualname__ = kernel

@@ -24,7 +24,7 @@ def _within(what: str, lengths: Dims, limits: tuple[int, ...]) -> None:
 
 
 class Occupancy:
-    """For one function on one device. Its methods call the driver, so the caller holds the state's lock."""
+    """Checks and chooses one function's shapes. Its methods call the driver, so the caller holds the state's lock."""
 
     def __init__(self, name: str, function: Function, device: Device, driver: Driver) -> None:
         self._name = name
@@ -35,7 +35,7 @@ class Occupancy:
 
     @functools.cached_property
     def _own_cluster(self) -> Dims | None:
-        """From the kernel's `__cluster_dims__`: what its grid must be a multiple of."""
+        """The kernel's `__cluster_dims__`, which its grid must be a multiple of, or None."""
         if not self._device.cluster_launch or self._function.grid_of_clusters:
             return None
         x, y, z = (self._driver.function_attribute(self._function.handle, each) for each in _CLUSTER_ATTRIBUTES)
@@ -43,10 +43,11 @@ class Occupancy:
 
     @property
     def has_clusters(self) -> bool:
-        """Known once a shape has been checked."""
+        """Whether the kernel declares clusters. It needs no lock once a shape has been checked."""
         return self._function.grid_of_clusters or self._own_cluster is not None
 
     def check(self, shape: Shape) -> None:
+        """Raise ValueError if the device cannot run this shape, and opt in to the shared memory that it needs."""
         device, attributes = self._device, self._function.attributes
         threads = math.prod(shape.block)
         if not threads:
@@ -97,6 +98,7 @@ class Occupancy:
         return per_multiprocessor * self._device.multiprocessors
 
     def candidates(self) -> range:
+        """Return the block sizes that `best_threads` chooses among."""
         warp = self._device.warp_size
         most = self._function.attributes.max_threads_per_block
         return range(min(warp, most), most + 1, warp)
@@ -115,7 +117,7 @@ class Occupancy:
         return self._best_threads[shared]
 
     def spread(self, threads: int, extent: Dims) -> Dims:
-        """A block for a 2-D or 3-D extent: a warp along x, to keep memory accesses together."""
+        """Shape `threads` into a block. For a 2-D or 3-D extent it has a warp along x, to keep accesses together."""
         if extent[1] == extent[2] == 1:
             return threads, 1, 1
         x = min(self._device.warp_size, threads)
@@ -125,6 +127,7 @@ class Occupancy:
         return x, y, threads // (x * y)
 
     def cover(self, extent: Dims, block: Dims, shared: int, grid_stride: bool) -> Shape:
+        """Return the shape whose grid of these blocks covers an extent or, with `grid_stride`, fills the device."""
         if 0 in block:
             raise ValueError(f"The block {block} has no threads.")
         x, y, z = (-(-length // size) for length, size in zip(extent, block, strict=True))

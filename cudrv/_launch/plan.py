@@ -34,7 +34,7 @@ from cudrv.state import State, get_state, runtime_of
 
 LEARNING = True  # the stress suite runs its programs without it too
 _MOST_CASES = 8
-_LEARNING_INTERVAL = 17  # after this many calls in a row that taught nothing, only one in this many is studied
+_LEARNING_INTERVAL = 17  # after this many calls in a row that taught nothing, only one in this many is tried
 _MOST_CONSTANTS = 100  # for each parameter; they are kept for good, and a program may make a new type for each call
 
 Choose = Callable[[tuple[object, ...]], "Target"]
@@ -74,7 +74,7 @@ class LaunchPlan:
         self.launcher = keywords.forwarder(name, self._keywords, self._globals)
 
     def target(self, shape: Shape) -> "Target":
-        """On the default stream."""
+        """Return this plan with a shape, on the default stream. A new shape is checked first."""
         if (launch := self._launches.get(shape)) is None:
             self.memory.lock.run_aside(self.occupancy.check, shape)
             # A bare address may be another library's, whose waits know nothing of gathered launches.
@@ -84,7 +84,7 @@ class LaunchPlan:
         return Target(self, launch, NO_RESERVATION if 0 in shape.grid else self._home)
 
     def check_needs_no_shared(self) -> None:
-        """For a launch that gives no size."""
+        """Raise if the kernel uses dynamic shared memory. It is called for a launch that gives no size."""
         if self.usage.dynamic_shared:
             raise ValueError(
                 f"{self.name} uses an `extern __shared__` array, but this launch gives it no size. Pass its bytes for "
@@ -97,7 +97,10 @@ class LaunchPlan:
         return Arguments(self.parameters, self._gaps, args)
 
     def learn(self, args: tuple[object, ...], arguments: Arguments) -> None:
-        """From a call that has just passed. It costs a third of that, so it is seldom tried where it has not paid."""
+        """Teach the launcher a call that has just passed on the general path.
+
+        That costs a third as much as the call, so it is seldom tried where it has not paid.
+        """
         self._calls_since_learning += 1
         if self._calls_since_learning <= _LEARNING_INTERVAL or not self._calls_since_learning % _LEARNING_INTERVAL:
             before = self._cases.copy()
@@ -106,7 +109,7 @@ class LaunchPlan:
                 self._calls_since_learning = 0
 
     def _note_case(self, args: tuple[object, ...], arguments: Arguments) -> None:
-        """A case joins the launcher when it is seen for the second time."""
+        """Work out a call's case, and add it to the launcher if it has been seen once before."""
         if len(self._names) > _MOST_CONSTANTS * (len(args) + 1):
             return
         case = Case(self._globals, self._names)
@@ -152,6 +155,7 @@ class Target:
         return MethodType(self.plan.launcher, self)
 
     def on(self, stream: object, uses: Iterable[object]) -> "Target":
+        """Return this target with another stream and other `uses`."""
         if isinstance(uses, DeviceArray) or not hasattr(uses, "__iter__"):
             raise TypeError("uses must be a list of DeviceArrays: uses=[d].")
         for array in (arrays := list(uses)):
@@ -163,10 +167,11 @@ class Target:
         return Target(self.plan, self.launch, reservation, stream, arrays, self.choose)
 
     def choosing(self, choose: "Choose") -> "Target":
+        """Return this target as an instance of a template, whose general path first asks `choose` for the right one."""
         return Target(self.plan, self.launch, self.reservation, choose=choose)
 
     def call(self, args: tuple[object, ...]) -> None:
-        """The general path."""
+        """Make a launch by the general path, which can handle any call."""
         _dynamo.keep_out()
         plan, launch = self.plan, self.launch
         if self.choose is not None and (chosen := self.choose(args)).plan.code is not plan.code:

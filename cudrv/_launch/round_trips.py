@@ -19,7 +19,7 @@ _MOST_BYTES = 256 << 10
 
 
 class RoundTrips:
-    """Those of one kernel."""
+    """Sends one kernel's small plain calls as graphs, once it has made enough of them."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._home = runtime, runtime.memory.streams.home
@@ -28,7 +28,10 @@ class RoundTrips:
         self._copies: dict[Hashable, tuple[tuple[Launch, bytes], tuple[Launch, bytes]]] = {}
 
     def count(self) -> None:
-        """After a call that was sent in the usual way. The caller does not hold the state's lock."""
+        """Count a call that was sent in the usual way, and load the copying kernel when that is due.
+
+        The caller does not hold the state's lock.
+        """
         self._calls += self._home.may_gather
         if self._calls == _CALLS_BEFORE_LOADING and self._home.may_gather:
             with tolerating(Error):  # the call has succeeded, and the next can go as it did

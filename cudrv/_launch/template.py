@@ -50,7 +50,7 @@ _HEADERS = dict(_TYPES.values())
 
 
 def _evidence(clue: Clue, value: Any) -> str | None:
-    """The name of a dtype, or a number of dimensions. None if `value` is no array."""
+    """Return what an argument says of a clue: a dtype's name, or a number of dimensions. None if it is no array."""
     from cudrv._array.like import shape_and_dtype
     from cudrv._foreign import torch
     from cudrv._marshal.promises import Promise
@@ -73,7 +73,7 @@ def _name_of(dtype: Any) -> str:
 
 
 class _Instances:
-    """`identity` is that of the template which this is an unpickled copy of."""
+    """A template's instances so far. `identity` is that of the template which this is an unpickled copy of."""
 
     def __init__(self, request: Request, deduction: Deduction, identity: bytes | None) -> None:
         self.request, self.deduction, self._copied = request, deduction, identity is not None
@@ -86,6 +86,7 @@ class _Instances:
         return f"{stem}<{', '.join([*(value for _, value in given), *(each.name for each in unknowns)])}>"
 
     def refuse(self, what: str) -> NoReturn:
+        """Raise the error for asking a template for something that only an instance has."""
         left = ", ".join(each.name for each in self.deduction.unknowns)
         raise CompileError(
             f"{self.request.names[0]!r} is a template, which has no {what} until a call decides {left}. Or give every "
@@ -93,7 +94,7 @@ class _Instances:
         )
 
     def _deduce(self, unknown: Unknown, args: tuple[object, ...]) -> str | None:
-        """None for its default."""
+        """Return the C++ text of one template argument for a call, or None for its default."""
         names = self.deduction.parameters
         said = {
             found: names[clue.position] or f"argument {clue.position}"
@@ -118,6 +119,7 @@ class _Instances:
         raise TypeError(f"{title}: {places} would decide it, but got no array. Pass one, or else: {advice}")
 
     def kernel_for(self, args: tuple[object, ...]) -> Kernel:
+        """Return the instance that suits a call's arguments."""
         deduction = self.deduction
         names = [name or f"argument {position}" for position, name in enumerate(deduction.parameters)]
         keywords.check_count(deduction.stem, names, args)
@@ -138,7 +140,7 @@ class _Instances:
 
 
 class _Choice:
-    """One launch shape, which `launcher_in` gives to any instance."""
+    """Finds the instance for a call, and points `launcher` at it. `launcher_in` gives an instance its shape."""
 
     def __init__(self, instances: _Instances, launcher_in: Callable[[Kernel], Any], launcher: Any) -> None:
         self._instances, self._launcher_in, self._launcher = instances, launcher_in, weakref.ref(launcher)
@@ -188,6 +190,7 @@ class Template(Kernel):
     def _dispatcher(
         self, key: Hashable, launcher_in: Callable[[Kernel], Launcher], stream: object, uses: Iterable[object]
     ) -> Launcher:
+        """Return the launcher for a shape, which passes each call on to the right instance."""
         launcher: Any = self._recall(key)
         if launcher is None:
             launcher = functools.partial(print)
@@ -247,7 +250,7 @@ class Template(Kernel):
 
 
 def _restore(request: Request, identity: bytes) -> Template:
-    """Stored pickles call this by name."""
+    """Unpickle a template. Stored pickles call this by name."""
     deduction = for_name(request, request.names[0])
     assert deduction is not None
     return Template(request, deduction, identity)

@@ -22,6 +22,8 @@ from cudrv._trace import Label
 
 
 class TracedCall(NamedTuple):
+    """The events and labels of a call that repeats."""
+
     events: list[tuple[str, _trace.Fields]]
     site: _trace.Site
     addresses: tuple[int, ...]  # of its plain arrays
@@ -29,7 +31,10 @@ class TracedCall(NamedTuple):
     transfers: list[Label]  # of its plain arrays: the upload, and the download if there is one
 
     def moved_to(self, addresses: tuple[int, ...]) -> "TracedCall":
-        """This is much quicker than binding, and a loop over the rows of an array needs it in every call."""
+        """Return this call with its plain arrays at other addresses.
+
+        That is much quicker than binding, and a loop over the rows of an array needs it in every call.
+        """
         new = dict(zip(self.addresses, addresses, strict=True))
         (_, call), (_, lookup), *others = self.events
         spans = [
@@ -42,7 +47,7 @@ class TracedCall(NamedTuple):
 
 
 class Tracer:
-    """That of one kernel."""
+    """Works out and remembers the events of one kernel's calls."""
 
     def __init__(self, memory: Residency, name: str, bind: Callable[[tuple[object, ...]], Arguments]) -> None:
         self._memory, self._name, self._bind = memory, name, bind
@@ -50,7 +55,10 @@ class Tracer:
         self._calls: dict[Hashable, TracedCall] = {}
 
     def begin(self, timeline: Timeline, args: tuple[object, ...], places: tuple[int, ...], plain: int) -> TracedCall:
-        """Before the launch. `places` determine the spans, and the first `plain` are the plain arrays' addresses."""
+        """Return the events of a call that is about to be launched, and label its timeline.
+
+        `places` determine the spans, and the first `plain` of them are the plain arrays' addresses.
+        """
         site = _trace.user_site(3)
         # By id, since code objects hash slowly. The value keeps the id in use.
         key = (id(site[0]), site[1], timeline, places) if site else (0, 0, timeline, places)
@@ -70,6 +78,7 @@ class Tracer:
     def _describe(
         self, timeline: Timeline, spans: list[Span], addresses: tuple[int, ...], site: _trace.Site
     ) -> TracedCall:
+        """Work out the events that the general path would emit for a call."""
         memory, stopwatch, stream = self._memory, self._stopwatch, timeline.number
         events = [("op/call", call_fields(memory, self._name, spans, timeline, 1))]
         call = TracedCall(events, site, addresses, stopwatch.kernel_label(self._name, stream, site), [])
@@ -91,7 +100,7 @@ class Tracer:
     def send_plain(
         self, call: TracedCall, launch: Launch, packed: bytes, block: int, slot: int, nbytes: int, first: int
     ) -> None:
-        """All of the page-locked `slot` goes up, the kernel runs, and what lies from `first` on comes back."""
+        """Upload the page-locked `slot`, launch, and download what lies from `first` on, timing each step."""
         driver, stream = self._memory.driver, self._memory.streams.home.handle
         steps: list[Step] = [
             (call.transfers[0], driver.upload, (block, slot, nbytes, stream)),

@@ -30,7 +30,7 @@ _MOST_BYTES_IN_A_TURN = 1 << 20
 
 
 def can_take_turns(binary: Binary) -> bool:
-    """A function's static variable has no name by which it could be saved."""
+    """Can copies of a module share its code? Their variables must be small, and none a function's nameless static."""
     nbytes = sum(variable.nbytes for variable in binary.variables.values() if not variable.fixed)
     return nbytes <= _MOST_BYTES_IN_A_TURN and not (binary.stateful and binary.has_statics)
 
@@ -61,12 +61,13 @@ class Variables:
         self._set_here: set[str] = set()
 
     def inherit(self, values: dict[Place, bytes]) -> None:
-        """Values that were set in another state or process. It needs no lock."""
+        """Take on values that were set in another state or process, unless they were set here. This needs no lock."""
         for place, data in values.copy().items():
             if symbol_of(place) not in self._set_here:
                 overwrite(self.pending, place, data)
 
     def activate(self) -> tuple[Loaded, bool]:
+        """Put this copy's values on the device. Return their memory, and whether a launch may write it."""
         loaded = self.loaded
         if loaded.variables_owner is not self.reference:
             if self._takes_turns:
@@ -80,6 +81,7 @@ class Variables:
         return loaded, loaded.binary.stateful
 
     def _take_turn(self) -> None:
+        """Save the values of the copy that ran last, and queue the initial values that this one has not replaced."""
         loaded = self.loaded
         symbols = {variable.symbol for variable in loaded.binary.variables.values() if not variable.fixed}
         if loaded.variables_owner is None:
@@ -92,7 +94,7 @@ class Variables:
             self.pending.setdefault(symbol, data)
 
     def make_ready(self, timeline: Timeline) -> bool:
-        """For a launcher, as `Buffers.make_ready` is."""
+        """Order `timeline` for a generated launcher, as `Buffers.make_ready` does."""
         self._memory.order.prepare(timeline, self.loaded, self.loaded.binary.stateful)
         self.loaded.readable_on = self.loaded.writable_on = timeline
         return True
@@ -130,7 +132,7 @@ class Variables:
         return data.view(variable.element.dtype).reshape(variable.shape + (lanes,) * (lanes > 1))
 
     def set(self, name: str, value: object, offset: int | None) -> tuple[Place, bytes]:
-        """Returns what was set, and its new bytes."""
+        """Check and write a value. Return the place that was set, and its new bytes."""
         variable = self._find(name, "Module.set")
         if variable.fixed:
             raise ValueError(

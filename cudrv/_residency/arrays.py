@@ -42,7 +42,10 @@ class Arrays:
         self.adopted: dict[Buffer, object] = {}  # what keeps each unmanaged buffer's memory alive
 
     def allocate(self, owner: object, nbytes: int, site: _trace.Site) -> Buffer:
-        """This is `StateLock.run` written out, since the call would show in the cost of `empty`."""
+        """Make the buffer of a new DeviceArray, which lasts as long as `owner`.
+
+        The locking is `StateLock.run` written out, since that call would show in the cost of `empty`.
+        """
         lock, home = self._lock, self._home
         if lock.owned():
             raise reentered()
@@ -79,7 +82,7 @@ class Arrays:
             buffer.readable_on = buffer.writable_on = self._home
 
     def adopt(self, owner: object, ptr: int, nbytes: int, keep: object, on_write: Callable[[], None] | None) -> Buffer:
-        """Another library's memory, which `keep` keeps alive."""
+        """Make an unmanaged buffer for another library's memory, which `keep` keeps alive."""
         self._deferred.limit_borrowed()
         buffer = self._buffers.new(owner, nbytes, _trace.user_site())
         if _trace.on:
@@ -93,6 +96,7 @@ class Arrays:
         return buffer
 
     def discard(self, buffer: Buffer) -> None:
+        """Discard a buffer. Adopted memory is kept alive until the work so far has finished."""
         if buffer in self.adopted:
             self._deferred.keep(self._streams.unfinished(), self.adopted[buffer], buffer.nbytes)
             del self.adopted[buffer]

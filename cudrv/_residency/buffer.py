@@ -86,7 +86,7 @@ class Buffer(Entry):
         self.readable_on = self.writable_on = self.current = None
 
     def mark_unready(self) -> None:
-        """Its next use must take the general path."""
+        """Make its next use take the general path."""
         self.readable_on = self.writable_on = None
 
     def offset_of(self, address: int, nbytes: int, alignment: int) -> int | None:
@@ -133,7 +133,7 @@ class Hold(weakref.ref[Any]):
     site: _trace.Site
     thread: int
     buffer: Buffer | None = None  # until it is acquired, and once it is released
-    owned = True  # by NumPy
+    owned = True  # NumPy allocated the memory, so it is no file
     entire = False  # it covers all of its owner
     weak = False  # it ends when the owner dies
     write_through = False
@@ -144,7 +144,7 @@ class Hold(weakref.ref[Any]):
     on_write: Callable[[], None] | None = None  # tells the library whose memory it is
 
     def memory(self) -> Array | None:
-        """An array that keeps its memory alive."""
+        """Return an array that keeps the held memory alive, or None if that has died."""
         return self.array() if not self.weak else self()
 
 

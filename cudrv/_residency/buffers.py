@@ -24,7 +24,7 @@ class Buffers:
         self._table = lru.table
 
     def new(self, owner: object, nbytes: int, site: _trace.Site) -> Buffer:
-        """It has no block yet, and is finalised when `owner` dies."""
+        """Make a buffer with no block. It is finalised when `owner` dies."""
         buffer = Buffer(owner, self._table.enqueue)
         buffer.key = next_key()
         buffer.nbytes = nbytes
@@ -37,12 +37,13 @@ class Buffers:
         return buffer
 
     def new_range(self, low: int, high: int, site: _trace.Site) -> Buffer:
-        """For the user's memory. It is not in the table until `insert`."""
+        """Make a buffer for a range of the user's memory. It is not in the table until `insert`."""
         buffer = self.new(self, high - low, site)
         buffer.address, buffer.end, buffer.host = low, high, HostSide()
         return buffer
 
     def insert(self, buffer: Buffer) -> None:
+        """Enter a range in the table's index. It is idempotent."""
         if _trace.on and buffer not in self._copies.with_host:
             _trace.emit("range/new", key=buffer.key, address=buffer.address, nbytes=buffer.nbytes, site=buffer.site)
         self._copies.with_host[buffer] = None
@@ -52,12 +53,12 @@ class Buffers:
         return [entry for entry in list(self._table.index.entries) if type(entry) is Buffer]
 
     def lookup(self, low: int, high: int) -> list[Buffer]:
-        """The resident ranges that meet some host addresses."""
+        """Return the resident ranges that meet some host addresses."""
         found = self._table.lookup(low, high)
         return found and [entry for entry in found if type(entry) is Buffer]
 
     def find(self, span: Span) -> tuple[Buffer, int] | None:
-        """The buffer whose block a span can share, and its offset there."""
+        """Return the buffer whose block a span can share, and its offset there, or None if there is none."""
         if span.buffer is not None:
             if span.buffer.current is None:
                 raise freed_error(span.name)
@@ -68,6 +69,7 @@ class Buffers:
         return None
 
     def locate(self, span: Span) -> tuple[Buffer, int]:
+        """Return what `find` does, but raise if the span is not resident."""
         if (place := self.find(span)) is None:
             raise ValueError(
                 f"{span.name} is not resident, or is not a contiguous, aligned part of what is. "
@@ -76,9 +78,11 @@ class Buffers:
         return place
 
     def touched(self, span: Span) -> list[Buffer]:
+        """Return every buffer that holds any of a span's bytes."""
         return self.lookup(span.low, span.high) if span.buffer is None else [self.locate(span)[0]]
 
     def host_extent(self, span: Span) -> tuple[int, int]:
+        """Return a span's host addresses. A DeviceArray's buffer is given a host side if it has none."""
         if span.buffer is None:
             return span.low, span.high
         self._copies.host_of(self.locate(span)[0])
@@ -100,7 +104,7 @@ class Buffers:
         return True
 
     def fetch(self, span: Span) -> None:
-        """`use`: have the span's whole buffer on the device."""
+        """Bring a span's whole buffer to the device, as `use` does."""
         if _trace.on:
             self._journal.note("fetch", span=span.record())
         buffer, _ = self.locate(span)
@@ -112,7 +116,7 @@ class Buffers:
                 raise
 
     def bring_in(self, buffer: Buffer, exact: bool = False) -> None:
-        """If `exact`, its block has no room to spare."""
+        """Give a buffer a block and its contents. If `exact`, the block has no room to spare."""
         lru = self._lru
         lease = Lease(lru, (buffer,))
         try:
@@ -127,6 +131,7 @@ class Buffers:
             lease.release()
 
     def _shrink(self, buffer: Buffer, lease: Lease) -> None:
+        """Move a buffer into a block of its exact size, or evict it if there is no room for both."""
         lease.scratch = tight = self.new(lease, buffer.nbytes, buffer.site)
         if not self._lru.malloc(tight, exact=True, evict=False):
             self._lru.evict(buffer, "rounding")
@@ -136,7 +141,7 @@ class Buffers:
         self._table.swap(buffer, tight)
 
     def discard(self, buffer: Buffer) -> None:
-        """Free it without saving it, whatever pins it. Idempotent."""
+        """Free a buffer without saving it, whatever pins it. It is idempotent."""
         if buffer.pins is not None:
             if buffer.exported:
                 self._order.wait_for_context(buffer)

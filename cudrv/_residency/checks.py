@@ -9,7 +9,10 @@ from cudrv._residency.buffer import Hold, HostSide
 
 
 def report_stray_writes(holds: Collection[Hold], once: bool = True) -> None:
-    """A host read does not report a write `once`, since whoever asked for it may swallow the exception."""
+    """Raise if any of the holds' memory was written on the host.
+
+    If `once`, that write is not reported again. A host read passes False, since its caller may swallow the exception.
+    """
     if written := [hold for hold in holds if hold.stray_write]:
         for hold in written:
             hold.stray_write = not once
@@ -21,7 +24,7 @@ def report_stray_writes(holds: Collection[Hold], once: bool = True) -> None:
 
 
 def poison(host: HostSide) -> None:
-    """All ones: NaN in every floating type. Memory that is not NumPy's may be a file, so it is spared."""
+    """Set every bit of held memory, which is NaN in every floating type. Memory that may be a file is spared."""
     for hold in host.holds:
         if hold.owned and (_owner := hold()) is not None:
             bytes_at(hold.low, hold.high - hold.low).fill(0xFF)

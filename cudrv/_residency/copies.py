@@ -36,7 +36,7 @@ class Edited(Protocol):
 
 
 class Copies:
-    """`edits` are the open edits, which are only read here."""
+    """Decides when buffers' contents move, and counts the copies. It only reads `edits`, which are the open edits."""
 
     def __init__(self, home: Timeline, order: Order, transfer: Transfer, edits: Collection[Edited]) -> None:
         self.transfer = transfer
@@ -45,11 +45,12 @@ class Copies:
         self.on_write: dict[Buffer, Callable[[], None]] = {}  # for other libraries' arrays that must hear of writes
         # The next launch may write these through their `ptr`, and their host sides would not know it.
         self.ptr_writable: dict[Buffer, None] = {}
-        self.checking = False  # check-host
+        self.checking = False  # the check-host flag is on
         self.spilling: list[Buffer] | None = None  # during a call: the ranges whose spills it must wait for
         self.uploads = self.downloads = self.bytes_uploaded = self.bytes_downloaded = 0
 
     def host_of(self, buffer: Buffer) -> HostSide:
+        """Return a buffer's host side. A DeviceArray's is allocated on first need."""
         if buffer.host is None:
             storage = self.transfer.host_storage(buffer.nbytes)
             address = address_of(storage)
@@ -66,7 +67,7 @@ class Copies:
             buffer.host.storage = None
 
     def live_extents(self, buffer: Buffer) -> tuple[list[Interval], list[object]]:
-        """The host addresses that are safe to touch for as long as the second result is kept."""
+        """Return a buffer's host addresses that are safe to touch, and the owners to keep while they are used."""
         host = self.host_of(buffer)
         if not host.weak_holds:
             return [(buffer.address, buffer.end)], []
@@ -85,6 +86,7 @@ class Copies:
     def count(
         self, buffer: Buffer, pieces: list[Piece], timeline: Timeline, upload: bool, began: float, locked: bool = False
     ) -> None:
+        """Add a copy to the counters and the trace. `began` is its `perf_counter` time."""
         sizes = [piece.nbytes for piece in pieces]
         if upload:
             self.uploads += len(sizes)
@@ -97,7 +99,7 @@ class Copies:
             _trace.emit(kind, key=buffer.key, sizes=sizes, stream=timeline.number, seconds=seconds, direct=locked)
 
     def _move(self, buffer: Buffer, extents: list[Interval], timeline: Timeline, upload: bool, summed: bool) -> None:
-        """Between a buffer's block and its own host side. If `summed`, checksums are taken or verified on the way."""
+        """Copy extents between a buffer's block and its host side. If `summed`, checksums are taken or verified too."""
         host = self.host_of(buffer)
         if extents and buffer.external:
             self._order.wait_for_context(buffer)
@@ -127,9 +129,10 @@ class Copies:
             self._order.make_context_wait(timeline)
 
     def may_page_lock(self, buffer: Buffer, ending: Collection[Hold] = ()) -> bool:
-        """The user's memory is locked only under a `run` of a whole array, which keeps it alive.
+        """May a buffer's host side be page-locked, once the holds `ending` have gone?
 
-        Never part of an array, because the driver refuses anybody's copy that lies partly in locked memory.
+        The user's memory is locked only under a `run` of a whole array, which keeps it alive. Part of an array never
+        is, because the driver refuses anybody's copy that lies partly in locked memory.
         """
         host = self.host_of(buffer)
         runs = (hold for hold in host.whole_holds if hold.kind is HoldKind.RUN and hold not in ending)
@@ -189,7 +192,10 @@ class Copies:
             self.wait_for_copies(buffer)
 
     def spill(self, buffer: Buffer) -> None:
-        """A host write could be lost under a download that is still running, so none outlasts its operation."""
+        """Save a buffer that is being evicted.
+
+        A host write could be lost under a download that is still running, so none outlasts its operation.
+        """
         self.write_back(buffer, wait=bool(buffer.holds) and self.spilling is None, leaving=True)
         host = self.host_of(buffer)
         if host.holds and self.spilling is not None:
@@ -198,16 +204,18 @@ class Copies:
         buffer.mark_on_host()
 
     def finish_spills(self) -> None:
+        """Wait for the spills that the present call has begun."""
         buffers, self.spilling = self.spilling or [], None
         for buffer in buffers:
             self.wait_for_copies(buffer)
 
     def expect_ptr_writes(self, buffer: Buffer) -> None:
+        """Have the next launch count as writing a buffer, if a kernel could write it through its `ptr`."""
         if buffer.pins is not None and buffer.pins.written_by_address:
             self.ptr_writable[buffer] = None
 
     def tell_of_write(self, buffer: Buffer) -> None:
-        """PyTorch's autograd must hear of it."""
+        """Tell the library whose memory this is that it is being written, as PyTorch's autograd requires."""
         if buffer in self.on_write:
             self.on_write[buffer]()
         for hold in buffer.host.write_through if buffer.host is not None else ():
@@ -223,7 +231,7 @@ class Copies:
         return any(unguarded) or bool(host.write_through)
 
     def before_write(self, buffer: Buffer) -> bool:
-        """The device is about to write `buffer`. True if the caller must then `write_through`."""
+        """Record that the device is about to write `buffer`. Return True if the caller must then `write_through`."""
         self.tell_of_write(buffer)
         if not buffer.holds:
             buffer.mark_dirty()
@@ -246,11 +254,13 @@ class Copies:
     # Edits
 
     def edited(self, buffer: Buffer) -> list[Interval]:
+        """Return a buffer's host addresses that lie in open edits."""
         if not self._edits or buffer.host is None:
             return []
         return union(clip([edit.extent for edit in self._edits], buffer.address, buffer.end))
 
     def move_edited(self, buffer: Buffer, extents: list[Interval], upload: bool) -> None:
+        """Copy edited extents to or from the block, if that holds the buffer's contents, and wait for the copy."""
         if extents and buffer.current in (CLEAN, DIRTY):
             self._move(buffer, extents, self._home, upload, summed=False)
             self.wait_for_copies(buffer)
@@ -263,7 +273,7 @@ class Copies:
         self.host_of(buffer).checksums = self.transfer.new_checksums(buffer.address, buffer.nbytes)
 
     def _covered_extents(self, buffer: Buffer) -> tuple[list[Interval], list[object]]:
-        """`live_extents`, once no checksum covers anything else."""
+        """Return `live_extents`, after dropping the checksums of any other memory."""
         extents, owners = self.live_extents(buffer)
         if (checksums := self.host_of(buffer).checksums) is not None and extents != [(buffer.address, buffer.end)]:
             self.transfer.for_each_cell(checksums, checksums.forget, without([(buffer.address, buffer.end)], extents))
@@ -280,10 +290,11 @@ class Copies:
         self._for_checksums(buffer, Checksums.record, wanted)
 
     def remove_checksums(self, buffer: Buffer, wanted: list[Interval] = EVERYWHERE) -> None:
-        """Verify them first."""
+        """Verify and drop the checksums of host bytes that are about to change."""
         self._for_checksums(buffer, Checksums.remove, wanted)
 
     def _note_mismatch(self, host: HostSide) -> None:
+        """If a checksum has failed, mark the holds, so that the stray write is reported."""
         if host.checksums is not None and host.checksums.mismatch:
             for hold in host.holds:
                 hold.stray_write = True
@@ -304,7 +315,7 @@ class Copies:
             self.record_checksums(buffer)
 
     def check_host(self, buffer: Buffer) -> None:
-        """Find a stray write at the next call, and not only when the hold ends."""
+        """Under check-host, look for a stray write now, and not only when the hold ends."""
         if self.checking:
             self._for_checksums(buffer, Checksums.verify, EVERYWHERE)
             checks.report_stray_writes(buffer.holds)

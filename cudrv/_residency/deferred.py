@@ -33,7 +33,7 @@ class Postponed:
         self._actions = [action]
 
     def run(self) -> None:
-        """The call that runs it has done nothing wrong, and so must not fail in its place."""
+        """Make the call. A refusal becomes a warning, since the operation that runs it has done nothing wrong."""
         try:
             while self._actions:
                 self._actions.pop()()
@@ -52,7 +52,10 @@ class Deferred:
         self._borrowing_calls = self._borrowed_bytes = 0
 
     def when_dropped(self, holder: object, action: Callable[[], object]) -> Finalizer:
-        """It needs no lock. To run the action early, put the result in the table's queue."""
+        """Run `action` in the first operation after `holder` dies. This needs no lock.
+
+        To run the action early, put the result in the table's queue.
+        """
         finalizer = Finalizer(holder, self._enqueue)
         finalizer.action = action
         self._finalizers.add(finalizer)
@@ -81,12 +84,12 @@ class Deferred:
         self.after(tasks, lambda: borrowed, nbytes)
 
     def limit_borrowed(self) -> None:
-        """Arrays that their library has dropped must not pile up behind the GPU."""
+        """Wait for earlier calls while they keep too much alive, or dropped arrays would pile up behind the GPU."""
         while self._borrowing_calls >= _BORROWING_CALLS and self._borrowed_bytes > _BORROWED_BYTES and self.waiting:
             self.run_oldest(wait=True)
 
     def run_oldest(self, wait: bool) -> bool:
-        """False if its tasks are unfinished."""
+        """Run the oldest waiting action. Without `wait`, return False instead if its tasks are unfinished."""
         tasks, action, nbytes = self.waiting[0]
         for timeline, tick in tasks:
             if wait:

@@ -8,7 +8,7 @@ _LOSSES_LISTED = 10
 
 
 def losses(buffers: list[Buffer]) -> str:
-    """The end of the message for a sticky error."""
+    """Return the end of a sticky error's message, which lists the arrays whose results were lost."""
     lines = [line for buffer in buffers for line in _lines(buffer)]
     if len(lines) > _LOSSES_LISTED:
         lines[_LOSSES_LISTED:] = [f"  and {len(lines) - _LOSSES_LISTED} more"]
@@ -28,7 +28,7 @@ def _lines(buffer: Buffer) -> list[str]:
 
 
 def fields(buffer: Buffer) -> _trace.Fields:
-    """For a trace that begins while the buffer exists."""
+    """Describe a buffer to a trace that begins while it exists."""
     host, pins = buffer.host, () if buffer.pins is None else buffer.pins.by_holder.values()
     assert buffer.current is not None
     return {

@@ -23,6 +23,8 @@ DeviceExtent = tuple[Buffer | None, int, int]  # device addresses that work touc
 
 
 class Edit(weakref.ref[Any]):
+    """A span that `modify` has opened. It refers weakly to the context manager."""
+
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
@@ -37,12 +39,13 @@ class Edits:
         self._lru, self._buffers, self._copies, self._journal = lru, buffers, copies, journal
 
     def make(self, span: Span, block: object) -> Edit:
-        """It is not yet open, so that its maker can keep it first. It needs no lock."""
+        """Make an edit that is not yet open, so that its maker can keep it first. This needs no lock."""
         edit = Edit(block, self._lru.table.enqueue)
         edit.span = span
         return edit
 
     def begin(self, edit: Edit) -> None:
+        """Bring an edit's memory up to date on the host, and open it."""
         span = edit.span
         if _trace.on:
             self._journal.note("edit", span=span.record())
@@ -53,6 +56,7 @@ class Edits:
         self.register(edit)
 
     def register(self, edit: Edit) -> None:
+        """Open an edit whose host memory is current already."""
         span = edit.span
         edit.extent = self._buffers.host_extent(span)
         if span.buffer is not None:
@@ -63,7 +67,7 @@ class Edits:
         self.open[edit] = None
 
     def end(self, edit: Edit) -> None:
-        """Idempotent. If it fails, the edit stays open."""
+        """Upload an edit's memory, and close it. It is idempotent, and if it fails the edit stays open."""
         if edit not in self.open:
             return
         span = edit.span
@@ -80,7 +84,7 @@ class Edits:
         self._copies.move_edited(buffer, self._copies.edited(buffer), upload=True)
 
     def move_reached(self, reached: Sequence[DeviceExtent], upload: bool) -> None:
-        """Open edits go up before work uses their device memory, and come down after it writes there.
+        """Copy the parts of open edits that some work reaches: up before it runs, or down after it has written them.
 
         No more may come down than that, since another thread may be writing to its edit meanwhile.
         """

@@ -37,6 +37,7 @@ def run_to_end(step: Callable[[], None]) -> None:
 
 
 def refuse_if_pinned(buffer: Buffer, name: object) -> None:
+    """Raise if a buffer that `name` overlaps, and cannot share, is pinned and so cannot be evicted."""
     if buffer.pins is not None:
         kinds = ", ".join(kind.value for kind in +buffer.pins.counts)
         raise ValueError(
@@ -46,7 +47,7 @@ def refuse_if_pinned(buffer: Buffer, name: object) -> None:
 
 
 def _export_under(owner: Array) -> object:
-    """A buffer export of the owner's base, which ends when the result is dropped or the owner dies."""
+    """Take a buffer export of the owner's base, which ends when the result is dropped or the owner dies."""
     with tolerating(TypeError, ValueError, BufferError):
         export = {0: memoryview(owner.base)}  # type: ignore[arg-type]
         return weakref.ref(owner, functools.partial(export.pop, 0))
@@ -54,7 +55,7 @@ def _export_under(owner: Array) -> object:
 
 
 def _grouped(extents: list[Interval], holds: Iterable[Hold]) -> list[tuple[Interval, list[Hold]]]:
-    """Each of some sorted extents, with the holds that lie in it."""
+    """Pair each of some sorted extents with the holds that lie in it."""
     groups: list[tuple[Interval, list[Hold]]] = [(extent, []) for extent in extents]
     starts = [low for low, _ in extents]
     for hold in holds:
@@ -71,7 +72,7 @@ class Holds:
         return [hold for buffer in self._buffers.ranges() for hold in buffer.holds]
 
     def make(self, span: Span, kind: HoldKind, source: object = None) -> Hold:
-        """It is not yet acquired, so that its maker can keep it before an interrupt could orphan it.
+        """Make a hold that is not yet acquired, so that its maker can keep it before an interrupt could orphan it.
 
         `source` is the user's own object, such as a tensor, if `span.array` is only our view of that.
         """
@@ -93,11 +94,12 @@ class Holds:
         return hold
 
     def existing_use(self, like: Hold) -> Hold | None:
+        """Return the hold of an earlier `use` of the same memory, if it still stands."""
         hold = self._uses.get((like.owner_id, like.low, like.high))
         return hold if hold is not None and hold() is like() and hold.buffer is not None else None
 
     def acquire(self, holds: dict[Hold, Array]) -> None:
-        """Each hold comes with the array to freeze. After a failure, the caller must release them all."""
+        """Freeze each hold's array, and merge the holds into ranges. If this fails, the caller releases them all."""
         if _trace.on:
             for number, hold in enumerate(holds, 1 - len(holds)):
                 span = Span(None, hold.low, hold.high, hold.high - hold.low, True, None).record()
@@ -132,6 +134,7 @@ class Holds:
             run_to_end(functools.partial(self._replace, old, [(new, members)]))
 
     def _replace(self, old: list[Buffer], new: list[tuple[Buffer, list[Hold]]]) -> None:
+        """Discard the `old` ranges, and insert the `new` ones with their holds. It is idempotent."""
         for buffer in old:
             if _trace.on and buffer.current is not None:
                 _trace.emit("range/end", key=buffer.key)
@@ -142,7 +145,7 @@ class Holds:
                 self.attach(hold, buffer)
 
     def attach(self, hold: Hold, buffer: Buffer) -> None:
-        """Idempotent."""
+        """Add a hold to a range. It is idempotent."""
         host = self._copies.host_of(buffer)
         if not host.guards.keys() >= (claimed := guards.claimed_by(hold)).keys():
             host.guards |= claimed
@@ -160,7 +163,10 @@ class Holds:
                 self._uses[hold.owner_id, hold.low, hold.high] = hold
 
     def release(self, holds: list[Hold], noted: bool = True) -> None:
-        """Write back and end holds. Those that are not acquired are only thawed."""
+        """Write back and end holds. Those that are not acquired are only thawed.
+
+        `noted` is False where the user did not ask for this. It then writes no event, and reports no stray write.
+        """
         by_buffer: dict[Buffer, dict[Hold, None]] = {}
         for hold in holds:
             if hold.buffer is None:
@@ -176,6 +182,7 @@ class Holds:
             report_stray_writes(holds)
 
     def _release(self, buffer: Buffer, ending: dict[Hold, None]) -> None:
+        """End some of one range's holds, and split or discard the range if the others no longer cover it."""
         copies, host = self._copies, self._copies.host_of(buffer)
         remaining = whole = [(buffer.address, buffer.end)]
         if all(hold in ending for hold in host.whole_holds):
@@ -200,7 +207,7 @@ class Holds:
         run_to_end(commit)
 
     def forget(self, hold: Hold) -> None:
-        """Thaw it and take it out of its range, with no regard for the data. Idempotent."""
+        """Thaw a hold and take it out of its range, with no regard for the data. It is idempotent."""
         guards.thaw(hold)
         if hold.buffer is not None and (host := hold.buffer.host) is not None and hold in host.holds:
             host.whole_holds.pop(hold, None)
@@ -212,7 +219,7 @@ class Holds:
         hold.buffer = hold.keep = hold.export = hold.on_write = None
 
     def uses_within(self, span: Span) -> list[Hold]:
-        """What `free` ends. A `run` that vanished without ending counts as a `use`."""
+        """Return the holds that `free` of a span ends. A `run` that vanished without ending counts as a `use`."""
         return [
             hold
             for buffer in self._buffers.lookup(span.low, span.high)

@@ -25,7 +25,7 @@ class Journal:
         _trace.emit(f"op/{kind}", state=self.key, **fields)
 
     def attempt(self, action: Callable[[], T]) -> T:
-        """If `action` fails, record that the operation which was noted last did not take effect."""
+        """Run `action`. If it fails, record that the operation which was noted last did not take effect."""
         try:
             return action()
         except BaseException as error:
@@ -51,6 +51,6 @@ def _on_collection(phase: str, _info: object) -> None:
 
 
 def watch_collector(wanted: bool) -> None:
-    """While a trace is written, to tell which memory only the cycle collector freed."""
+    """Start or stop watching the cycle collector, so that a trace can tell which memory only that freed."""
     if wanted != (_on_collection in gc.callbacks):
         (gc.callbacks.append if wanted else gc.callbacks.remove)(_on_collection)

@@ -16,6 +16,7 @@ from cudrv._streams.timeline import Task
 
 
 def reentered() -> Error:
+    """Make the error for a call from a finalizer or signal handler that cannot wait for a lock."""
     return Error(
         "cudrv was called from a finalizer or signal handler that interrupted another cudrv call. "
         "Only cudrv.free may be called there."
@@ -23,7 +24,7 @@ def reentered() -> Error:
 
 
 class StateLock:
-    """`prepare` begins each operation, and `recover` is given any exception that ends one."""
+    """A state's lock. `prepare` begins each operation, and `recover` is given any exception that ends one."""
 
     def __init__(self, prepare: Callable[[], None], recover: Callable[[BaseException], None]) -> None:
         self.prepare, self._recover = prepare, recover
@@ -41,6 +42,7 @@ class StateLock:
         self.acquire(True)
 
     def run(self, action: Callable[[*Arguments], T], *args: *Arguments, prepare: bool = True) -> T:
+        """Run `action` as one operation, under the lock."""
         if self.owned():
             raise reentered()
         try:
@@ -56,7 +58,10 @@ class StateLock:
         return result
 
     def run_aside(self, action: Callable[[*Arguments], T], *args: *Arguments) -> T:
-        """For setting a kernel up. It runs no finalizers, whose driver calls would spoil another library's capture."""
+        """Run `action` under the lock, but run no finalizers first, as setting a kernel up requires.
+
+        Their driver calls would spoil another library's capture.
+        """
         return self.run(action, *args, prepare=False)
 
     def abort(self, error: BaseException) -> None:
@@ -68,7 +73,7 @@ class StateLock:
                 _locks.let_go(self.raw)
 
     def wait(self, tasks: Iterable[Task]) -> None:
-        """Inside an operation, at a point where other threads' operations may come between: wait for work."""
+        """Wait for work inside an operation. Unless that is quick, release the lock so that others may run."""
         for timeline, tick in tasks:
             if timeline.spin(tick):
                 continue

@@ -48,15 +48,16 @@ class Lease:
             self.scratch = None
 
     def release(self) -> None:
-        """Idempotent."""
+        """Free the scratch buffer, and let the others be evicted again. It is idempotent."""
         self.drop_scratch()
         self._lru.leases.discard(self)
 
 
 class LRU:
-    """`spill` saves a victim's contents. `release_others` gives up whatever only waits for work to finish.
+    """Allocates blocks, and evicts the oldest buffers to make room.
 
-    `finalise` is the table's, and `collect` takes the number of a generation.
+    `spill` saves a victim's contents. `release_others` gives up whatever only waits for work to finish. `finalise` is
+    the table's, and `collect` takes the number of a generation.
     """
 
     def __init__(
@@ -77,7 +78,7 @@ class LRU:
         self.total = remote.total_memory()
         self._home, self._spill, self._release_others, self._collect = home, spill, release_others, collect
         self._freed_at: dict[int, int] = {}  # by pointer: the home timeline's last use of a block when it was freed
-        self._spare_block = 0
+        self._spare_block = 0  # the pointer that `spare_block` last found
         self._histories: dict[int, History] = {}  # by pointer: those of the freed blocks that other timelines used
         self._next_collection = 0.0
 
@@ -100,7 +101,7 @@ class LRU:
             raise
 
     def _inherit(self, buffer: Buffer) -> None:
-        """Whatever still uses the block counts as writing its new buffer."""
+        """Count whatever work still uses a buffer's new block as writing that buffer."""
         history = history_of(buffer)  # a copy to or from its host side may be unfinished
         for timeline, used in self._last_uses(buffer.ptr):
             last = max(used, history.get(timeline, (0, 0))[1])
@@ -140,6 +141,7 @@ class LRU:
         return ptr if ptr and ptr not in self._histories else None
 
     def stamp_spare_block(self, tick: int) -> None:
+        """Record that the home stream uses the latest `spare_block` until `tick`."""
         self._freed_at[self._spare_block] = tick
 
     def free(self, buffer: Buffer) -> None:
@@ -154,6 +156,7 @@ class LRU:
         self.order.pop(buffer, None)
 
     def evict(self, buffer: Buffer, reason: str) -> None:
+        """Save a buffer's contents and take its block, if it has one."""
         if buffer.ptr:
             buffer.mark_unready()
             self._spill(buffer)
@@ -197,7 +200,7 @@ class LRU:
             self.pinned_bytes += size if owner in table.reserved else 0
 
     def unreserve(self, owner: object) -> None:
-        """Idempotent."""
+        """Undo `reserve`. It is idempotent."""
         if size := self.table.reserved.get(owner):
             try:
                 self.table.unreserve(owner)
@@ -208,6 +211,7 @@ class LRU:
         return any(buffer in lease.buffers or buffer is lease.scratch for lease in self.leases)
 
     def _evict_oldest(self, reason: str) -> bool:
+        """Evict the least recently used buffer that can go. Return False if none can."""
         passed = []
         victim = None
         for buffer in self.order:
@@ -224,7 +228,7 @@ class LRU:
         return victim is not None
 
     def _wait_for(self, ptr: int) -> None:
-        """Before a freed block goes anywhere that knows nothing of its history."""
+        """Wait for the work on a freed block, before it goes anywhere that knows nothing of its history."""
         for timeline, used in self._last_uses(ptr):
             timeline.wait(used)
         self._freed_at.pop(ptr, None)
@@ -237,7 +241,7 @@ class LRU:
         return self.table.limit < self.total
 
     def room(self) -> int:
-        """The most that a call's unpinned arguments could have."""
+        """Return the most bytes that a call's unpinned arguments could have."""
         return min(self.table.limit, self.total) - self.pinned_bytes
 
     def _worth_evicting(self, nbytes: int) -> bool:
@@ -256,7 +260,7 @@ class LRU:
         return probe is not None
 
     def require(self, attempt: Callable[[], bool], requested: int) -> None:
-        """Never fail for want of a collection: try again after one, and then raise."""
+        """Call `attempt`, and again after `last_resort` if it returns False. Raise OutOfMemoryError if both do."""
         if not attempt():
             self.table.clean(self.last_resort)
             if not attempt():
@@ -286,6 +290,7 @@ class LRU:
         self.table.set_limit(limit)
 
     def collect(self) -> None:
+        """Make a full garbage collection, and put the next off in proportion to how long it took."""
         start = time.perf_counter()
         self._collect(2)
         seconds = time.perf_counter() - start
@@ -294,12 +299,13 @@ class LRU:
             _trace.emit("collect", seconds=seconds)
 
     def last_resort(self) -> None:
+        """Free all that can be freed without evicting: garbage, and whatever only waits for work to finish."""
         self.collect()
         self.table.drain()
         self._release_others()
 
     def _collect_some(self) -> None:
-        """A full collection is too slow to make for each victim, but one of the young generations is not."""
+        """Collect the young generations, or all if that is due. A full collection is too slow for each victim."""
         if time.perf_counter() >= self._next_collection:
             self.collect()
         else:

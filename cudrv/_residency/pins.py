@@ -29,7 +29,7 @@ class Pins:
         self._holds, self._copies, self._journal = holds, copies, journal
 
     def pin(self, span: Span, holder: object, kind: PinKind, outlasts_holds: bool = True) -> tuple[Pin, int]:
-        """The pin, which the holder may have already, and the span's device address."""
+        """Pin a span's buffer for `holder`, unless it has already. Return the pin, and the span's device address."""
         buffer, offset = self._buffers.locate(span)
         pin = None if buffer.pins is None else buffer.pins.by_holder.get((id(holder), kind))
         if pin is None or pin() is not holder:
@@ -51,7 +51,7 @@ class Pins:
         return pin, buffer.ptr + offset
 
     def add(self, buffer: Buffer, holder: object, kind: PinKind, key: int, outlasts_holds: bool = True) -> Pin:
-        """The buffer has a block."""
+        """Add a pin to a buffer that has a block."""
         pin, pins = Pin(holder, self._lru.table.enqueue), buffer.pins or PinSet()
         pin.key, pin.kind, pin.buffer, pin.holder_id = key, kind, buffer, id(holder)
         needs_hold = outlasts_holds and pins.hold is None
@@ -83,7 +83,10 @@ class Pins:
         return pin
 
     def unpin(self, pin: Pin) -> None:
-        """Idempotent. The pins' hold outlasts them, so that the last write-back can leave the range clean."""
+        """Remove a pin. It is idempotent.
+
+        The pins' hold outlasts them, so that the last write-back can leave the range clean.
+        """
         buffer, name = pin.buffer, (pin.holder_id, pin.kind)
         if (pins := buffer.pins) is None:
             return

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class StateTable(MemoryTable):
-    """A resident array has an entry already. Its pointer must not go stale, so asking for it pins it."""
+    """A state's `MemoryTable`. Asking for a resident array's pointer pins the array, so that it cannot go stale."""
 
     def __init__(self, memory: Residency) -> None:
         self._memory, self._table = memory, memory.table

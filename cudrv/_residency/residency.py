@@ -43,6 +43,8 @@ open_states: "list[Residency]" = []  # it is read without a lock
 
 
 class Residency:
+    """Makes and connects the parts of one state's memory."""
+
     def __init__(
         self,
         driver: Driver,
@@ -70,12 +72,13 @@ class Residency:
         self.obstacles: set[object] = set()  # while there are any, every launch takes the general path
         self.waiting_calls: dict[object, Callable[[], None]] = {}  # how to finish those that wait without the lock
         self.launches = 0
-        self.lost: list[Hold] | None = None  # after a sticky error
+        self.lost: list[Hold] | None = None  # after a sticky error, the holds whose results were lost
         self._between_operations = False
 
     # Finalizers. The caller holds the lock.
 
     def _catch_up(self) -> None:
+        """Begin an operation: raise if the device has failed, and run the finalizers and actions that are due."""
         if self.driver.fault is not None:
             self.driver.check_alive()
         while self.table.queue or (self.deferred.waiting and self.deferred.run_oldest(wait=False)):
@@ -88,7 +91,10 @@ class Residency:
                 return
 
     def _finalise(self, table: Table, item: Any) -> bool:
-        """In the middle of an operation, its own buffers must keep their shape, and no other operation may start."""
+        """Deal with one item of the table's queue, or return False to leave it for later.
+
+        In the middle of an operation, its own buffers must keep their shape, and no other operation may start.
+        """
         if isinstance(item, Postponed | Edit):
             if not self._between_operations:
                 return False
@@ -110,7 +116,7 @@ class Residency:
             self.drop(item)
 
     def drop(self, item: Buffer | Hold | Pin) -> None:
-        """End it as if its owner had died. Idempotent."""
+        """End a buffer, a hold or a pin as if its owner had died. It is idempotent."""
         if _trace.on and not (isinstance(item, Buffer) and item.current is None):
             self.journal.note_drop(item)
         if isinstance(item, Buffer):
@@ -121,6 +127,7 @@ class Residency:
             self.pins.unpin(item)
 
     def _release_others(self) -> None:
+        """Finish the calls that other threads are waiting in, and the deferred actions, since both keep memory."""
         for finish in list(self.waiting_calls.values()):
             finish()
         while self.deferred.waiting:
@@ -128,14 +135,14 @@ class Residency:
             self.table.drain()  # it may have dropped the last holder of an export
 
     def run_or_postpone(self, action: Callable[[], object]) -> None:
-        """For what a finalizer may ask for."""
+        """Run `action` as an operation or, in a finalizer that must not wait, queue it for the next one."""
         if _locks.may_wait():
             self.lock.run(action)
         else:
             self.table.enqueue(Postponed(action))
 
     def refresh(self) -> None:
-        """Only what begins any operation: run pending finalizers, or raise if the state has failed or closed."""
+        """Do only what begins any operation: run pending finalizers, or raise if the state has failed or closed."""
         self.lock.run(int)
 
     def report_times(self, patience: float = math.inf) -> None:
@@ -150,6 +157,7 @@ class Residency:
     # Failures
 
     def _recover(self, error: BaseException) -> None:
+        """Put the records right after an exception has ended an operation."""
         if self.driver.fault is None:
             self.table.recover()
             if threading.get_ident() not in self.lock.waiting:  # or these belong to the call that was interrupted
@@ -161,7 +169,7 @@ class Residency:
             error.args = (self.driver.fault[0],)
 
     def _abandon_device(self, message: str, code: int) -> None:
-        """The device's memory is gone: thaw everything, and say whose results went with it."""
+        """Thaw everything after a sticky error, and add to its message whose results were lost."""
         self.obstacles.add("fault")
         buffers = {**self.lru.order, **dict.fromkeys(self.lru.pinned), **self.copies.with_host}
         lost = [
@@ -187,7 +195,10 @@ class Residency:
         return lost or bool(self.buffers.lookup(span.low, span.high))
 
     def use(self, span: Span, hold: Hold) -> Hold:
-        """`hold`, or the one that an earlier `use` of the same memory made. The caller holds the lock."""
+        """Acquire `hold` and fetch its memory. Return it, or the hold that an earlier `use` of that memory made.
+
+        The caller holds the lock.
+        """
         if (earlier := self.holds.existing_use(hold)) is not None:
             if earlier.weak:
                 guards.freeze(earlier, span.array)
@@ -203,21 +214,26 @@ class Residency:
         return hold
 
     def _wait_for_results(self, buffers: list[Buffer]) -> None:
-        """Let other threads go on until a copy would no longer have to wait. It must come first in an operation."""
+        """Wait for the work that writes these buffers, letting other threads run. It must begin its operation."""
         if tasks := [task for each in buffers if each.current is DIRTY for task in self.order.conflicts(each, False)]:
             self.lock.wait(tasks)
             self._catch_up()
 
     def end_run(self, holds: list[Hold]) -> None:
+        """Write back and release the holds of a `run`."""
+
         def end() -> None:
-            if not self.table.queue:  # which it still is in, if it was postponed
+            if not self.table.queue:  # a postponed call is still in the queue, and must not let others run
                 self._wait_for_results(list({hold.buffer: None for hold in holds if hold.buffer is not None}))
             self.holds.release(holds)
 
         self.run_or_postpone(end)
 
     def peek(self, span: Span) -> bool:
-        """True if the host's copy will stay current until our next write, because no other library can write it."""
+        """Bring a span up to date on the host. Return True if it will stay so until our next write.
+
+        It may not if another library can write it.
+        """
         return self.lock.run(self._peek, span)
 
     def _peek(self, span: Span) -> bool:
@@ -254,6 +270,7 @@ class Residency:
         return all(buffer.current is not DIRTY for buffer in self.buffers.touched(array))
 
     def free(self, span: Span) -> None:
+        """Do `cudrv.free` for a span."""
         self.run_or_postpone(functools.partial(self._free, span))
 
     def _free(self, span: Span) -> None:
@@ -275,7 +292,7 @@ class Residency:
             self._write_back(span)  # what a `run` still holds
 
     def runs_since(self, first_key: int) -> list[Hold]:
-        """For the leak check: the holds of the `run`s that this thread has entered since a key, and not left."""
+        """Return the holds of the `run`s that this thread has entered since a key and not left, for the leak check."""
         runs = [hold for hold in self.lock.run(self.holds.all) if hold.kind is HoldKind.RUN]
         return [hold for hold in runs if hold.key > first_key and hold.thread == threading.get_ident()]
 
@@ -336,12 +353,12 @@ class Residency:
 
 
 def holding(span: Span) -> list[Residency]:
-    """The states in which some of a host span is resident, or was lost."""
+    """Return the states in which some of a host span is resident, or was lost."""
     return [residency for residency in open_states if residency.concerns(span)]
 
 
 def refuse_if_elsewhere(span: Span, here: Residency) -> None:
-    """The caller holds no lock, since this takes the other states'."""
+    """Raise if a span is resident in another state. The caller holds no lock, since this takes the others'."""
     for other in open_states:
         if other is not here and other.concerns(span):
             other.refresh()  # the holds of dead arrays do not count
@@ -350,4 +367,5 @@ def refuse_if_elsewhere(span: Span, here: Residency) -> None:
 
 
 def others_hold_ranges(here: Residency) -> bool:
+    """Does any other state have resident or lost host memory?"""
     return any(other is not here and (other.table.index.entries or other.lost) for other in open_states)

@@ -13,7 +13,7 @@ from cudrv._residency.residency import Residency, open_states
 
 
 def buffers_of(memory: Residency) -> list[Buffer]:
-    """Every buffer with any bytes. Those that could be evicted come last, oldest first. The caller holds the lock."""
+    """Return every buffer with any bytes, the evictable ones last and oldest first. The caller holds the lock."""
     others = {*memory.copies.with_host, *memory.lru.pinned, *memory.arrays.adopted}.difference(memory.lru.order)
     buffers = [*sorted(others, key=lambda buffer: buffer.key), *memory.lru.order]
     return [buffer for buffer in buffers if buffer.current is not None and buffer.nbytes]

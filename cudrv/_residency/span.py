@@ -11,7 +11,7 @@ Interval = tuple[int, int]
 
 
 class Span:
-    """`low` and `high` are offsets in `buffer` or, with no buffer, host addresses."""
+    """The bytes of one argument. `low` and `high` are offsets in `buffer` or, with no buffer, host addresses."""
 
     __slots__ = ("access", "alignment", "array", "buffer", "dense", "high", "low", "name", "nbytes")
 
@@ -38,7 +38,7 @@ class Span:
         self.name = name  # for messages
 
     def record(self) -> list[int]:
-        """For a trace."""
+        """Return the span as a trace records it."""
         key = 0 if self.buffer is None else self.buffer.key
         return [key, self.low, self.high, self.nbytes, self.dense, self.access, self.alignment]
 
@@ -62,7 +62,7 @@ def freed_error(name: object) -> ValueError:
 
 
 def union(intervals: list[Interval]) -> list[Interval]:
-    """Merge those that overlap. Neighbours that only touch stay apart."""
+    """Merge the intervals that overlap. Neighbours that only touch stay apart."""
     merged: list[Interval] = []
     for low, high in sorted(intervals):
         if merged and low < merged[-1][1]:
@@ -73,10 +73,12 @@ def union(intervals: list[Interval]) -> list[Interval]:
 
 
 def clip(intervals: list[Interval], low: int, high: int) -> list[Interval]:
+    """Return the parts of the intervals that lie from `low` to `high`."""
     return [(max(start, low), min(end, high)) for start, end in intervals if start < high and low < end]
 
 
 def without(intervals: list[Interval], holes: list[Interval]) -> list[Interval]:
+    """Return the parts of the intervals that lie in no hole."""
     for low, high in holes:
         intervals = clip(intervals, 0, low) + clip(intervals, high, 1 << 64)
     return intervals

@@ -23,6 +23,8 @@ _SIGHTINGS = 16  # before a list gets its own graph, which costs as much to make
 
 
 class _Graph:
+    """A graph of launches, which can be overwritten with as many others."""
+
     def __init__(self, driver: Driver, launches: tuple[tuple[Launch, bytes], ...]) -> None:
         def build(chain: Chain) -> None:
             for launch, packed in launches:
@@ -43,6 +45,8 @@ def _names_in(launches: tuple[tuple[Launch, bytes], ...]) -> dict[str, None]:
 
 
 class Batches:
+    """One state's cache of graphs for gathered launches."""
+
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         # Oldest first: by the hash of their launches, by stream and length, or by their sender's key.
@@ -50,8 +54,9 @@ class Batches:
         self._seen: dict[int, int] = {}  # how often recent lists that have no graph have come, by their hashes
 
     def send(self, pending: Pending, stream: int, through: Callable[..., None]) -> None:
-        """Each launch leaves `pending` just as the driver takes it, so an interrupt neither loses nor repeats one.
+        """Send all of `pending`, as one graph if one can be had, and otherwise one by one.
 
+        Each launch leaves `pending` just as the driver takes it, so an interrupt neither loses nor repeats one.
         `through(count, call, *arguments)` makes each call that launches `count` of them, so that it can time that.
         """
         try:
@@ -66,7 +71,10 @@ class Batches:
             through(1, self._driver.send_first, pending, stream)
 
     def send_whole(self, key: Hashable, launches: tuple[tuple[Launch, bytes], ...], stream: int) -> bool:
-        """In the graph under `key`, which always has this many. False if none of them was sent."""
+        """Send the launches in the graph that is kept under `key`. Return False if none of them was sent.
+
+        A key always comes with the same number of launches.
+        """
         try:
             graph = self._graphs.get(key) or self._add(key, launches)
             if graph.launches != launches:
@@ -80,11 +88,12 @@ class Batches:
         return True
 
     def _drop_graphs_after_failure(self) -> None:
-        """A graph is only a saving, and takes memory of its own."""
+        """Raise if the device has failed. Otherwise free the graphs, which are only a saving and take memory."""
         self._driver.check_alive()
         self.clear()
 
     def _graph_of(self, launches: tuple[tuple[Launch, bytes], ...], stream: int) -> _Graph | None:
+        """Find, make or overwrite a graph for these launches. Return None if they are better sent one by one."""
         spare = self._graphs.get((stream, len(launches)))
         if spare is not None and spare.launches == launches:
             return spare
@@ -111,6 +120,6 @@ class Batches:
         return graph
 
     def clear(self) -> None:
-        """A graph must not outlive its kernels' code."""
+        """Destroy every graph, as must be done before a kernel's code is unloaded."""
         while self._graphs:
             self._graphs.popitem()[1].executable.destroy()

@@ -20,7 +20,7 @@ def poll(done: Callable[[], bool]) -> None:
 
 
 class Events:
-    """`free_memory` frees some device memory without needing an event."""
+    """Events that are made on demand and used again. `free_memory` frees device memory without needing an event."""
 
     def __init__(self, driver: Driver, free_memory: Callable[[], object] = lambda: None, timed: bool = False) -> None:
         self._driver, self._free_memory, self._timed = driver, free_memory, timed
@@ -29,19 +29,20 @@ class Events:
         self.give_back = self.spare.append
 
     def take(self) -> int | None:
-        """None if memory is too short for one. The caller then waits on the host."""
+        """Take an event from the pool, or return None if memory is too short. The caller then waits on the host."""
         if not (self.spare or self.ensure_spare()):
             self._free_memory()
         return self.spare.pop() if self.spare or self.ensure_spare() else None
 
     def ensure_spare(self) -> bool:
-        """It makes one if need be, but frees no memory for it."""
+        """Make an event if the pool has none, without freeing memory for it. Return whether it now has one."""
         if not self.spare:
             with tolerating(OutOfMemoryError):
                 self.make_spares(1)
         return bool(self.spare)
 
     def make_spares(self, count: int) -> None:
+        """Make events until the pool has at least `count`."""
         while len(self.spare) < count:
             self._all.append(self._driver.create_event(self._timed))
             self.spare.append(self._all[-1])

@@ -33,6 +33,7 @@ class Used(Protocol):
 
 
 def history_of(used: Used) -> History:
+    """Return the ticks of the last write and the last use of `used`, on each timeline that has used it."""
     return (used.others or {}) | {used.timeline: (used.written_at, max(used.written_at, used.read_at))}
 
 
@@ -44,14 +45,14 @@ class Order:
         self.serial: Timeline | None = None
 
     def conflicts(self, used: Used, writes: bool) -> list[Task]:
-        """The work that a read or a write of `used` must wait for."""
+        """Return the work that a read or a write of `used` must wait for."""
         tasks = [(timeline, ticks[writes]) for timeline, ticks in history_of(used).items()]
         if self.serial is not None and used in self.addressable:
             tasks.append((self.serial, self.serial.tick))
         return tasks
 
     def wait_for(self, used: Used, writes: bool) -> None:
-        """On the host."""
+        """Wait on the host for the work that conflicts with a read or a write of `used`."""
         for timeline, tick in self.conflicts(used, writes):
             timeline.wait(tick)
 
@@ -72,6 +73,7 @@ class Order:
             self.serialise(timeline)
 
     def serialise(self, timeline: Timeline) -> None:
+        """Make `timeline` the latest in the one sequence of work, if an address taken with `ptr` calls for one."""
         if self.serial is not None and self.serial is not timeline:
             timeline.follow(self.serial, self.serial.tick)
             timeline.advance()
@@ -93,7 +95,10 @@ class Order:
         return contested
 
     def set_addressable(self, used: Used, addressable: bool) -> None:
-        """The memory's history joins the sequence, or it takes the sequence's with it."""
+        """Record whether kernels may reach `used` by its address.
+
+        Its history joins the one sequence of work or, when it leaves, it takes the sequence's history with it.
+        """
         change: Callable[[Used], None] = self.addressable.add if addressable else self.addressable.discard
         if self.serial is None:
             self._streams.set_gathering(False, "ptr")

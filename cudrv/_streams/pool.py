@@ -19,13 +19,15 @@ _BUSY_STREAMS = 32
 
 
 class Streams:
+    """All of a state's timelines, and the events, graphs and stopwatch that they share."""
+
     def __init__(self, driver: Driver, lock: object, free_memory: Callable[[], object], state: int) -> None:
         self.driver = driver
         self.events, self.batches = Events(driver, free_memory), Batches(driver)
         self.stopwatch = Stopwatch(driver, state)
         self.resources = Resources(driver, self.events, self.batches, self.stopwatch, lock)
         self._gathering = False
-        self._gathering_allowed = {"settings": False}  # launches are gathered only while all of these are true
+        self._gathering_allowed = {"settings": False}  # by reason; see `set_gathering`
         self._own: list[Timeline] = []
         self._foreign: dict[object, Timeline] = {}
         self._per_thread = threading.local()
@@ -54,7 +56,7 @@ class Streams:
         return timeline
 
     def acquire(self) -> Timeline:
-        """The first idle stream in the reservoir, or else a new one; but the oldest if very many are busy."""
+        """Lend the first idle stream in the reservoir, or else a new one; but the oldest if very many are busy."""
         timeline = next((timeline for timeline in self._reservoir if timeline.done(timeline.tick)), None)
         if timeline is None and len(self._reservoir) >= _BUSY_STREAMS:
             timeline = self._reservoir[0]
@@ -68,12 +70,14 @@ class Streams:
         return timeline
 
     def release(self, timeline: Timeline) -> None:
+        """Put a lent stream back in the reservoir. Its work may be unfinished."""
         if timeline in self._lent:
             del self._lent[timeline]
             self._reservoir.append(timeline)
         self.home.precise = bool(self._lent)
 
     def set_gathering(self, gathering: bool, reason: str = "settings") -> None:
+        """Allow or forbid gathering for one `reason`. Launches are gathered only while no reason forbids it."""
         self._gathering_allowed[reason] = gathering
         self._gathering = gathering = all(self._gathering_allowed.values())
         for timeline, exposed in {self.home: False, **self._lent}.items():
@@ -86,12 +90,12 @@ class Streams:
             timeline.send()
 
     def expose(self, timeline: Timeline) -> int:
-        """Its handle, for another library. That may add work at any time, so ours can no longer be held back."""
+        """Return a stream's handle for another library. Gathering stops there, since that may add work at any time."""
         self._lent[timeline], timeline.may_gather = True, False
         return timeline.handle
 
     def foreign(self, handle: int) -> Timeline:
-        """The timeline of another library's stream."""
+        """Return the timeline of another library's stream."""
         if (known := self._foreign.get(handle := handle or abi.CU_STREAM_LEGACY)) is not None:
             return known
         if handle == self.home_handle:
@@ -102,6 +106,6 @@ class Streams:
         return self._foreign.get(key) or self._foreign.setdefault(key, self._timeline(handle, foreign=True))
 
     def unfinished(self, besides: Timeline | None = None) -> list[Task]:
-        """Tasks that stand for everything submitted so far."""
+        """Return tasks that stand for everything submitted so far."""
         timelines = [*self._own, *self._foreign.values()]
         return [(each, each.tick) for each in timelines if each is not besides and not each.done(each.tick)]

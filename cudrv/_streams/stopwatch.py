@@ -45,7 +45,7 @@ class _Measurement:
 
 
 class Stopwatch:
-    """`state` is the key by which a trace knows the state."""
+    """Times one state's work on the device. `state` is the key by which a trace knows that state."""
 
     def __init__(self, driver: Driver, state: int) -> None:
         self._driver, self._state = driver, state
@@ -78,7 +78,7 @@ class Stopwatch:
     # Recording
 
     def measure(self, stream: int, *steps: Step) -> None:
-        """Make the steps' calls, which submit work to `stream`. If one raises, none is reported."""
+        """Make the steps' calls, which submit to `stream`, between timed events. If one raises, none is reported."""
         now, spare, count = _trace.now(), self._events.spare, len(steps) + 1
         if now >= self._due:
             self.collect()
@@ -98,6 +98,7 @@ class Stopwatch:
             _report(labels, now, [0.0] * len(labels))
 
     def _record(self, event: int, stream: int) -> bool:
+        """Record an event, and return False if the driver refuses."""
         try:
             self._driver.record(event, stream)
         except Error as error:
@@ -107,7 +108,7 @@ class Stopwatch:
         return True
 
     def _prepare(self, count: int) -> bool:
-        """Have a recent anchor, and `count` spare events. False if the driver refuses."""
+        """Make sure of a recent anchor and `count` spare events. Return False if the driver refuses."""
 
         def has_room() -> bool:
             return sum(map(len, self.outstanding.values())) < _MOST_OUTSTANDING
@@ -122,6 +123,7 @@ class Stopwatch:
         return False
 
     def _renew_anchor(self) -> None:
+        """Record a new anchor, and put the events of those that no measurement needs back in the pool."""
         self._anchor_stream = self._anchor_stream or self._driver.create_stream()
         self._events.make_spares(1)
         anchor = _Anchor(self._events.spare[-1], _trace.now())
@@ -179,6 +181,7 @@ class Stopwatch:
                 del self.outstanding[stream]
 
     def _retire(self, measurement: _Measurement, start: float, seconds: Sequence[float]) -> None:
+        """Report a measurement, and put its events back in the pool."""
         self._events.spare += measurement.events
         _report(measurement.labels, start, seconds)
 

@@ -29,7 +29,7 @@ from cudrv._streams.events import Events, poll
 from cudrv._streams.stopwatch import Stopwatch
 from cudrv._trace import Label
 
-_SPINS = 300
+_SPINS = 300  # polls in `spin`
 _MARKS_BEFORE_POLLING = 32
 # Gathering begins after this many launches in a row, with no longer than this between one and the next.
 _STREAK, _LONGEST_GAP = 8, 10e-6
@@ -60,26 +60,30 @@ class Timeline:
         self._list_label: tuple[Any, ...] = ()  # a label, a number of launches, and the label for so many
         self.tick = self.completed = 0
         self._marks: deque[tuple[int, int]] = deque()  # ticks and their events, oldest first
-        self._followed: dict[Timeline, int] = {}
+        self._followed: dict[Timeline, int] = {}  # the tick of each other timeline that this one has waited for
         self._pending: Pending = []
         self._length = 0  # at which the list is sent; 0 while it is not gathering
-        self._gathered_to = self._streak = self._lists_sent = self._lists_seen = 0
+        self._gathered_to = 0  # the tick of the list's last launch
+        self._streak = 0  # how many launches have come back to back
+        self._lists_sent = self._lists_seen = 0  # the alarm has seen the second, and so can tell a quiet interval
         self._launched_at = 0.0
 
     @property
     def handle(self) -> int:
+        """The driver's stream. Asking for it sends any gathered launches, so that other work comes after them."""
         if self._streak:
             self.send()
         return self._handle
 
     def advance(self) -> int:
+        """Return the tick of an operation that is about to be submitted."""
         self.tick += 1
         return self.tick
 
     # Commands
 
     def submit(self, launch: Launch, packed: bytes) -> None:
-        """OutOfMemoryError means that this launch was not made."""
+        """Launch a kernel, or add it to the gathered list. OutOfMemoryError means that this launch was not made."""
         if self._length and launch.accepted:
             if len(self._pending) >= self._length:
                 self._send_list()
@@ -104,13 +108,14 @@ class Timeline:
             self._launched_at = perf_counter()
 
     def submit_alone(self, launch: Launch, packed: bytes) -> None:
-        """It is neither gathered nor marked."""
+        """Launch a kernel at once, with no gathering and no mark."""
         self._launch(1, self.driver.launch, launch, packed, self.handle)
 
     def submit_graph(self, executable: int, launches: int) -> None:
         self._launch(launches, self.driver.launch_graph, executable, self.handle)
 
     def set_label(self, label: Label | None) -> None:
+        """Time the launches that follow under `label`. Those gathered under another label are sent first."""
         if label != self.label:
             self.send()
         self.label = label
@@ -136,7 +141,7 @@ class Timeline:
         self._stopwatch.measure(self._handle, (label, call, arguments))
 
     def submit_as_one(self, slot: int, launches: tuple[tuple[Launch, bytes], ...]) -> bool:
-        """All of them, in the graph that is kept for a page-locked slot, or else none."""
+        """Send the launches as the graph that is kept for a page-locked slot. Return False if none was sent."""
         return self._batches.send_whole(("slot", slot), launches, self.handle)
 
     def _send_list(self) -> None:
@@ -146,9 +151,10 @@ class Timeline:
             self._mark_launches(self._gathered_to)
 
     def _mark_launches(self, tick: int) -> None:
-        """They have been made, so this must not seem to be their failure. A later mark will cover them.
+        """Mark the launches up to `tick`, unless memory is too short for an event.
 
-        No memory is freed for the event, since the call may be using a block that is still in the nursery.
+        They have been made, so this must not seem to be their failure, and a later mark will cover them. No memory is
+        freed for the event, since the call may be using a block that is still in the nursery.
         """
         try:
             if self._events.ensure_spare():
@@ -167,12 +173,12 @@ class Timeline:
         self._streak = 0
 
     def abandon(self) -> int:
-        """Its handle, for destroying it. Launches are left unsent only if the driver has failed."""
+        """Drop any unsent launches, which only a failed driver leaves, and return the handle for destroying it."""
         self._pending.clear()
         return self.handle
 
     def _send_if_quiet(self) -> None:
-        """For the alarm, in its own thread."""
+        """Send the gathered list if none has been sent since the last call. The alarm's thread calls this."""
         if self._lists_seen != self._lists_sent:
             self._lists_seen = self._lists_sent
         elif self._lock.acquire(False):
@@ -191,7 +197,10 @@ class Timeline:
         self.driver.copy(destination, source, nbytes, self.handle)
 
     def resume(self) -> None:
-        """A transient handle may by now name a new stream, which has waited for nothing that the old one did."""
+        """Order a foreign stream after our earlier work on its handle, at the start of a call that names it.
+
+        The handle may by now name a new stream, which has waited for nothing that the old one did.
+        """
         self._followed.clear()
         if self._marks:
             self.driver.stream_wait(self.handle, self._marks[-1][1])
@@ -210,6 +219,7 @@ class Timeline:
         self._mark(self.tick, handle_is_good or not self.transient)
 
     def _mark(self, tick: int, by_stream: bool) -> None:
+        """Record a mark for `tick`: on the stream if `by_stream`, and otherwise for all the context's work."""
         marks = self._marks
         if tick <= (marks[-1][0] if marks else self.completed):
             return
@@ -223,6 +233,7 @@ class Timeline:
             self._note_completed(tick)
 
     def _mark_for(self, tick: int) -> tuple[int, int] | None:
+        """Return the earliest mark that covers `tick`, if there is one."""
         if self._marks and self._marks[-1][0] >= tick:
             for mark in self._marks:
                 if mark[0] >= tick:
@@ -230,7 +241,7 @@ class Timeline:
         return None
 
     def event_for(self, tick: int) -> int | None:
-        """An event that completes no earlier than `tick`. None if that has completed, or no event can be had."""
+        """Return an event that completes no earlier than `tick`, or None if that has completed or none can be had."""
         if tick > self.completed and self._mark_for(tick) is None:
             self.mark()
         mark = self._mark_for(tick) if tick > self.completed else None
@@ -239,6 +250,7 @@ class Timeline:
     # Waiting
 
     def done(self, tick: int) -> bool:
+        """Has the work up to `tick` finished? It asks the driver, and does not wait."""
         if self.transient:
             self.event_for(tick)
         if tick <= self.completed:
@@ -250,6 +262,7 @@ class Timeline:
         return True
 
     def _note_completed(self, tick: int) -> None:
+        """Record that `tick` has completed, take back its marks' events, and flush printf output and device times."""
         self.completed = tick
         while self._marks and self._marks[0][0] <= tick:
             self._events.give_back(self._marks.popleft()[1])

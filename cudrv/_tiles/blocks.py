@@ -25,7 +25,7 @@ from cudrv._transfer.staging import Piece
 
 
 class TileView(View):
-    """What the body is given. It knows the views that are made of it, so that they can all be ended together."""
+    """A view that the loop's body is given. It knows the views made of it, so that all can be ended together."""
 
     __slots__ = ("family",)
 
@@ -60,7 +60,7 @@ class Block:
 
     @property
     def _whole(self) -> TileView:
-        """It is allocated on first use, which for a store that is not read is only when the body needs it."""
+        """All of its device memory, allocated on first use. For a store that is not read, the body's use is first."""
         if self._allocated is None:
             layout = Layout((self._capacity, *self.store.shape[1:]), self.store.dtype)
             whole = TileView.allocate(self._runtime, layout)
@@ -69,18 +69,18 @@ class Block:
         return self._allocated
 
     def rows(self, start: int, stop: int) -> View:
-        """Numbered as in the store. The view lasts until `end_views`."""
+        """Return a view of some rows, which are numbered as in the store. It lasts until `end_views`."""
         return self._whole.derive(lambda array: array[start - self._low : stop - self._low])
 
     def end_views(self) -> None:
-        """Launchers and operations alike take a view with a discarded buffer for freed."""
+        """Give the body's views a discarded buffer, so that launchers and operations alike take them for freed."""
         nothing = self._memory.buffers.new(self, 0, None)
         nothing.mark_discarded()
         for view in list(self._whole.family):
             view.buffer = nothing
 
     def _can_copy_in_background(self) -> bool:
-        """Not if the host has the truth, as it does after a spill."""
+        """Does the device have the only current copy, and can a thread be had? After a spill, the host has it."""
         copies, buffer = self._memory.copies, self._whole.buffer
         return buffer.current is DIRTY and not copies.edited(buffer) and copies.transfer.background.start()
 
@@ -91,6 +91,7 @@ class Block:
         memory.copies.count(buffer, pieces, copy, upload, time.perf_counter())
 
     def begin_upload(self, start: int, parts: list[Array]) -> None:
+        """Begin to copy `parts`, one after another, into the rows from `start` on."""
         sources = {}
         for part in parts:
             sources[self.rows(start, start := start + len(part)).span_to_write()] = part
@@ -109,7 +110,7 @@ class Block:
         self._submit([_piece(span.low, source) for span, source in sources.items()], True, [*sources.values()])
 
     def wait(self) -> None:
-        """For its latest copy. One that has failed raises once."""
+        """Wait for its latest copy. One that has failed raises once."""
         if (copy := self._copy) is not None:
             copy.wait()
             if copy.error is not None:
@@ -117,7 +118,7 @@ class Block:
                 self._memory.lock.run(copy.raise_error)  # as an operation, which says what a sticky error has cost
 
     def end_upload(self) -> None:
-        """Work on a block with other timelines in its history would be followed by an event."""
+        """Wait for the upload, and take it out of the buffer's history, or later work on it would need events."""
         self.wait()
         self._memory.lock.run(self._forget_copies, self._whole.buffer)
 
@@ -131,7 +132,7 @@ class Block:
             raise ValueError("A tile's array was freed before it was written back. Leave the freeing to cudrv.tiles.")
 
     def begin_download(self, start: int, stop: int) -> None:
-        """A head start for `save`, which needs none."""
+        """Begin to copy those rows out, if that can be done in the background. `save` works without this."""
         if not self._saved:
             view, target = self.rows(start, stop), self.store.target(start, stop)
             if target is None:
@@ -148,7 +149,7 @@ class Block:
             self._submit([_piece(span.low, target)], False, target)
 
     def save(self, start: int, stop: int) -> None:
-        """Have those rows reach the store. Idempotent."""
+        """Make sure that those rows have reached the store. It is idempotent."""
         if not self._saved:
             self.wait()
             if self._copy is None or self._copy.upload or self._copy.cancelled:
@@ -158,13 +159,13 @@ class Block:
             self._saved, self._results = True, None
 
     def cancel(self) -> None:
-        """Once this returns, no copy touches the store."""
+        """Stop its copy. Once this returns, no copy touches the store."""
         if self._copy is not None and not self._copy.done(1):
             self._copy.cancelled = True
             self._copy.wait()
 
     def free(self) -> None:
-        """Idempotent. Memory that an export or a graph holds is freed when they have gone."""
+        """Free its memory, or leave that until an export or a graph that holds it has gone. It is idempotent."""
         memory, whole = self._memory, self._allocated
         if whole is None or whole.freed:
             return

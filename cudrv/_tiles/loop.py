@@ -47,7 +47,7 @@ class Tile(tuple[DeviceArray, ...]):
 
 
 class _Step:
-    """A tile's life on the device."""
+    """One tile on the device. It stands for rows `start` to `stop`, and with its halos has rows `low` to `high`."""
 
     def __init__(self, start: int, stop: int, low: int, high: int) -> None:
         self.start, self.stop, self.low, self.high = start, stop, low, high
@@ -56,6 +56,8 @@ class _Step:
 
 
 class _Loop:
+    """One pass over the stores."""
+
     def __init__(self, runtime: Runtime, stores: list[Store], halo: int, sizes: sizing.Sizes) -> None:
         self._runtime, self._stores, self._halo, self._sizes = runtime, stores, halo, sizes
         self._length = stores[0].shape[0]
@@ -113,6 +115,7 @@ class _Loop:
                     block.begin_upload(reader.position, reader.up_to(step.high))
 
     def _hand_over(self, step: _Step) -> Tile:
+        """Wait for a step's uploads, complete its halo, and make the tile for the body."""
         next_low = max(step.stop - self._halo, 0) if step.stop < self._length else step.high
         for block in step.blocks:
             block.end_upload()
@@ -126,7 +129,10 @@ class _Loop:
         return tile
 
     def _pass_on_halo(self, block: Block, step: _Step, next_low: int) -> None:
-        """By way of the host, if the device has room for only one tile."""
+        """Give a block the rows that it shares with the last tile, and save those that it shares with the next.
+
+        They are saved on the host if the device has room for only one tile.
+        """
         if step.start:
             end = min(step.start + self._halo, self._length)
             contents.assign(block.rows(step.low, end), self._shared.pop(block.store))
@@ -135,6 +141,7 @@ class _Loop:
             self._shared[block.store] = contents.copy_of(rows) if self._sizes.ahead else rows.read()
 
     def _finish(self, step: _Step) -> None:
+        """Take a tile back from the body, and begin its downloads."""
         for block in step.blocks:
             block.check_not_freed()
         step.finished = True
@@ -146,7 +153,7 @@ class _Loop:
                 block.free()
 
     def _retire_oldest(self) -> None:
-        """Idempotent until it has succeeded."""
+        """Save and free the oldest tile. If this fails, it can be called again."""
         step = self._steps[0]
         for block in step.blocks:
             block.save(step.start, step.stop)
@@ -157,7 +164,10 @@ class _Loop:
             self._bar.update(self._bytes_in(step.stop - step.start))
 
     def close(self) -> None:
-        """Idempotent. If a first interrupt or error stops it, it tries once more to save the finished tiles."""
+        """Save the finished tiles, and free everything. It is idempotent.
+
+        If a first interrupt or error stops it, it tries once more to save them.
+        """
         if os.getpid() != self._process:  # a forked child has neither the copies' threads nor the device
             guards.thaw(self)
         elif _locks.may_wait():
@@ -183,7 +193,7 @@ class _Loop:
                 raise
 
     def _save_finished(self) -> None:
-        """One array's failure, such as a full disk, must not cost the others their results."""
+        """Save every finished tile. One array's failure, such as a full disk, does not stop the others."""
         failures, lost = [], []
         for step in self._steps:
             for block in step.blocks if step.finished else ():
@@ -203,6 +213,7 @@ class _Loop:
             self._retire_oldest()
 
     def note_loss(self, error: BaseException) -> None:
+        """Add to an exception a note of the rows that could not be saved, if there are any."""
         if self._lost is not None:
             note = "Rows {} to {} were not all written back. Earlier rows are complete.".format(*self._lost)
             if note not in getattr(error, "__notes__", ()):
@@ -224,7 +235,7 @@ class _Loop:
 
 @atexit.register
 def _close_open_loops() -> None:
-    """An iterator that is still alive would otherwise be closed only after the copies' threads have been stopped."""
+    """Close the loops whose iterators are still alive at exit, before the copies' threads are stopped."""
     for loop in list(_open_loops):
         loop.close()
 
@@ -241,7 +252,10 @@ def _count(name: str, value: Any, least: int) -> int:
 
 
 class Tiles:
-    """Each `for` makes a pass of its own, whose iterator nothing else refers to. So `break` ends the pass at once."""
+    """What `cudrv.tiles` returns.
+
+    Each `for` makes a pass of its own, whose iterator nothing else refers to. So `break` ends the pass at once.
+    """
 
     def __init__(self, arrays: tuple[object, ...], halo: int, rows: int | None, progress: bool) -> None:
         self._halo, self._rows = _count("halo", halo, 0), None if rows is None else _count("rows", rows, 1)

@@ -24,7 +24,10 @@ class Sizes(NamedTuple):
 
 
 def _follow_chunks(stores: list[Store], wanted: int, most: int) -> int:
-    """A multiple of as many chunks as fit. Written arrays come first, since part of a chunk costs them a read too."""
+    """Return about `wanted` rows and at most `most`, as a multiple of as many stores' chunks as fit.
+
+    Written arrays come first, since part of a chunk costs them a read too.
+    """
     unit = 1
     for store in sorted(stores, key=lambda store: (not store.writes, -store.chunk_rows)):
         if math.lcm(unit, store.chunk_rows) <= most:
@@ -37,7 +40,7 @@ def _follow_chunks(stores: list[Store], wanted: int, most: int) -> int:
 
 
 def choose(memory: Residency, stores: list[Store], halo: int, rows: int | None) -> Sizes:
-    """The caller holds the state's lock."""
+    """Choose a loop's sizes from the memory that can be had. The caller holds the state's lock."""
     table, lru, length = memory.table, memory.lru, stores[0].shape[0]
 
     def tile_bytes(count: int, exact: bool = False) -> int:
@@ -54,7 +57,7 @@ def choose(memory: Residency, stores: list[Store], halo: int, rows: int | None) 
         return total
 
     def most_rows(budget: int, cost: Callable[[int], int]) -> int:
-        """They leave the body room for one more tile."""
+        """Return the most rows whose `cost` leaves the body room for one more tile."""
 
         def too_many(count: int) -> bool:
             return cost(count) + tile_bytes(count) > budget or tile_bytes(count) > _MOST_BYTES
@@ -62,7 +65,7 @@ def choose(memory: Residency, stores: list[Store], halo: int, rows: int | None) 
         return max(bisect.bisect_left(range(1, length + 1), True, key=too_many), 1)
 
     def room() -> int:
-        """With everything spilled that can be."""
+        """Return the bytes that could be had with everything spilled that can be."""
         return min(lru.room(), table.remote.available_memory() + table.held_bytes - lru.pinned_bytes)
 
     least = tile_bytes(rows or 1, exact=True)

@@ -31,7 +31,7 @@ _SOME_ADDRESS = 1 << 20
 
 
 class Store:
-    """`dtype` is that of its tiles, which is in native byte order."""
+    """One of the user's arrays. `dtype` is that of its tiles, which is in native byte order."""
 
     chunk_rows = 1  # it is quickest in whole multiples of this
     place: tuple[object, Array] | None = None  # an address space, and an array at its addresses there
@@ -47,11 +47,11 @@ class Store:
         """Refuse the host's writes, where that can be done, until `guards.thaw(loop)`."""
 
     def read(self, start: int, stop: int) -> Array:
-        """Current rows, in any layout."""
+        """Return the current contents of some rows, in any layout."""
         raise NotImplementedError
 
     def target(self, start: int, stop: int) -> Array | None:
-        """Where results may go directly. None if they must be given to `write`."""
+        """Return the memory into which results may go directly, or None if they must be given to `write`."""
         return None
 
     def write(self, start: int, rows: Array) -> None:
@@ -59,6 +59,8 @@ class Store:
 
 
 class HostStore(Store):
+    """An array in host memory."""
+
     def __init__(self, value: object, array: Array, access: int) -> None:
         super().__init__(array.shape, array.dtype, access)
         if self.writes:
@@ -84,7 +86,10 @@ class HostStore(Store):
         return np.array(fetched(rows), self.dtype, order="C")
 
     def target(self, start: int, stop: int) -> Array | None:
-        """The gaps in a record may hold other fields, which only NumPy's assignment leaves alone."""
+        """Return the rows themselves, unless they are resident, or their elements have gaps or fit no slot.
+
+        The gaps in a record may hold other fields, which only NumPy's assignment leaves alone.
+        """
         rows = self._elements[start:stop]
         return rows if self._fits_slots and not has_gaps(self.dtype) and not holding(host_span(rows)) else None
 
@@ -94,7 +99,7 @@ class HostStore(Store):
 
 
 class SlicedStore(Store):
-    """Such as an h5py dataset, a Zarr array or a DeviceArray."""
+    """An array that is read and written by slicing, such as an h5py dataset, a Zarr array or a DeviceArray."""
 
     def __init__(self, value: Any, access: int) -> None:
         super().__init__(value.shape, value.dtype, access)
@@ -166,7 +171,10 @@ def _rows_agree(first: Array, second: Array) -> bool:
 
 
 def _check_overlaps(stores: list[Store]) -> None:
-    """A row is read before the same row of any array is written. Nothing orders other rows, or two writes."""
+    """Raise if two stores overlap in a way whose result would depend on the tiles.
+
+    A row is read before the same row of any array is written. Nothing orders other rows, or two writes.
+    """
     placed = [(number, store, *store.place) for number, store in enumerate(stores, 1) if store.place is not None]
     for (one, first, space, a), (other, second, same_space, b) in itertools.combinations(placed, 2):
         if (first.writes or second.writes) and space is same_space and share_memory(a, b):
@@ -218,7 +226,7 @@ class Reader:
         self.position = 0
 
     def up_to(self, stop: int) -> list[Array]:
-        """The rows from `position` on, in parts."""
+        """Return the rows from `position` to `stop`, in parts."""
         parts, self._rest = self._rest, []
         if stop > self._read:
             end = min(math.ceil(stop / self._unit) * self._unit, self._store.shape[0])

@@ -45,14 +45,14 @@ class File(Protocol):
     def note_all(self, events: Events, time: float, site: Site) -> None: ...
 
     def note_times(self, labels: Sequence[Label], start: float, seconds: Sequence[float]) -> None:
-        """Each label's work began as that of the one before it ended."""
+        """Record the times of some work. Each label's work began as that of the one before it ended."""
 
 
 on = False
 files: tuple[File, ...] = ()
 reading_interval = 0.001  # seconds between two looks for the device's finished work; 0 if the process may end unseen
 _sinks: tuple[Sink, ...] = ()
-_other_sinks: tuple[Sink, ...] = ()  # than files
+_other_sinks: tuple[Sink, ...] = ()  # those that are not files
 _START = perf_counter()
 
 
@@ -117,7 +117,7 @@ def user_site(skip: int = 1) -> Site:
 
 
 def locate(site: Site) -> tuple[str, int]:
-    """The file and line."""
+    """Return a site's file and line."""
     if site is None:
         return "<unknown>", 0
     code, instruction = site

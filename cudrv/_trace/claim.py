@@ -19,6 +19,7 @@ _claimed: set[str] = set()
 
 
 def is_worker() -> bool:
+    """Is this process a fork, or a pool's worker?"""
     return os.getpid() != _IMPORTED_BY or _process.in_worker() or _process.becoming_worker()
 
 
@@ -39,12 +40,13 @@ def _job_start() -> float:
 
 
 def _written_by_this_job(path: str, status: os.stat_result) -> bool:
-    """By another of its processes, that is, which has ended since."""
+    """Was the file written by another process of this job, which has ended since?"""
     shared = os.path.abspath(os.path.expanduser(os.environ.get("CUDRV_TRACE", ""))) == path
     return shared and path not in _claimed and status.st_size > 0 and status.st_mtime > _job_start() + 0.02
 
 
 def _take(path: str) -> int | None:
+    """Open, lock and empty a file, or return None if it is another writer's."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
     try:
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):  # a pipe or a device
@@ -70,7 +72,7 @@ def _take(path: str) -> int | None:
 
 
 def claim(path: str) -> tuple[int, str]:
-    """An empty file that is this writer's alone, and its name."""
+    """Open an empty file that is this writer's alone, and return its descriptor and name."""
     stem, suffix = os.path.splitext(path)
     tags = itertools.chain([str(os.getpid())], (f"{os.getpid()}-{number}" for number in itertools.count(2)))
     name = f"{stem}.{next(tags)}{suffix}" if is_worker() else path

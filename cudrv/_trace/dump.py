@@ -12,7 +12,7 @@ _SHOWN_OPERATIONS = {"op/call": "exec", "op/limit": "gc"}  # the others only ann
 
 
 def topic_of(kind: str) -> str | None:
-    """`dump-TOPIC` shows it."""
+    """Return the TOPIC whose flag `dump-TOPIC` shows this kind of event, or None if none does."""
     family = kind.partition("/")[0]
     return _SHOWN_OPERATIONS.get(kind) if family == "op" else _TOPICS.get(family, "gc")
 
@@ -96,6 +96,8 @@ def say(text: str) -> None:
 
 
 class Dump:
+    """The sink of a `dump-TOPIC` flag, which prints that topic's events."""
+
     def __init__(self, topic: str) -> None:
         self._topic = topic
 

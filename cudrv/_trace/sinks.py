@@ -43,7 +43,7 @@ def _sink_for(flag: str) -> _trace.Sink:
 
 
 def apply(settings: _config.Settings, introduce: Introduce = _trace.attach) -> None:
-    """Idempotent. If it raises, nothing has changed."""
+    """Attach and detach sinks as the settings say. It is idempotent, and if it raises nothing has changed."""
     global _flags, _path, _by_flag, _configured
     if _suspended or (settings.flags == _flags and settings.trace == _path):
         return
@@ -89,7 +89,7 @@ def start(path: str, introduce: Introduce, since: float | None = None) -> "Write
 
 
 def stop(writer: "Writer") -> None:
-    """Idempotent."""
+    """End a trace file. It is idempotent."""
     with _changing:
         _trace.detach(writer)
         writer("trace/end", {}, _trace.now(), None)
@@ -105,7 +105,7 @@ def recording() -> bool:
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """For replay, whose events are nobody's business, and whose tables must not start a trace over the one read."""
+    """Silence every sink, and start no trace, during a replay. Its tables would start one over the file being read."""
     global _suspended
     with _changing:
         before = _trace.silence()
@@ -119,7 +119,7 @@ def suspended() -> Iterator[None]:
 
 
 def finish(counters: list[dict[str, int]]) -> None:
-    """At exit, with each state's counters. The files stay open, for the exit hooks that follow."""
+    """Flush the files and print dump-gc-stats, at exit. The files stay open, for the exit hooks that follow."""
     for writer in list(_writers):
         writer.stop_buffering()
     if "dump-gc-stats" in _flags and _totals is not None:
@@ -127,7 +127,7 @@ def finish(counters: list[dict[str, int]]) -> None:
 
 
 def _leave_to_parent() -> None:
-    """A forked child that goes on to use cudrv claims a file of its own."""
+    """Drop the parent's files in a forked child, which claims its own if it goes on to use cudrv."""
     global _changing, _path, _configured, _process_start
     _changing, _process_start = threading.RLock(), _trace.now()
     while _writers:

@@ -28,9 +28,9 @@ from cudrv._version import __version__
 
 FORMAT, VERSION = "cudrv-trace", 1
 
-_BURST = 0.001  # seconds
-_FLUSH_INTERVAL = 0.05
-_PATIENCE = 2.0
+_BURST = 0.001  # seconds after a write in which further lines wait
+_FLUSH_INTERVAL = 0.05  # seconds
+_PATIENCE = 2.0  # seconds to wait for another thread's write
 _MOST_WAITING = 100_000  # lines; beyond it, threads wait for a slow disk
 _REMEMBERED = 4096
 _LONGEST_SOURCE = 200
@@ -39,7 +39,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=
 
 
 def _ending(fields: Fields) -> str:
-    """The last part of an event's line."""
+    """Return the last part of an event's line."""
     return f",{_encode(fields)[1:]}\n" if fields else "}\n"
 
 
@@ -49,7 +49,7 @@ class _Thread(threading.local):
 
 
 class Writer:
-    """`start` is the time at which the trace is taken to begin."""
+    """The sink that writes one trace file. `start` is the time at which the trace is taken to begin."""
 
     def __init__(self, path: str, start: float) -> None:
         try:
@@ -65,7 +65,7 @@ class Writer:
         self._descriptor: int | None = descriptor
         self._lines: deque[str] = deque()
         self._writing = threading.RLock()
-        self._inside = False  # this thread's own write, if it has the lock
+        self._inside = False  # the thread that has `_writing` is in the middle of a write
         self._burst, self._due = _BURST, 0.0
         self._thread = _Thread()
         self._numbers = itertools.count(1)
@@ -94,7 +94,7 @@ class Writer:
             self._add(f'{{"event":"{kind}","time":{time:.6f}{self._thread.text}{where}{_ending(fields)}', time)
 
     def note_all(self, events: Events, time: float, site: Site) -> None:
-        """It seldom calls another method, since each call would show in the cost of a traced launch."""
+        """Write events that will come again. It makes few calls, since each would show in a traced launch's cost."""
         if self._descriptor is not None:
             parts = (self._texts.get(id(events)) or self._remember_events(events))[0]
             latest, where = self._latest_site
@@ -133,7 +133,7 @@ class Writer:
         return entry
 
     def _remember_events(self, events: Events) -> tuple[Any, object]:
-        """Their lines, cut wherever the time, the thread and the site belong."""
+        """Remember the events' lines, cut wherever the time, the thread and the site belong."""
         parts = [""]
         for kind, fields in events:
             parts[-1] += f'{{"event":"{kind}","time":'
@@ -144,6 +144,7 @@ class Writer:
         return self._remember(label, self._where(label.site) + _ending(label.fields))
 
     def _define(self, site: Site) -> tuple[str, Site]:
+        """Number a site, and queue the line that defines it unless an earlier one has."""
         assert site is not None
         if len(self._sites) >= _REMEMBERED:
             self._sites.clear()
@@ -196,7 +197,7 @@ class Writer:
             say(f"cudrv: {_trace.printable(message)}\n")
 
     def stop_buffering(self) -> None:
-        """For the end of the process, when no thread can be relied on."""
+        """Write each later event at once, as must be done when the process may end before the flushing thread runs."""
         self._burst = self._due = _trace.reading_interval = 0.0
         self.flush()
 
@@ -209,7 +210,7 @@ class Writer:
                 os.close(descriptor)
 
     def close(self) -> None:
-        """Idempotent."""
+        """Write what is waiting, and close the file. It is idempotent."""
         if self._descriptor is not None:
             self.flush()
             with self._writing:

@@ -32,13 +32,16 @@ _LONGEST_WAIT = 0.05  # before looking again, in case another waiter was interru
 
 
 def _chunk_size(total: int) -> int:
-    """Equal parts, enough for half of the lanes: the others have the opposite direction."""
+    """Return a size that cuts a copy into equal parts for half of the lanes. The others have the opposite direction."""
     count = max(-(-total // CHUNK_BYTES), min(total // _LEAST_CHUNK, _MAX_LANES // 2))
     return min(-(-total // (count * 4096)) * 4096, CHUNK_BYTES)
 
 
 class Copy(Timeline):
-    """No element of a piece that must be packed is larger than CHUNK_BYTES. `keep` keeps the pieces' memory alive."""
+    """One background copy. `keep` keeps the pieces' memory alive.
+
+    No element of a piece that must be packed may be larger than CHUNK_BYTES.
+    """
 
     def __init__(self, streams: Streams, ptr: int, pieces: list[Piece], upload: bool, keep: object) -> None:
         super().__init__(streams.resources, 0, streams.home.number)
@@ -61,7 +64,7 @@ class Copy(Timeline):
         self._latch.acquire()
 
     def event_for(self, tick: int) -> None:
-        """No event stands for it, so a stream that must follow it makes the host wait."""
+        """Return None: no event stands for this copy, so a stream that must follow it makes the host wait."""
 
     def done(self, tick: int) -> bool:
         return tick <= self.completed
@@ -74,7 +77,10 @@ class Copy(Timeline):
                 self._latch.release()
 
     def may_begin(self) -> bool:
-        """An event is used again only once its timeline's `completed` has passed it, so either answer is safe."""
+        """Has the earlier work finished?
+
+        An event is used again only once its timeline's `completed` has passed it, so either answer is safe.
+        """
         return all(tick <= other.completed or self.driver.event_done(event) for other, tick, event in self.earlier)
 
     def fail(self, error: Exception) -> None:
@@ -88,6 +94,7 @@ class Copy(Timeline):
             self.error = None  # its frames lead back to here
 
     def count_finished(self, count: int) -> None:
+        """Count chunks as finished. The last one completes the copy, and wakes those that wait for it."""
         with self._counting:
             self._unfinished -= count
             if not self._unfinished:
@@ -99,12 +106,12 @@ class Copy(Timeline):
 
 
 def unfinished_work(block: Used) -> History:
-    """Its `others`, without the copies that have ended: nothing else would ever take those out."""
+    """Return a block's `others` without the work that has ended, since nothing else would take the copies out."""
     return {other: ticks for other, ticks in (block.others or {}).items() if ticks[1] > other.completed}
 
 
 class Background:
-    """Its callers hold the state's lock. Threads and page-locked memory are made on first need."""
+    """The threads that make background copies, started on first need. Its callers hold the state's lock."""
 
     def __init__(self, streams: Streams, order: Order) -> None:
         self._driver, self._order = streams.driver, order
@@ -116,7 +123,7 @@ class Background:
         self._lanes = 0
 
     def close(self) -> None:
-        """Every block has been given back, so every copy has finished, unless the device has failed."""
+        """Stop the threads and free the slots. Every block has been given back, so no copy is still under way."""
         self._submitted.put(None)
         while self._streams:
             self._driver.destroy_stream(self._streams.pop())
@@ -124,7 +131,10 @@ class Background:
             self._memory.pop().close()
 
     def start(self) -> bool:
-        """It comes before `submit`. False if no thread can be had, as at exit: the caller then copies by itself."""
+        """Start the watching thread, before `submit`. Return False if none can be had, as at exit.
+
+        The caller then copies by itself.
+        """
         with tolerating(RuntimeError):
             if not self._watching.locked():
                 _thread.start_new_thread(self._watch, ())
@@ -132,7 +142,10 @@ class Background:
         return False
 
     def submit(self, copy: Copy, block: Used) -> None:
-        """If this is interrupted, the copy may be cancelled. It can be waited for in any case."""
+        """Queue a copy behind the work on its block.
+
+        If this is interrupted, the copy may be cancelled. It can be waited for in any case.
+        """
         for timeline, tick in self._order.conflicts(block, writes=copy.upload):
             if (event := timeline.event_for(tick)) is None:
                 timeline.wait(tick)
@@ -159,6 +172,7 @@ class Background:
         helpers.discard(threading.get_ident())
 
     def _release_copies(self) -> None:
+        """Pass each submitted copy to the lanes once its earlier work has finished, until `close`."""
         waiting: list[Copy] = []
 
         def nothing_to_poll() -> bool:
@@ -172,7 +186,7 @@ class Background:
             poll(nothing_to_poll)
 
     def _release(self, copy: Copy) -> bool:
-        """Give its chunks to the lanes. False if it must wait longer."""
+        """Give a copy's chunks to the lanes. Return False if it must wait longer."""
         try:
             if not copy.cancelled:
                 if not copy.may_begin():
@@ -189,7 +203,7 @@ class Background:
         return True
 
     def _grow(self, wanted: int) -> None:
-        """With too little memory or no more threads, one lane will do."""
+        """Start lanes until there are `wanted`. With too little memory or no more threads, one will do."""
         for number in range(self._lanes, min(wanted, _MAX_LANES, len(os.sched_getaffinity(0)))):
             with tolerating(*(MemoryError, RuntimeError) if number else ()):
                 if len(self._streams) == number:
@@ -206,7 +220,10 @@ class Background:
     # The lanes
 
     def _serve(self, slot: LaneSlot) -> None:
-        """One slot is enough. The host's copy takes most of the time, and other lanes use the bus meanwhile."""
+        """Copy chunks through one slot, until `close`.
+
+        One slot is enough. The host's copy takes most of the time, and other lanes use the bus meanwhile.
+        """
         helpers.add(threading.get_ident())
         while (task := self._chunks.get()) is not None:
             copy, chunk = task
@@ -230,7 +247,7 @@ class Background:
         self._driver.synchronize_stream(slot.stream)
 
     def _download(self, ptr: int, chunk: Chunk, slot: LaneSlot) -> None:
-        """Where the driver can make the host's copy, that one call also waits for the bus."""
+        """Download one chunk. Where the driver can make the host's copy, that one call also waits for the bus."""
         (piece, start, nbytes), driver = chunk, self._driver
         driver.download(slot.address, ptr + piece.offset + start, nbytes, slot.stream)
         if piece.array is not None or not driver.copy_on_host(piece.address + start, slot.address, nbytes, slot.stream):

@@ -25,14 +25,14 @@ def _hash(low: int, high: int) -> int:
 
 
 def _beside(near: int, far: int) -> list[_Checksum]:
-    """Checksums from a hole out to an end. They double in size, so that the next hole nearby costs little."""
+    """Hash the bytes from the edge of a hole out to `far`, in parts that double, so that a hole nearby costs little."""
     distances = [_FIRST_NEIGHBOUR << step for step in range((abs(far - near) // _FIRST_NEIGHBOUR).bit_length())]
     cuts = sorted({near, far, *(near + (distance if near < far else -distance) for distance in distances)})
     return [(low, high, _hash(low, high)) for low, high in pairwise(cuts)]
 
 
 class Checksums:
-    """`record`, `forget`, `remove` and `verify` take addresses that lie in one cell."""
+    """The checksums of one range. `record`, `forget`, `remove` and `verify` take addresses that lie in one cell."""
 
     def __init__(self, start: int, cell_bytes: int) -> None:
         self._start, self.cell_bytes = start, cell_bytes
@@ -40,7 +40,7 @@ class Checksums:
         self.mismatch = False
 
     def cut(self, low: int, high: int) -> list[tuple[int, int]]:
-        """An extent, in parts that each lie in one cell."""
+        """Cut an extent into parts that each lie in one cell."""
         first = low + self.cell_bytes - (low - self._start) % self.cell_bytes
         cuts = [low, *range(first, high, self.cell_bytes), high]
         return list(pairwise(cuts))
@@ -65,7 +65,7 @@ class Checksums:
         del entries[met]
 
     def remove(self, low: int, high: int) -> None:
-        """Verify these bytes, which are about to change. Their neighbours stay covered."""
+        """Verify and drop the checksums of bytes that are about to change. Their neighbours stay covered."""
         entries, met = self._meeting(low, high)
         if found := entries[met]:
             kept = [*_beside(low, min(found[0][0], low)), *_beside(high, max(found[-1][1], high))]

@@ -70,6 +70,8 @@ class _Job:
 
 
 class _ChunkCopier:
+    """Moves the chunks of one copy. With `by_driver`, the driver makes the host's copies where it can."""
+
     def __init__(self, driver: Driver, ptr: int, by_driver: bool) -> None:
         self._driver, self._ptr, self._by_driver = driver, ptr, by_driver
 
@@ -96,7 +98,7 @@ class _ChunkCopier:
             scatter(piece, start, nbytes, slot.address)
 
     def _copy_by_driver(self, piece: Piece, destination: int, source: int, nbytes: int, slot: LaneSlot) -> bool:
-        """Wait for the slot's trip on the bus. True if the driver has then made the host's copy as well."""
+        """Wait for the slot's transfer on the bus. Return True if the driver has then made the host's copy as well."""
         suits = self._by_driver and piece.array is None
         if suits and self._driver.copy_on_host(destination, source, nbytes, slot.stream):
             return True
@@ -110,7 +112,7 @@ def _lanes_for(nbytes: int, hashing: bool) -> int:
 
 
 def share_size(nbytes: int) -> int:
-    """How much a lane should take at once if it has more to do than copy: a large part, and as many as any other."""
+    """Return how much a lane that also hashes should take at once: a large part, and as many as any other lane."""
     lanes = _lanes_for(nbytes, hashing=True)
     return math.ceil(nbytes / (lanes * math.ceil(nbytes / (lanes * _LARGEST_SHARE))) / 4096) * 4096
 
@@ -142,7 +144,7 @@ class Ring:
         helpers.discard(threading.get_ident())
 
     def _grow(self, lanes: int) -> None:
-        """On demand. With too little memory or no more threads, fewer will do."""
+        """Make lanes and helpers until there are enough. With too little memory or no more threads, fewer will do."""
         try:
             for number in range(len(self._lanes), lanes):
                 while len(self._streams) < 2 * number + 2:
@@ -161,13 +163,14 @@ class Ring:
     def copy(
         self, ptr: int, pieces: list[Piece], upload: bool, label: Label | None, prepare: ExtentReader | None = None
     ) -> bool:
-        """False, with nothing done, if not even one lane can be made.
+        """Copy pieces to or from the block at `ptr`. Return False, with nothing done, if not even one lane can be made.
 
         With `prepare`, each piece goes whole to one lane, which first calls that on its addresses.
         """
         total = sum(piece.nbytes for piece in pieces)
         lanes = _lanes_for(total, hashing=prepare is not None)
-        largest = SLOT_BYTES if upload else SLOT_BYTES * 3 // 4  # always the driver's, and quicker to start and end
+        # Below SLOT_BYTES the driver makes the host's copy, which suits every download. They also start and end sooner.
+        largest = SLOT_BYTES if upload else SLOT_BYTES * 3 // 4
         size = min(max(total // (2 * lanes) & -4096, _LEAST_CHUNK), largest)
         copy = _ChunkCopier(self._driver, ptr, by_driver=size < SLOT_BYTES)
 
@@ -194,6 +197,7 @@ class Ring:
             serve(groups)
 
     def _share(self, job: _Job, wanted: int, label: Label | None = None) -> bool:
+        """Run a job on up to `wanted` lanes, and wait for them all. Return False if there is no lane."""
         self._grow(wanted)
         if not (lanes := self._lanes[: min(wanted, self._helpers + 1)]):
             return False
@@ -225,7 +229,7 @@ class Ring:
         return True
 
     def _wait_until_idle(self, lanes: list[_Lane]) -> None:
-        """No chunk is left to take."""
+        """Wait for the helpers and the bus, once no chunk is left to take."""
         for lane in lanes:
             under(lane.working, lambda: None)
         for lane in lanes:

@@ -1,7 +1,7 @@
 """Copies between the host and a block, each ordered against the work on that block.
 
-Three routes: small pieces share one page-locked slot and one copy; large ones go through the ring; page-locked
-memory goes directly, on a stream for each direction. The first two are done with the host memory when they
+Three routes: small pieces share one slot and one copy; large ones go through the ring; an array that is page-locked
+goes directly, on a stream for each direction. The first two are done with the host memory when they
 return. The third is not: wait for the block's work before touching that memory.
 
 A copy that is given a label is timed for a trace: by events if it is queued on a stream, and by the host's clock if it
@@ -35,7 +35,7 @@ _LOCKED_SHARE = 4  # at most a quarter of the host's memory is page-locked
 
 
 def _extent(pieces: list[Piece]) -> tuple[int, int]:
-    """Pieces come in order of offset, but may overlap."""
+    """Return the offset and size of what the pieces span. They come in order of offset, but may overlap."""
     end = 0
     for offset, nbytes, _, _ in pieces:
         if offset + nbytes > end:
@@ -44,13 +44,15 @@ def _extent(pieces: list[Piece]) -> tuple[int, int]:
 
 
 class Transfer:
+    """Chooses each copy's route, and keeps the record of page-locked memory."""
+
     def __init__(self, streams: Streams, order: Order) -> None:
         self._streams, self._order = streams, order
         self._driver = streams.driver
         self._ring = Ring(self._driver)
         self.background = Background(streams, order)
         self.slots = Slots(self._driver)
-        self._copy_streams: list[Timeline] = []  # up, down
+        self._copy_streams: list[Timeline] = []  # for page-locked uploads, and for downloads
         self._locked: dict[object, tuple[int, int]] = {}  # by holder: a dead range's address may be in use again
         self._lockable = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _LOCKED_SHARE
 
@@ -64,16 +66,16 @@ class Transfer:
         return nbytes <= SMALL_BYTES
 
     def host_storage(self, nbytes: int) -> Array:
-        """Somewhere to spill to."""
+        """Allocate host memory for a DeviceArray to spill to."""
         return np.empty(nbytes, np.uint8)
 
     def copy_on_host(self, piece: Piece, address: int, into_piece: bool) -> None:
-        """For a buffer whose host side is current."""
+        """Copy between a piece and `address`, which is in a buffer's host side."""
         (scatter if into_piece else gather)(piece, 0, piece.nbytes, address)
 
     @staticmethod
     def new_checksums(address: int, nbytes: int) -> Checksums:
-        """A cell is what one lane takes, since each call there waits for the GIL."""
+        """Make a range's checksums. A cell is what one lane takes, since each call there waits for the GIL."""
         return Checksums(address, nbytes if nbytes <= SMALL_BYTES else share_size(nbytes))
 
     def for_each_cell(self, sums: Checksums, action: ExtentReader, extents: list[tuple[int, int]]) -> None:
@@ -81,6 +83,7 @@ class Transfer:
         self._ring.for_each(action, sums.by_cell(extents))
 
     def label(self, pieces: list[Piece], timeline: Timeline, upload: bool) -> Label | None:
+        """Return the label under which to time a copy, or None if no trace is being written."""
         if not (_trace.files and pieces):
             return None
         nbytes = sum(piece.nbytes for piece in pieces)
@@ -93,7 +96,7 @@ class Transfer:
             self._streams.stopwatch.measure(stream, (label, submit, (*arguments, stream)))
 
     def copy_with_checksums(self, block: Used, piece: Piece, timeline: Timeline, upload: bool, sums: Checksums) -> None:
-        """An upload records the checksums of its source. A download first verifies those of its destination."""
+        """Copy a piece. An upload records its source's checksums, and a download first verifies its destination's."""
         low, high, prepare = piece.address, piece.address + piece.nbytes, sums.record if upload else sums.remove
         label = self.label([piece], timeline, upload)
         if piece.nbytes > max(SMALL_BYTES, sums.cell_bytes):
@@ -105,7 +108,7 @@ class Transfer:
         (self.upload if upload else self.download)(block, [piece], timeline, label)
 
     def upload(self, block: Used, pieces: list[Piece], timeline: Timeline, label: Label | None = None) -> None:
-        """Bytes of the block that lie between the pieces may be overwritten."""
+        """Copy pieces into a block. Bytes of the block that lie between the pieces may be overwritten."""
         start, extent = _extent(pieces)
         if extent > SMALL_BYTES:
             self._copy_large(block, pieces, timeline, label, upload=True)
@@ -139,6 +142,7 @@ class Transfer:
         return slot
 
     def end_download(self, slot: Slot, pieces: list[Piece]) -> None:
+        """Copy from a slot that `begin_download` has filled into the pieces."""
         for piece in pieces:
             scatter(piece, 0, piece.nbytes, slot.address + piece.offset - pieces[0].offset)
 
@@ -157,7 +161,7 @@ class Transfer:
             label.report(began, _trace.now() - began)
 
     def _copy_packed_whole(self, block: Used, pieces: list[Piece], timeline: Timeline, upload: bool) -> None:
-        """For arrays whose elements fit no slot."""
+        """Copy arrays whose elements fit no slot, by way of a contiguous copy of each."""
         move = self.upload if upload else self.download
         for piece in pieces:
             if piece.array is None:
@@ -169,7 +173,7 @@ class Transfer:
                 np.copyto(alias_of(piece.array), packed)
 
     def _copy_through_slots(self, block: Used, pieces: list[Piece], timeline: Timeline, upload: bool) -> None:
-        """For when there is no memory for the ring."""
+        """Make a large copy as many small ones, when there is no memory for the ring."""
         move, staging = self.upload if upload else self.download, np.empty(SMALL_BYTES, np.uint8)
         for piece, start, nbytes in chunks(pieces, SMALL_BYTES):
             if upload:
@@ -205,7 +209,7 @@ class Transfer:
             self._lockable += nbytes
 
     def page_unlock(self, holder: object) -> None:
-        """No page-locked copy may be pending."""
+        """Undo `page_lock`. No page-locked copy may be pending."""
         if holder in self._locked:
             address, nbytes = self._locked[holder]
             self._driver.host_unregister(address)
@@ -213,7 +217,7 @@ class Transfer:
             del self._locked[holder]
 
     def copy_page_locked(self, block: Used, piece: Piece, upload: bool, sums: Checksums | None) -> None:
-        """An upload's checksums are taken while the bus works."""
+        """Queue a direct copy, and do not wait for it. An upload's checksums are taken while the bus works."""
         timeline, extent = self._copy_streams[not upload], (piece.address, piece.address + piece.nbytes)
         if sums is not None and not upload:
             self.for_each_cell(sums, sums.remove, [extent])

@@ -21,7 +21,7 @@ class Slot:
         self.address = address
         self.bytes = bytes_at(address, SLOT_BYTES).data
         self.task: Task | None = None
-        self.owner: int | None = None  # a thread
+        self.owner: int | None = None  # the thread that is waiting for its results
 
 
 class Slots:
@@ -31,7 +31,10 @@ class Slots:
         self._slots: list[Slot] = []  # the least recently taken first
 
     def take(self) -> Slot:
-        """Two take turns, and more are made rather than hold the lock for a long kernel. The caller sets `task`."""
+        """Return an idle slot, whose `task` the caller then sets.
+
+        Two take turns, and more are made rather than hold the lock for a long kernel.
+        """
         slots = self._slots
         if not slots or slots[0].owner is not None or (slots[0].task and slots[0].task[1] > slots[0].task[0].completed):
             self._put_an_idle_one_first()
@@ -59,7 +62,7 @@ class Slots:
         slot.owner = None
 
     def recover(self) -> None:
-        """After an exception, this thread waits for nothing."""
+        """Give up the slots that this thread owns, after an exception."""
         for slot in self._slots:
             if slot.owner == threading.get_ident():
                 slot.owner = None

@@ -55,6 +55,7 @@ def gather(piece: Piece, start: int, nbytes: int, slot: int) -> None:
 
 
 def scatter(piece: Piece, start: int, nbytes: int, slot: int) -> None:
+    """Copy part of a piece out of a slot."""
     if piece.array is None:
         copy_bytes(piece.address + start, slot, nbytes)
     else:
@@ -63,7 +64,7 @@ def scatter(piece: Piece, start: int, nbytes: int, slot: int) -> None:
 
 
 def chunks(pieces: list[Piece], size: int) -> list[Chunk]:
-    """Each piece in parts of at most `size` bytes. An element is never split."""
+    """Cut each piece into parts of at most `size` bytes. An element is never split."""
     parts = []
     for piece in pieces:
         unit = 1 if piece.array is None else piece.array.itemsize

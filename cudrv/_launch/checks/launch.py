@@ -58,7 +58,10 @@ class CheckedLaunch:
         self._launch = Launch(name, function.handle, self._buffer, shape)
 
     def submitter(self, findings: list[Exception]) -> Submit:
-        """It adds errors and warnings to `findings`, since the call must run to its end before any is raised."""
+        """Return the work's `submit`, which adds errors and warnings to `findings`.
+
+        The call must run to its end before any of them is raised.
+        """
 
         def submit(pointers: list[int], timeline: Queue) -> None:
             assert isinstance(timeline, Timeline)
@@ -67,7 +70,7 @@ class CheckedLaunch:
         return submit
 
     def _variables(self) -> list[tuple[int, int, int]]:
-        """The address of each in the user's module and in the copy, and its size."""
+        """Return each variable's address in the user's module, its address in the copy, and its size."""
         place, theirs, ours = self._driver.variable, self._original, self._loaded
         return [
             (place(theirs.handle, variable.symbol)[0], *place(ours.handle, ours.binary.variables[name].symbol))
