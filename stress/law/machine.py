@@ -333,6 +333,17 @@ class LawMachine(CompiledCode, Mistakes, Races, Textures, Timing, Machine):
         world.meter.capacity = max(capacity, world.meter.held())
         world.set_limit(limit)
 
+    @step(x=picks, y=picks)
+    def call_beside_an_old_export(self, x, y):
+        """Garbage pins memory that the call needs, and is too old for any collection but a full one to find."""
+        cycle = []
+        with self.world.attempt(CHUNK):
+            cycle += [cycle, cudrv.empty(CHUNK, np.uint8).__dlpack__(max_version=(1, 0))]
+        gc.collect()
+        del cycle
+        self.call_with_no_room_to_spare(effect="update", x=x, y=y, stream="home", by_limit=True)
+        gc.collect()
+
     @step(x=picks, y=picks, stream=streams)
     def call_while_the_driver_is_short(self, x, y, stream):
         """Launches, streams and events take device memory of their own, and there is none until a block goes."""
