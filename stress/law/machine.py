@@ -322,6 +322,17 @@ class LawMachine(CompiledCode, Mistakes, Races, Textures, Timing, Machine):
     @step(effect=effects, x=picks | views, y=picks | views, stream=streams, by_limit=flags)
     def call_with_no_room_to_spare(self, effect, x, y, stream, by_limit):
         x, y = (self.part(each if isinstance(each, View) else self.resident(each)) for each in (x, y))
+        self._call_with_no_room(effect, x, y, stream, by_limit)
+
+    @step(slot=slots, window=st.sampled_from(["front", "back", "middle"]))
+    def call_on_a_window_with_no_room_for_the_rest(self, slot, window):
+        """The range is on the device, and must make way for the call's other argument."""
+        whole, other = self._holdable(View(slot)), Part(self.world.create("plain", 11 * CHUNK), View(0))
+        self._use(whole)
+        self._call_with_no_room("update", other, self.part(whole.view._replace(window=window)))
+        self.world.drop(other.array)
+
+    def _call_with_no_room(self, effect, x, y, stream="home", by_limit=True):
         world = self.world
         limit, capacity, room = world.meter.limit, world.meter.capacity, own_bytes(x, y) + world.pinned_bytes()
         world.set_limit(max(room, CHUNK))
@@ -341,7 +352,7 @@ class LawMachine(CompiledCode, Mistakes, Races, Textures, Timing, Machine):
             cycle += [cycle, cudrv.empty(CHUNK, np.uint8).__dlpack__(max_version=(1, 0))]
         gc.collect()
         del cycle
-        self.call_with_no_room_to_spare(effect="update", x=x, y=y, stream="home", by_limit=True)
+        self._call_with_no_room("update", self.part(self.resident(x)), self.part(self.resident(y)))
         gc.collect()
 
     @step(x=picks, y=picks, stream=streams)

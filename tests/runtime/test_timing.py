@@ -32,6 +32,11 @@ def never_built(source=SOURCE):
     return cudrv.kernel(f"{source}// {uuid.uuid4()}")
 
 
+def timed_events(simulator):
+    """The others are kept in a pool, whose size depends on how far the device has got."""
+    return sum(getattr(each, "timed", False) for each in list(simulator._machine.objects.values()))
+
+
 def slowed(cls, name):
     original = getattr(cls, name)
     return mock.patch.object(cls, name, lambda *args: time.sleep(SLOW) or original(*args))
@@ -55,8 +60,8 @@ def test_a_timer_waits_for_every_stream_and_keeps_no_event(simulator):
             copy(x, y, stream=stream)
             cudrv.kernel(SOURCE)[1, 1](0.0)
         assert simulator.pending() == 0
-        events.append(simulator.resources()["events"])
-    assert events[-1] == events[2]
+        events.append(timed_events(simulator))
+    assert events == [0] * 5
 
 
 @pytest.mark.parametrize("step", [(Build, "run"), (Driver, "load_module"), (Driver, "function")], ids=lambda s: s[1])
@@ -93,9 +98,9 @@ def test_a_timer_outlives_a_failed_build_and_counts_the_hosts_time_after_it():
 @pytest.mark.sim
 def test_a_task_that_outlives_a_timer_makes_no_event_for_it(simulator):
     async def later():
-        before = simulator.resources()["events"]
+        before = timed_events(simulator)
         never_built().compile()
-        return simulator.resources()["events"] - before
+        return timed_events(simulator) - before
 
     async def main():
         with cudrv.timer():
@@ -145,8 +150,8 @@ def test_bench_keeps_no_event_when_the_function_raises(simulator):
     for _ in range(3):
         with pytest.raises(ZeroDivisionError):
             cudrv.bench(lambda: 1 / 0)
-        events.append(simulator.resources()["events"])
-    assert events[-1] == events[1]
+        events.append(timed_events(simulator))
+    assert events == [0] * 3
 
 
 def test_bench_refuses_the_result_of_a_launch():
