@@ -28,8 +28,8 @@ from cudrv._host import Array
 from cudrv._runtime import Runtime
 from cudrv._signals import reraise_if_signalled
 from cudrv._tiles import sizing
-from cudrv._tiles.blocks import Block
 from cudrv._tiles.stores import Reader, Store, stores_of
+from cudrv._tiles.tile_arrays import TileArray
 from cudrv.state import get_runtime
 
 _open_loops: "dict[_Loop, None]" = {}
@@ -51,7 +51,7 @@ class _Step:
 
     def __init__(self, start: int, stop: int, low: int, high: int) -> None:
         self.start, self.stop, self.low, self.high = start, stop, low, high
-        self.blocks: list[Block] = []
+        self.arrays: list[TileArray] = []
         self.finished = False
 
 
@@ -96,7 +96,7 @@ class _Loop:
         while done > ahead:
             self._retire_oldest()
             done -= 1
-        self._begin_uploads(new, written=True)  # into the blocks that have just come free
+        self._begin_uploads(new, written=True)  # into the memory that has just come free
         return self._hand_over(steps[done]) if done < len(steps) else None
 
     def _add_step(self) -> _Step:
@@ -104,61 +104,61 @@ class _Loop:
         self._next_start = stop = min(start + rows, self._length)
         step = _Step(start, stop, max(start - halo, 0), min(stop + halo, self._length))
         capacity = min(rows + 2 * halo, self._length)
-        step.blocks = [Block(self._runtime, store, step.low, capacity) for store in self._stores]
+        step.arrays = [TileArray(self._runtime, store, step.low, capacity) for store in self._stores]
         self._steps.append(step)
         return step
 
     def _begin_uploads(self, steps: list[_Step], written: bool) -> None:
         for step in steps:
-            for block, reader in zip(step.blocks, self._readers, strict=True):
-                if block.store.reads and block.store.writes == written:
-                    block.begin_upload(reader.position, reader.up_to(step.high))
+            for array, reader in zip(step.arrays, self._readers, strict=True):
+                if array.store.reads and array.store.writes == written:
+                    array.begin_upload(reader.position, reader.up_to(step.high))
 
     def _hand_over(self, step: _Step) -> Tile:
         """Wait for a step's uploads, complete its halo, and make the tile for the body."""
         next_low = max(step.stop - self._halo, 0) if step.stop < self._length else step.high
-        for block in step.blocks:
-            block.end_upload()
-            if not block.store.reads:  # so that rows which the body leaves out never get another tile's results
-                contents.fill_bytes(block.rows(step.low, step.high), b"\0")
+        for array in step.arrays:
+            array.end_upload()
+            if not array.store.reads:  # so that rows which the body leaves out never get another tile's results
+                contents.fill_bytes(array.rows(step.low, step.high), b"\0")
             elif self._halo:
-                self._pass_on_halo(block, step, next_low)
-        tile = Tile(wrap(block.rows(step.low, step.high)) for block in step.blocks)
+                self._pass_on_halo(array, step, next_low)
+        tile = Tile(wrap(array.rows(step.low, step.high)) for array in step.arrays)
         tile.start, tile.stop = step.start, step.stop
         tile.interior = slice(step.start - step.low, step.stop - step.low)
         return tile
 
-    def _pass_on_halo(self, block: Block, step: _Step, next_low: int) -> None:
-        """Give a block the rows that it shares with the last tile, and save those that it shares with the next.
+    def _pass_on_halo(self, array: TileArray, step: _Step, next_low: int) -> None:
+        """Give an array the rows that it shares with the last tile, and save those that it shares with the next.
 
         They are saved on the host if the device has room for only one tile.
         """
         if step.start:
             end = min(step.start + self._halo, self._length)
-            contents.assign(block.rows(step.low, end), self._shared.pop(block.store))
+            contents.assign(array.rows(step.low, end), self._shared.pop(array.store))
         if next_low < step.high:
-            rows = block.rows(next_low, step.high)
-            self._shared[block.store] = contents.copy_of(rows) if self._sizes.ahead else rows.read()
+            rows = array.rows(next_low, step.high)
+            self._shared[array.store] = contents.copy_of(rows) if self._sizes.ahead else rows.read()
 
     def _finish(self, step: _Step) -> None:
         """Take a tile back from the body, and begin its downloads."""
-        for block in step.blocks:
-            block.check_not_freed()
+        for array in step.arrays:
+            array.check_not_freed()
         step.finished = True
-        for block in step.blocks:
-            block.end_views()
-            block.begin_download(step.start, step.stop)
-        for block in step.blocks:
-            if not block.store.writes:
-                block.free()
+        for array in step.arrays:
+            array.end_views()
+            array.begin_download(step.start, step.stop)
+        for array in step.arrays:
+            if not array.store.writes:
+                array.free()
 
     def _retire_oldest(self) -> None:
         """Save and free the oldest tile. If this fails, it can be called again."""
         step = self._steps[0]
-        for block in step.blocks:
-            block.save(step.start, step.stop)
-        for block in step.blocks:
-            block.free()
+        for array in step.arrays:
+            array.save(step.start, step.stop)
+        for array in step.arrays:
+            array.free()
         del self._steps[0]
         if self._bar is not None:
             self._bar.update(self._bytes_in(step.stop - step.start))
@@ -196,9 +196,9 @@ class _Loop:
         """Save every finished tile. One array's failure, such as a full disk, does not stop the others."""
         failures, lost = [], []
         for step in self._steps:
-            for block in step.blocks if step.finished else ():
+            for array in step.arrays if step.finished else ():
                 try:
-                    block.save(step.start, step.stop)
+                    array.save(step.start, step.stop)
                 except Exception as error:
                     reraise_if_signalled(error)
                     failures.append(error)
@@ -220,13 +220,13 @@ class _Loop:
                 error.add_note(note)
 
     def _release(self) -> None:
-        blocks = [block for step in self._steps for block in step.blocks]
-        for block in blocks:
-            block.cancel()
+        arrays = [array for step in self._steps for array in step.arrays]
+        for array in arrays:
+            array.cancel()
         guards.thaw(self)
         self._shared.clear()
-        for block in blocks:
-            block.free()
+        for array in arrays:
+            array.free()
         self._steps.clear()
         _open_loops.pop(self, None)
         if self._bar is not None:

@@ -26,10 +26,10 @@ from cudrv._trace import Label
 from cudrv._transfer.background import Background
 from cudrv._transfer.checksums import Checksums
 from cudrv._transfer.ring import ExtentReader, Ring, share_size
-from cudrv._transfer.slots import SLOT_BYTES, Slot, Slots
+from cudrv._transfer.slots import SMALL_SLOT_BYTES, Slot, Slots
 from cudrv._transfer.staging import Piece, chunks, gather, scatter
 
-SMALL_BYTES = SLOT_BYTES
+SMALL_BYTES = SMALL_SLOT_BYTES
 _PAGE = 4096
 _LOCKED_SHARE = 4  # at most a quarter of the host's memory is page-locked
 

@@ -12,14 +12,14 @@ from cudrv._host import bytes_at
 from cudrv._streams.timeline import Task
 from cudrv._transfer.staging_memory import StagingMemory
 
-SLOT_BYTES = 1 << 20
+SMALL_SLOT_BYTES = 1 << 20
 _MOST_SLOTS = 32  # beyond this, more are made only if every one has an owner
 
 
 class Slot:
     def __init__(self, address: int) -> None:
         self.address = address
-        self.bytes = bytes_at(address, SLOT_BYTES).data
+        self.bytes = bytes_at(address, SMALL_SLOT_BYTES).data
         self.task: Task | None = None
         self.owner: int | None = None  # the thread that is waiting for its results
 
@@ -51,8 +51,8 @@ class Slots:
             if len(slots) >= _MOST_SLOTS:
                 task[0].wait(task[1])
                 return
-        self._memory.append(memory := StagingMemory(self._driver, 2 * SLOT_BYTES))
-        slots[:0] = Slot(memory.address), Slot(memory.address + SLOT_BYTES)
+        self._memory.append(memory := StagingMemory(self._driver, 2 * SMALL_SLOT_BYTES))
+        slots[:0] = Slot(memory.address), Slot(memory.address + SMALL_SLOT_BYTES)
 
     def wait(self, slot: Slot, wait: Callable[[list[Task]], None]) -> None:
         """Own a slot while `wait`, which lets go of the lock, waits for its copy."""

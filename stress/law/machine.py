@@ -313,6 +313,15 @@ class LawMachine(CompiledCode, Mistakes, Races, Textures, Timing, Machine):
             self.world.expect_current(temporary, "a plain array")
         self.world.drop(temporary.array)
 
+    @step(pick=picks, window=st.sampled_from(["front", "back", "middle"]))
+    def overwrite_part_of_a_spilled_array(self, pick, window):
+        """The rest of it must still go up."""
+        view, limit = self.resident(pick), self.world.meter.limit
+        self.world.set_limit(CHUNK)
+        self.world.set_limit(limit)
+        self._call("writeonly", self.part(view._replace(window="empty")), self.part(view._replace(window=window)))
+        self.world.read(self.part(view))
+
     @step(stream=streams, window=st.sampled_from(_WINDOWS))
     def sweep(self, stream, window):
         """Each array into the next, which under a limit spills them all."""
@@ -614,6 +623,9 @@ class LawMachine(CompiledCode, Mistakes, Races, Textures, Timing, Machine):
         with world.attempt(CHUNK):
             kernels.launch("writeonly", (new := cudrv.empty(16, np.uint32))[:0], new, 1, stream)
             np.asarray(new) if stream is None else stream.synchronize()
+            cudrv.synchronize()  # the earlier work, had it been overtaken, would now write over the new array
+            kernels.launch_on_host("writeonly", (expected := np.empty(16, np.uint32))[:0], expected, 1)
+            same(np.asarray(new), expected, "an array in a block that was just reused")
         world.read(y)
 
     @step(how=st.sampled_from(["stats", "collect", "reclaim", "synchronize", "drop streams", "wait for streams"]))
@@ -698,6 +710,17 @@ class LawMachine(CompiledCode, Mistakes, Races, Textures, Timing, Machine):
     @step(pick=picks, turns=turns, stream=streams)
     def use_loan(self, pick, turns, stream):
         self._take_turns(self.loans[pick % len(self.loans)], turns, stream)
+
+    @step(slot=slots, route=st.permutations(["home", "first", "second"]))
+    def write_through_a_ptr_on_each_stream(self, slot, route):
+        """Only some of the launches name the array, and yet each must follow the last."""
+        count = len(self.loans)
+        self.lend(view=View(slot), how="ptr", turns=[])
+        for loan in self.loans[count:]:
+            for stream in route:
+                self._take_turns(loan, ["they write"], stream)
+            self._take_turns(loan, ["we read"], "home")
+            self.drop_loan(pick=count, in_cycle=False)
 
     def _take_turns(self, loan, turns, stream):
         (holder, ptr, part, pin), world = loan, self.world

@@ -47,8 +47,8 @@ def _piece(offset: int, array: Array) -> Piece:
     return Piece(offset, span.nbytes, span.low, None if span.dense else array)
 
 
-class Block:
-    """A store's rows from `low` on. It has room for `capacity` rows, so that all of a loop's blocks are alike."""
+class TileArray:
+    """A store's rows from `low` on. It has room for `capacity` rows, so that all of a loop's are one size."""
 
     def __init__(self, runtime: Runtime, store: Store, low: int, capacity: int) -> None:
         self.store, self._low = store, low
