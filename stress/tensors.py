@@ -42,6 +42,9 @@ class Tensor:
     def stride(self):
         return (1,) if self.contiguous else (2,)
 
+    def element_size(self):
+        return self.nbytes // self.size
+
     def is_neg(self):
         return self.negated
 

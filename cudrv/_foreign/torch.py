@@ -35,12 +35,19 @@ def loses_bfloat16(value: object) -> bool:
     return is_tensor(value) and str(getattr(value, "dtype", "")) == "torch.bfloat16" and bfloat16() == np.uint16
 
 
+def extent(tensor: Any) -> int:
+    """Return the bytes from the start of its first element to the end of its last."""
+    if tensor.is_contiguous() or not tensor.nbytes:
+        return int(tensor.nbytes)
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int((last + 1) * tensor.element_size())
+
+
 def check_has_memory(tensor: Any) -> None:
-    if nbytes := tensor.nbytes:
+    if tensor.nbytes:
         with tolerating(RuntimeError):
             storage = tensor.untyped_storage()
-            needed = nbytes if tensor.is_contiguous() else 1
-            if storage.data_ptr() and storage.nbytes() >= tensor.data_ptr() - storage.data_ptr() + needed:
+            if storage.data_ptr() and storage.nbytes() >= tensor.data_ptr() - storage.data_ptr() + extent(tensor):
                 return
         raise ValueError(
             "it has elements but no memory for them, like a DTensor or a parameter that FSDP has freed. "

@@ -53,8 +53,8 @@ elif {conditions}:
         {before}
         try:
             {submit}
-        except OutOfMemoryError:
-            pass
+        except OutOfMemoryError as error:
+            reraise_if_signalled(error)
         else:
             memory.launches += 1
             {after}

@@ -185,6 +185,14 @@ def test_pandas_columns():
     assert y.tolist() == [3] * 8
 
 
+@pytest.mark.parametrize("cut", [slice(4, 12), slice(None, None, 2)], ids=["dense", "strided"])
+def test_a_tensor_whose_storage_has_shrunk_is_refused(cut):
+    tensor = pytest.importorskip("torch").ones(16)[cut]
+    tensor.untyped_storage().resize_(44)
+    with pytest.raises(ValueError, match="no memory"):
+        add(tensor, np.zeros(8, np.float32))
+
+
 def test_cpu_tensors():
     torch = pytest.importorskip("torch")
     pytest.importorskip("ml_dtypes")

@@ -104,12 +104,13 @@ def test_asarray_holds_the_storage_that_a_tensor_swaps_for_another():
         ("negated", True, "resolve_neg"),
         ("ptr", 4098, "multiple of 4"),
         ("ptr", 0, "no memory"),
+        ("nbytes", 1 << 20, "no memory"),
     ],
 )
 def test_unsuitable_tensors_are_still_refused(name, value, message):
     x, y = Tensor(), Tensor()
     setattr(y, name, value)
-    y.storage = Storage(y.ptr, y.nbytes)
+    y.storage = Storage(y.ptr, 2 * x.nbytes)  # enough for every other element
     with pytest.raises((TypeError, ValueError), match=f"Parameter 1.*{message}"):
         add(x, y)
 

@@ -20,6 +20,7 @@ from cudrv._launch.plan import Target
 from cudrv._marshal import kinds
 from cudrv._marshal.binding import Binding
 from cudrv._residency.span import host_span
+from cudrv._streams.timeline import Timeline
 
 pytestmark = pytest.mark.usefixtures("state")
 
@@ -144,6 +145,27 @@ def test_a_signal_handlers_exception_reaches_the_caller_as_it_is(call):
             starter.join()
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_handlers_out_of_memory_error_is_not_taken_for_the_launchs(state, monkeypatch):
+    def handler(*_):
+        raise cudrv.OutOfMemoryError("from the handler")
+
+    def interrupted(*_):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGUSR1)
+
+    d = cudrv.zeros(16, np.float32)
+    for _ in range(3):
+        inc(d)
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        monkeypatch.setattr(Timeline, "submit", interrupted)
+        with pytest.raises(cudrv.OutOfMemoryError, match="from the handler"):
+            inc(d)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert np.asarray(d).tolist() == [3] * 16
 
 
 @pytest.mark.parametrize("size", [1, 1 << 19], ids=["small", "large"])

@@ -33,13 +33,16 @@ def repeat(parameter: KernelParameter, value: Any, arg: str, case: Case) -> bool
     dense = parameter.indexing is None  # a view has a guard of its own on the strides
     if torch.is_stock_tensor(value):
         dtype = torch.dtype_of(value.dtype)
+        offset = f"{arg}.storage_offset() * {dtype.itemsize}"
+        extent = f"{arg}.nbytes" if dense else f"{case.constant(torch.extent)}({arg})"
         case.guards += [
             f"{arg}.dtype is {case.constant(value.dtype)} and {arg}.is_cuda and {arg}.get_device() == {ordinal}",
             f"{arg}.is_contiguous() and " * dense
             + f"not {arg}.is_neg()"
             + f" and not {arg}.is_conj()" * (dtype.kind == "c"),
             # If its storage has no memory, its address is only its offset, which is never as much as a tebibyte.
-            f"(({ptr} := {arg}.data_ptr()) > {1 << 40} or {ptr} > {arg}.storage_offset() * {dtype.itemsize})",
+            f"(({ptr} := {arg}.data_ptr()) > {1 << 40} or {ptr} > {offset})",
+            f"{arg}.untyped_storage().nbytes() >= {offset} + {extent}",
         ]
         case.streams[f"{case.constant(torch.stream_getter())}({ordinal})"] = None
         if parameter.writes:
