@@ -15,6 +15,8 @@ from cudrv._compile import ptx
 _TYPE = re.compile(r"(?:[bsuf]|bf)(8|16|32|64|128)(x2)?")
 _SPACES = ("global", "shared", "local", "const", "param")
 _ADDRESS_TYPES = {"b32", "u32", "s32", "b64", "u64", "s64"}
+_ACCESSING = ("ld", "ldu", "st", "atom", "red", "cp", "wmma")
+_CARRYING = ("cvta", "mov", "selp", "cvt", "add", "sub", "mad")  # those that may pass an address on
 _HARMLESS = ("setp", "isspacep", "prefetch", "prefetchu")  # they take an address, but neither keep it nor follow it
 
 
@@ -52,11 +54,13 @@ def _size(instruction: ptx.Instruction) -> int:
 def accesses(instruction: ptx.Instruction) -> list[Access]:
     """List the memory that an instruction reads and writes. The list is empty if it is not understood."""
     opcode, modifiers = instruction.opcode, instruction.modifiers
+    if opcode not in _ACCESSING:
+        return []
     addresses = [each for each in instruction.operands if isinstance(each, ptx.Address)]
     if not addresses or "bulk" in modifiers:
         return []
     space = next(iter(_spaces(instruction)), "")
-    if opcode in ("ld", "ldu", "st", "atom", "red") and len(addresses) == 1:
+    if opcode not in ("cp", "wmma") and len(addresses) == 1:
         return [Access(addresses[0], space, _size(instruction), opcode != "st", opcode not in ("ld", "ldu"))]
     if opcode == "cp" and len(addresses) == 2 and isinstance(size := instruction.operands[2], ptx.Integer):
         return [
@@ -88,7 +92,9 @@ class _Step(NamedTuple):
 
 
 def _step(instruction: ptx.Instruction) -> _Step | None:
-    opcode, operands, modifiers = instruction.opcode, instruction.operands, set(instruction.modifiers)
+    if (opcode := instruction.opcode) not in _CARRYING:
+        return None
+    operands, modifiers = instruction.operands, set(instruction.modifiers)
     if len(operands) < 2 or not _is_scalar(operands[0]) or not modifiers & _ADDRESS_TYPES:
         return None
     if any(isinstance(each, ptx.Vector) for each in operands):
@@ -173,8 +179,10 @@ class Flow:
         if found and found[0].reads and not found[0].writes and found[0].address.base in self._positions:
             self._load_parameter(operands[0], found[0])
             return
-        leaves = list(ptx.leaves(operands))
-        self.opaque.update(self._positions[each] for each in leaves if each in self._positions)
+        leaves = ptx.leaves(operands)
+        for leaf in leaves:
+            if isinstance(leaf, ptx.Symbol) and leaf in self._positions:
+                self.opaque.add(self._positions[leaf])
         if found:
             self.accesses += [(instruction, access) for access in found]
             has_result = not isinstance(operands[0], ptx.Address)

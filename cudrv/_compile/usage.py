@@ -51,14 +51,15 @@ def unseen(signature: Sequence[Parameter], dynamic_shared: bool) -> Usage:
 
 def _analyse(module: ptx.Module, kernel: ptx.Function, signature: Sequence[Parameter]) -> Usage:
     flow = flow_of(module, kernel, signature)
-    instructions = [each for function in reachable(module, kernel) for each in instructions_of(function)]
+    functions = list(reachable(module, kernel))
+    instructions = [each for function in functions for each in instructions_of(function)]
     operands = ptx.leaves(operand for instruction in instructions for operand in instruction.operands)
     names = {each.name for each in operands if isinstance(each, ptx.Symbol)}
     variables = [module.variables[name] for name in names & module.variables.keys()]
     return Usage(
         _pointer_uses(flow, signature),
         any(variable.space == "shared" and not variable.size for variable in variables),
-        all(_is_confined(flow if each is kernel else Flow(module, each)) for each in reachable(module, kernel)),
+        all(_is_confined(flow if each is kernel else Flow(module, each)) for each in functions),
         tuple(sorted({_sampler(each) for each in instructions if each.opcode in ("tex", "tld4")})),
         "malloc" in names,
     )

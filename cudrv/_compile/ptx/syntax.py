@@ -45,6 +45,9 @@ class Register:
     type: str  # as declared, such as "b32" or "pred"
     lanes: int = 1  # more for a whole vector register; `v.x` is a register of its own
 
+    def __hash__(self) -> int:
+        return hash(self.name) + self.scope  # the name's hash is cached, and the analyses ask for this constantly
+
 
 @dataclass(frozen=True, slots=True)
 class Special:
@@ -159,14 +162,19 @@ class TargetList:
 Statement = Instruction | Label | TargetList
 
 
-def leaves(operands: Iterable[Operand | None]) -> Iterator[Operand]:
+_LEAVES = (Register, Integer, Float, Symbol, Special, Sink)
+
+
+def leaves(operands: Iterable[Operand | None]) -> list[Operand]:
     """The registers, symbols and constants that these operands are made of."""
+    found: list[Operand] = []
     for operand in operands:
-        if isinstance(operand, Vector | Group | Pair):
-            yield from leaves(operand.items)
+        if isinstance(operand, _LEAVES):
+            found.append(operand)
         elif isinstance(operand, Address):
-            yield from leaves((operand.base, *operand.coordinates))
+            found += leaves((operand.base, *operand.coordinates))
         elif isinstance(operand, Negated):
-            yield operand.register
-        elif operand is not None:
-            yield operand
+            found.append(operand.register)
+        elif isinstance(operand, Vector | Group | Pair):
+            found += leaves(operand.items)
+    return found

@@ -57,7 +57,7 @@ def pointer(op: Operation, operand: ptx.Operand, space: str, size: int) -> str:
     space = space_of(op, operand, space)
     if space == "shared":
         return f"shared<{size}>(t, {op.read(operand, 'u32')})"
-    base = next(ptx.leaves([operand]), None)
+    base = next(iter(ptx.leaves([operand])), None)
     require(not isinstance(base, ptx.Register) or width(base.type) == 64)
     if space == "param" and isinstance(base, ptx.Symbol):  # the compiler laid these out
         assert isinstance(operand, ptx.Address)

@@ -80,7 +80,7 @@ class _Translator:
         elif self._is_defined(name):
             for statement in self._module.functions[name].body.statements:
                 if isinstance(statement, ptx.Instruction):
-                    leaves = list(ptx.leaves(statement.operands))
+                    leaves = ptx.leaves(statement.operands)
                     names = [leaf.name for leaf in leaves if isinstance(leaf, ptx.Symbol) and not leaf.scope]
                     if statement.opcode == "call":
                         yield from names or [_INDIRECT]
