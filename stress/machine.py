@@ -58,7 +58,8 @@ class Machine(stateful.RuleBasedStateMachine):
         super().__init__()
         self.cleanup = contextlib.ExitStack()
         self.program = []
-        self.failed = self.in_step = False
+        self.in_step = False
+        self.failed = ""  # the traceback, as text, since the exception would keep the program's arrays alive
 
     def check(self):
         """The invariants, after every step."""
@@ -75,9 +76,9 @@ class Machine(stateful.RuleBasedStateMachine):
         try:
             yield
         except BaseException as error:
-            self.failed = True
             for line in self.evidence():
                 error.add_note(line)
+            self.failed = traceback.format_exc()
             raise
 
     def repeat(self, program):
@@ -151,11 +152,15 @@ def search(machine, seed, programs, enough=lambda: False, shrink=True):
     latest = failure = None
     stopped = False
 
+    def note_failure():
+        nonlocal failure
+        if latest is not None and latest.failed:
+            failure = latest.program, latest.failed
+
     class Searched(machine):
         def __init__(self):
-            nonlocal latest, failure, stopped
-            if latest is not None and latest.failed:
-                failure = latest.program
+            nonlocal latest, stopped
+            note_failure()
             if failure is None and enough():
                 stopped = True
                 raise _Enough
@@ -182,6 +187,11 @@ def search(machine, seed, programs, enough=lambda: False, shrink=True):
         if stopped:  # Hypothesis takes a program that ends so early for a flaky one
             return
         error.add_note(f"Seed: {seed}")
-        if program := latest.program if latest is not None and latest.failed else failure:
+        note_failure()
+        if failure is not None:
+            program, report = failure
+            if isinstance(error, hypothesis.errors.Flaky):  # as a race is, and then Hypothesis may not say what failed
+                steps = "\n".join(f"{name}({arguments})" for name, arguments in program)
+                error.add_note(f"This program failed, but not in the same way when it was repeated:\n{steps}\n{report}")
             error.add_note(f"The end of its gc trace:\n{_gc_trace(machine, program)}")
         raise

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from hypothesis.errors import Flaky
 
 from stress.cache_machine import CacheMachine
 from stress.law.machine import LawMachine
@@ -66,6 +67,18 @@ def test_a_sound_remote_memory_passes():
 def test_a_remote_memory_that_leaks_fails():
     with pytest.raises(AssertionError, match="although every block was freed"):
         search(machine_over(stride=1 << 20, leaky=True), seed=1, programs=20, shrink=False)
+
+
+def test_a_failure_that_does_not_recur_is_still_reported():
+    checks = itertools.count()
+
+    class Racy(TableMachine):
+        def check(self):
+            assert next(checks) != 40, "once only"
+
+    with pytest.raises(Flaky) as failure:
+        search(Racy, seed=1, programs=20, shrink=False)
+    assert "AssertionError: once only" in "\n".join(failure.value.__notes__)
 
 
 def test_a_failure_gives_its_shrunk_program_seed_and_trace():
