@@ -136,11 +136,12 @@ class Simulator:
             kinds = Counter(_RESOURCE_NAMES.get(type(thing)) for thing in list(self._machine.objects.values()))
         return {name: kinds[name] for name in _RESOURCE_NAMES.values()}
 
-    def pending(self) -> int:
-        """Queued operations, including the event records and waits among them."""
+    def pending(self, events: bool = True) -> int:
+        """Count the queued operations. Event records and waits count only with `events`."""
         with self._lock:
             streams = [stream for context in self._machine.contexts for stream in list(context.busy)]
-            return sum(not operation.done for stream in streams for operation in list(stream.queue))
+            unfinished = [each for stream in streams for each in list(stream.queue) if not each.done]
+            return sum(events or each.action is not None for each in unfinished)
 
     def _block(self, wait: Operation | Then) -> int:
         while not under(self._lock, _finished, wait):

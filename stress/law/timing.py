@@ -26,6 +26,7 @@ class Timing:
                     least = cudrv.bench(lambda: self._call("update", x, y, stream)).seconds
             self._call("update", x, y, stream)
         if simulator := world.meter.simulator:  # asking its streams would make it do their work
-            assert not simulator.pending(), "a timer ended before its work"
+            # A stream may still hold a wait that was made for a call which then failed.
+            assert not simulator.pending(events=False), "a timer ended before its work"
         assert 0 <= least <= timer.seconds, "a timer missed some of its block"
         reached["timed call"] += 1
