@@ -15,7 +15,8 @@ from cudrv._compile import ptx
 _TYPE = re.compile(r"(?:[bsuf]|bf)(8|16|32|64|128)(x2)?")
 _SPACES = ("global", "shared", "local", "const", "param")
 _ADDRESS_TYPES = {"b32", "u32", "s32", "b64", "u64", "s64"}
-_ACCESSING = ("ld", "ldu", "st", "atom", "red", "cp", "wmma")
+_LOADS_AND_STORES = ("ld", "ldu", "st", "atom", "red")
+_ACCESSING = (*_LOADS_AND_STORES, "cp", "wmma")
 _CARRYING = ("cvta", "mov", "selp", "cvt", "add", "sub", "mad")  # those that may pass an address on
 _HARMLESS = ("setp", "isspacep", "prefetch", "prefetchu")  # they take an address, but neither keep it nor follow it
 
@@ -60,7 +61,7 @@ def accesses(instruction: ptx.Instruction) -> list[Access]:
     if not addresses or "bulk" in modifiers:
         return []
     space = next(iter(_spaces(instruction)), "")
-    if opcode not in ("cp", "wmma") and len(addresses) == 1:
+    if opcode in _LOADS_AND_STORES and len(addresses) == 1:
         return [Access(addresses[0], space, _size(instruction), opcode != "st", opcode not in ("ld", "ldu"))]
     if opcode == "cp" and len(addresses) == 2 and isinstance(size := instruction.operands[2], ptx.Integer):
         return [

@@ -46,7 +46,7 @@ class CompiledCode:
     def call_compiled_code(self, form, pick, window, launches):
         """What such a kernel writes is known only from its PTX, which did not come straight from the compiler."""
         world = self.world
-        part = self.part(self.resident(pick)._replace(window=window, dtype="u1", layout="dense"))
+        part = self.resident_bytes(pick, window)
         if not part.array.writeable or (world.check_host and form == "prebuilt"):  # it refuses a write through a cast
             return
         with world.attempt(own_bytes(part), part.cannot_travel()):

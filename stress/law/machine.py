@@ -165,6 +165,10 @@ class LawMachine(Calls, Holds, Sharing, CompiledCode, Mistakes, Races, Textures,
         choices += [View(slot) for slot, array in enumerate(self.slots) if array.kind == "device"]
         return choices[pick % len(choices)] if choices else View(pick % SLOTS)
 
+    def resident_bytes(self, pick, window):
+        """Such a view as dense bytes, which is all that a kernel with a bare pointer takes."""
+        return self.part(self.resident(pick)._replace(window=window, dtype="u1", layout="dense"))
+
     def stream(self, name):
         if self.one_stream:
             return None

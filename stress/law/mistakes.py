@@ -45,7 +45,7 @@ class Mistakes:
     def write_through_a_cast(self, pick, window, overruns):
         """Under check-bounds it goes one byte too far, and that byte alone must be left as it was."""
         world, salt = self.world, next(self.world.salts)
-        part = self.part(self.resident(pick)._replace(window=window, dtype="u1", layout="dense"))
+        part = self.resident_bytes(pick, window)
         if world.check_host or not (part.array.writeable and part.nbytes):
             return
         with world.attempt(own_bytes(part), part.cannot_travel()):

@@ -42,7 +42,7 @@ class Races:
     def call_with_a_race(self, pick, window, races):
         """Only a real race is reported, and the kernel's results arrive either way."""
         world, salt = self.world, next(self.world.salts)
-        part = self.part(self.resident(pick)._replace(window=window, dtype="u1", layout="dense"))
+        part = self.resident_bytes(pick, window)
         if not (on_simulator() and part.array.writeable):
             return
         with world.attempt(own_bytes(part), part.cannot_travel()):

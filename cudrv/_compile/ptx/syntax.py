@@ -162,19 +162,19 @@ class TargetList:
 Statement = Instruction | Label | TargetList
 
 
-_LEAVES = (Register, Integer, Float, Symbol, Special, Sink)
+_WITH_ITEMS = (Vector, Group, Pair)
 
 
 def leaves(operands: Iterable[Operand | None]) -> list[Operand]:
     """The registers, symbols and constants that these operands are made of."""
     found: list[Operand] = []
     for operand in operands:
-        if isinstance(operand, _LEAVES):
-            found.append(operand)
+        if isinstance(operand, _WITH_ITEMS):
+            found += leaves(operand.items)
         elif isinstance(operand, Address):
             found += leaves((operand.base, *operand.coordinates))
         elif isinstance(operand, Negated):
             found.append(operand.register)
-        elif isinstance(operand, Vector | Group | Pair):
-            found += leaves(operand.items)
+        elif operand is not None:
+            found.append(operand)
     return found
