@@ -6,7 +6,7 @@ The pipeline is imported by the first build that misses the cache, on that build
 import re
 
 from cudrv._compile import arch as arches
-from cudrv._compile import compilers, toolkit
+from cudrv._compile import compilers, process, toolkit
 from cudrv._compile.model import Binary
 from cudrv._compile.request import Request
 
@@ -34,12 +34,14 @@ class CudaTarget:
         return f"{identity} {toolkit.linker_identity()}" if request.needs_linker else identity
 
     def build(self, request: Request) -> Binary:
-        from cudrv._compile import pipeline
+        with process.undisturbed():
+            from cudrv._compile import pipeline
 
         return pipeline.build(request, self._device, self.driver_version)[0]
 
     def to_ptx(self, request: Request) -> Binary:
-        from cudrv._compile import lines, pipeline
+        with process.undisturbed():
+            from cudrv._compile import lines, pipeline
 
         return pipeline.build(lines.with_lines(request), self._device._replace(virtual=True), None)[0]
 

@@ -2,6 +2,7 @@
 
 In one process NVRTC parses only one source at a time, its static destructors run at exit under a compile
 that is still going, and a fork copies its locks. Children have none of these troubles, and can be killed.
+They also have a GIL each, so they take on the slow Python of builds that run side by side.
 A server takes one job at a time, and is kept for a while, since starting one costs several small compiles.
 `process.undisturbed` guards `_idle` and `_all`.
 """
@@ -9,13 +10,17 @@ A server takes one job at a time, and is kept for a while, since starting one co
 import _thread
 import fcntl
 import os
+import pickle
 import sys
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from cudrv._compile import nvrtc_server, process
 from cudrv._errors import CompileError
 from cudrv._signals import reraise_if_signalled, tolerating
+
+T = TypeVar("T")
 
 IDLE_SECONDS = 20.0
 
@@ -81,12 +86,30 @@ def ask(libraries: list[str], job: tuple[Any, ...] | None, directory: str = "") 
     python = _python()
     if python is None:
         return nvrtc_server.answer(libraries, job)
+    return _exchange(python, "answer", (libraries, job, directory))
+
+
+def size() -> int:
+    """Count the children, which is the number of builds that have lately run side by side."""
+    return len(_all)
+
+
+def call(function: Callable[..., T], *arguments: object) -> T:
+    """Have a child call one of cudrv's functions. Its first such call costs it the import of NumPy."""
+    python = _python()
+    assert python is not None, "there is no Python to start"
+    result: T = pickle.loads(_exchange(python, "call", (pickle.dumps((function, arguments)),)))
+    return result
+
+
+def _exchange(python: str, name: str, arguments: tuple[Any, ...]) -> Any:
+    """Have an idle or new child run the function of this name in `nvrtc_server`."""
     while True:
         with process.undisturbed():
             reused = bool(_idle)
             server = _idle.popitem()[0] if reused else _Server(python)
         try:
-            nvrtc_server.send(server.jobs, (libraries, job, directory))
+            nvrtc_server.send(server.jobs, (name, arguments))
             reply = nvrtc_server.receive(server.replies)
         except (EOFError, BrokenPipeError) as error:
             server.retire()

@@ -1,7 +1,7 @@
 """The program that calls NVRTC, through `cuda.bindings`, for the process that started it.
 
-It runs as a script, and imports nothing of cudrv so that it starts quickly. Its arguments are the numbers of
-two pipes. It answers each message on the first with one on the second, and ends when the first does.
+It runs as a script, and imports nothing of cudrv until `call` needs it, so that it starts quickly. Its arguments are
+the numbers of two pipes. It answers each message on the first with one on the second, and ends when the first does.
 
 Profilers such as ncu load a library into every child process, which opens files of its own before this script
 starts. So the script closes no file that it was not given, and does not use the standard streams.
@@ -93,14 +93,28 @@ def answer(libraries: list[str], job: tuple[Any, ...] | None, directory: str = "
         return f"{type(error).__name__}: {error}"
 
 
+def call(pickled: bytes) -> bytes:
+    """Call a function of cudrv's, which is pickled with its arguments, and pickle the result."""
+    import pickle
+    from types import ModuleType
+
+    # This is the parent's copy of cudrv even if `sys.path` does not lead there, as after an editable install.
+    package = sys.modules.setdefault("cudrv", ModuleType("cudrv"))
+    package.__path__ = [os.path.dirname(os.path.dirname(__file__))]
+    function, arguments = pickle.loads(pickled)
+    return pickle.dumps(function(*arguments))
+
+
 def main() -> None:
     jobs, replies = map(int, sys.argv[1:])
     os.chdir("/")
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # or importing NumPy starts a thread for each core
     os.environ["PWD"] = "/proc/self/cwd"  # debugging information then names the working directory this way
     with suppress(EOFError, BrokenPipeError):
         sys.path[:] = receive(jobs)
         while True:
-            send(replies, answer(*receive(jobs)))
+            name, arguments = receive(jobs)
+            send(replies, globals()[name](*arguments))
 
 
 if __name__ == "__main__":

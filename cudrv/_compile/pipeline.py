@@ -10,6 +10,7 @@ from cudrv._compile import (
     diagnostics,
     fallback,
     nvrtc,
+    nvrtc_pool,
     probe,
     process,
     ptx,
@@ -25,6 +26,7 @@ from cudrv._errors import CompileError
 from cudrv._signals import reraise_if_signalled
 
 _OLDEST_IN_CUDA_12 = 50
+_PTX_WORTH_A_CHILD = 400_000  # characters, whose analysis takes about as long as a child's imports
 
 
 def build(request: Request, device: Arch, driver_version: int | None) -> tuple[Binary, ptx.Module]:
@@ -70,14 +72,28 @@ def _build(request: Request, device: Arch, driver_version: int | None, partial: 
     for index, (name, symbol) in enumerate(zip(request.names, output.symbols, strict=True)):
         if symbol not in entries and not (partial and symbol):
             raise probe.not_a_kernel(name)
-        signature = probe.signature(request, name, rows[index], found[index])
-        kernels[name] = usage.entry_for(module, symbol, signature) if symbol in entries else Entry(symbol, signature)
+        kernels[name] = Entry(symbol, probe.signature(request, name, rows[index], found[index]))
+    kernels |= _analysed(module, {name: each for name, each in kernels.items() if each.symbol in entries}, arch)
     users_variables = _users_variables(request, module)
     variables, stateful = _describe_variables(compiler, request, arch, users_variables)
     has_statics = len(users_variables) > len({variable.symbol for variable in variables.values()})
     binary = Binary(output.image, kernels, variables, stateful, module.prints, has_statics)
     listing = probe.without_rows(module).rstrip("\0")
     return binary._replace(compiler=compiler.NAME.lower(), log=output.log, ptx=listing), module
+
+
+def _analysed(module: ptx.Module, kernels: dict[str, Entry], arch: Arch) -> dict[str, Entry]:
+    """Add what each kernel's code does.
+
+    Builds that run side by side would take turns at the GIL for this, so large ones leave it to their children.
+    The simulator, which asks for PTX alone, gains nothing by that: it goes on to read the code in this process.
+    """
+    wanted = [(each.symbol, each.signature) for each in kernels.values()]
+    if len(module.text) * (nvrtc_pool.size() - 1) > _PTX_WORTH_A_CHILD and not arch.virtual:
+        entries = nvrtc_pool.call(usage.entries_in, module.text, wanted)
+    else:
+        entries = [usage.entry_for(module, *kernel) for kernel in wanted]
+    return dict(zip(kernels, entries, strict=True))
 
 
 def _probe_row(module: ptx.Module, row: str) -> list[int]:

@@ -31,6 +31,12 @@ def entry_for(module: ptx.Module, symbol: str, signature: tuple[Parameter, ...])
     return Entry(symbol, signature, "blocksareclusters" in kernel.directives, analyse(module, kernel, signature))
 
 
+def entries_in(text: str, kernels: Sequence[tuple[str, tuple[Parameter, ...]]]) -> list[Entry]:
+    """Describe each kernel, given as its symbol and signature, from the text of its module."""
+    module = ptx.read(text)
+    return [entry_for(module, *kernel) for kernel in kernels]
+
+
 def analyse(module: ptx.Module, kernel: ptx.Function, signature: Sequence[Parameter]) -> Usage:
     """Find what a kernel does. Code that cannot be read claims nothing, and raises nothing: the driver may run it."""
     with tolerating(ptx.PtxError):

@@ -45,6 +45,11 @@ def same(found, expected, what):
         raise AssertionError(f"{what}: {wrong.size} of {found.size} elements are wrong, {wrong[0]} to {wrong[-1]}")
 
 
+def _let_go_of_frames(error):
+    """From Python 3.12, an error that a context manager's generator catches is in a cycle with its frames."""
+    error.__traceback__ = None
+
+
 def _counting(owner, name, key):
     method = getattr(owner, name)
 
@@ -213,10 +218,12 @@ class World:
             assert needed > room, f"out of memory, though {needed} bytes were needed and {room} could be had"
             assert self.meter.overhead or re.search("requested.*live.*pinned down.*cached.*free", str(error))
             reached["out of memory"] += 1
-        except refusal:
+            _let_go_of_frames(error)
+        except refusal as error:
             if not refusable:
                 raise
             reached["refused"] += 1
+            _let_go_of_frames(error)
 
     def set_limit(self, limit):
         try:

@@ -3,13 +3,14 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 
 import pytest
 
 import cudrv
 from cudrv import _config, _trace
-from cudrv._compile import nvrtc, toolkit
+from cudrv._compile import builds, nvrtc, toolkit
 from cudrv._compile.cuda import CudaTarget
 from cudrv._compile.inputs import from_source
 from cudrv._compile.model import Binary
@@ -21,6 +22,13 @@ def cache_dir(tmp_path):
     _config.install(_config.changed({"cache_dir": tmp_path / "cache"}))
     yield tmp_path / "cache"
     _config.install(before)
+
+
+@pytest.fixture(autouse=True)
+def _no_other_builds():
+    """The kernels that other test modules define are built in the background, and would be counted here."""
+    while builds._running:
+        time.sleep(0.01)
 
 
 @pytest.fixture
@@ -99,7 +107,7 @@ def python(cache_dir, tmp_path):
     environment |= {
         "CUDRV_CACHE_DIR": str(cache_dir),
         "TMPDIR": str(tmp_path / "tmp"),
-        "PYTHONPATH": str(Path(cudrv.__file__).parent.parent),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(cudrv.__file__).parent.parent), os.getenv("PYTHONPATH")])),
     }
 
     def start(script):

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cudrv._compile import builds, nvrtc_pool
+from cudrv._compile import builds, nvrtc_pool, usage
 from cudrv._compile.inputs import from_source
 from cudrv._errors import CompileError
 
@@ -159,6 +159,15 @@ def test_a_server_that_died_while_idle_is_replaced(build):
     for server in list(nvrtc_pool._idle):
         os.kill(server.pid, signal.SIGKILL)
     assert build("__global__ void k(float) {}").kernels["k"].signature[0].ctype == "float"
+
+
+def test_a_large_kernel_among_others_is_analysed_in_a_child_with_the_same_result(build, monkeypatch):
+    source = "__global__ void k(float* x, float* unused, float* y) { *y = *x; }"
+    here = build(source).kernels
+    monkeypatch.setattr(nvrtc_pool, "size", lambda: 10_000)
+    monkeypatch.delattr(usage, "analyse")
+    assert build(source + "\n").kernels == here
+    assert [(use.reads, use.writes) for use in here["k"].usage.pointers] == [(1, 0), (0, 0), (0, 1)]
 
 
 def test_idle_servers_are_reaped(python, output, needs_nvrtc):
