@@ -270,7 +270,8 @@ class Copies:
     def _begin_checksums(self, buffer: Buffer) -> None:
         if buffer in (self.spilling or ()):
             self.wait_for_copies(buffer)
-        self.host_of(buffer).checksums = self.transfer.new_checksums(buffer.address, buffer.nbytes)
+        host = self.host_of(buffer)
+        host.checksums = self.transfer.new_checksums(host, buffer.address, buffer.nbytes)
 
     def _covered_extents(self, buffer: Buffer) -> tuple[list[Interval], list[object]]:
         """Return `live_extents`, after dropping the checksums of any other memory."""

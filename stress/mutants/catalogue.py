@@ -151,6 +151,13 @@ MUTANTS = [
     Mutant("ordinary views go unnoticed", "law", "_held/guards.py", "unguarded |= overlaps and has_views", "pass"),
     Mutant("stray writes go unnoticed", "law", "_transfer/checksums.py", "self.mismatch = True", "pass"),
     Mutant(
+        "a page-locked download verifies no checksum",
+        "law",
+        "_transfer/routes.py",
+        "sums.remove(low, high)",
+        "sums.forget(low, high)",
+    ),
+    Mutant(
         "a sticky error names no losses",
         "faults",
         "_residency/residency.py",

@@ -16,6 +16,7 @@ import pytest
 import cudrv
 from cudrv._driver.abi import Status
 from cudrv._launch import round_trips
+from cudrv._process import is_watched
 from cudrv._streams import batches, timeline
 from stress.gathering import AT_ANY_PACE, gathering
 from stress.neighbour import Neighbour
@@ -30,6 +31,7 @@ __global__ void add(const char* x, char* y, unsigned* calls, int n) {
 __global__ void tally(unsigned* a, unsigned at) { a[at] += 1; }
 """
 m = cudrv.module(SOURCE, ["shift", "scale", "tally", "add"])
+pytestmark = pytest.mark.skipif(is_watched(), reason="gathering is off under profilers and the sanitizer")
 BURST = 45  # which leaves some unsent
 
 

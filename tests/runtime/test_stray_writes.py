@@ -1,5 +1,7 @@
 """A host write that gets past the freeze is refused, takes effect, or raises by the end of the hold."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -37,6 +39,22 @@ def test_a_write_is_found_in_page_locked_memory():
             cudrv.peek(a)
         inc(a)
         older[-1] = 0
+
+
+@pytest.mark.parametrize("index", [None, 0, 1 << 20, -1])
+def test_page_locked_arrays_that_take_turns_on_the_device_come_back_whole_and_hide_no_write(index):
+    older, other = (a := ramp(4 << 20))[:], ramp(4 << 20)
+    cudrv.configure(memory_limit=a.nbytes)
+    with contextlib.nullcontext() if index is None else reported(), cudrv.run(a, other):
+        for _ in range(4):
+            inc(other)
+            inc(a)
+        if index is not None:
+            older[index] = -1
+        inc(other)
+    assert_array_equal(other, ramp(4 << 20) + 5)
+    if index is None:
+        assert_array_equal(a, other - 1)
 
 
 def test_a_write_before_the_upload_takes_effect():
