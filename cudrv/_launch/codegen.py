@@ -205,8 +205,8 @@ def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], st
     if not (down := [each for each in plain if each.access & WRITE]):
         submit = f"tracer.send_plain(traced, {trip}, size) if traced else {_SUBMIT}"
         return [*before, f"traced or {upload}"], submit, counts
-    before += [f"first = {first}", f"(sent := traced or trips.send({trip}, first)) or {upload}"]
-    submit = f"tracer.send_plain(traced, {trip}, first) if traced else sent or {_SUBMIT}"
+    before += [f"first = {first}", f"(sent := trips.send({trip}, first, traced is not False)) or traced or {upload}"]
+    submit = f"sent or (tracer.send_plain(traced, {trip}, first) if traced else {_SUBMIT})"
     return (
         before,
         submit,
@@ -214,11 +214,12 @@ def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], st
             "home.tick = tick = tick + 1",  # the download has its own, since the launch's may have been marked already
             "slot.task = home, tick",
             "lru.stamp_spare_block(tick)",
-            "sent or driver.download(staged + first, scratch + first, size - first, home.handle)",
+            "sent or traced or driver.download(staged + first, scratch + first, size - first, home.handle)",
             *_count("download", down),  # while the device works
             *counts,
-            "traced and stopwatch.collect()",
+            "traced and not sent and stopwatch.collect()",
             "home.spin(tick) or transfer.slots.wait(slot, lock.wait)",
+            "traced and sent and traced.report_finished(trips.seconds(contents))",
             *checks,
             *(f"copy_bytes({each.address}, staged + {each.offset}, {each.nbytes})" for each in down),
         ],

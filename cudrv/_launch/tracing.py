@@ -15,7 +15,7 @@ from cudrv._launch.memo import remember
 from cudrv._marshal.arguments import Arguments
 from cudrv._residency.residency import Residency
 from cudrv._residency.span import Span
-from cudrv._streams.stopwatch import Step
+from cudrv._streams.stopwatch import Step, report
 from cudrv._streams.timeline import Timeline
 from cudrv._table import next_key
 from cudrv._trace import Label
@@ -44,6 +44,11 @@ class TracedCall(NamedTuple):
         plain = [new.get(address, address) for address in lookup["plain"]]
         events = [("op/call", call | {"spans": spans}), ("lookup", lookup | {"plain": plain}), *others]
         return self._replace(events=events, addresses=addresses)
+
+    def report_finished(self, seconds: list[float]) -> None:
+        """Report the times of the upload, the kernel and the download, which has just ended."""
+        upload, download = self.transfers
+        report([upload, self.kernel, download], _trace.now() - sum(seconds), seconds)
 
 
 class Tracer:

@@ -95,7 +95,7 @@ class Stopwatch:
             del spare[-count:]
             self.outstanding[stream].append(_Measurement(labels, events, self._anchors[-1], now))
         else:
-            _report(labels, now, [0.0] * len(labels))
+            report(labels, now, [0.0] * len(labels))
 
     def _record(self, event: int, stream: int) -> bool:
         """Record an event, and return False if the driver refuses."""
@@ -183,9 +183,10 @@ class Stopwatch:
     def _retire(self, measurement: _Measurement, start: float, seconds: Sequence[float]) -> None:
         """Report a measurement, and put its events back in the pool."""
         self._events.spare += measurement.events
-        _report(measurement.labels, start, seconds)
+        report(measurement.labels, start, seconds)
 
 
-def _report(labels: list[Label], start: float, seconds: Sequence[float]) -> None:
+def report(labels: list[Label], start: float, seconds: Sequence[float]) -> None:
+    """Write the times of steps that ran one after another from `start`."""
     for file in labels[0].files:
         file.note_times(labels, start, seconds)

@@ -66,7 +66,8 @@ def _traced(scene, fault):
             yield
         timed = sum(event["launches"] for event in Trace(path) if event["event"] == "device/kernel")
     launches = memory_of(scene.state).launches
-    least = 0 if fault == "sticky error" else launches - 4 * (fault in SIGNALS)
+    in_a_wait = any(frame.name == "spin" for frame in scene.meter.stack or ())  # a plain call may be timed after it
+    least = 0 if fault == "sticky error" else launches - (4 if fault in SIGNALS else in_a_wait)
     assert least <= timed <= launches + 1, f"{timed} of {launches} launches were timed"
 
 

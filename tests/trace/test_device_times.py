@@ -3,6 +3,7 @@
 import ctypes
 import time
 from collections import Counter
+from itertools import pairwise
 from unittest import mock
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import cudrv
 from cudrv import _trace
 from cudrv._driver.abi import Status
+from cudrv._launch import round_trips
 from cudrv._launch.plan import Target
 from cudrv._report.reader import Trace
 from cudrv._streams import stopwatch, timeline
@@ -262,13 +264,18 @@ def test_warm_plain_calls_are_summarised_and_replayed_with_the_programs_counters
     assert [replayed[name] for name in moved] == [counters[name] for name in moved]
 
 
-def test_a_warm_plain_calls_kernel_gets_its_own_time(state, path):
-    y = np.zeros(4, np.float32)
-    with cudrv.tracing(path):
-        for _ in range(5):
+@pytest.mark.parametrize("as_one_graph", [False, True])
+def test_a_warm_plain_calls_kernel_gets_its_own_time(state, path, monkeypatch, as_one_graph):
+    y, driver = np.zeros(4, np.float32), state._runtime.driver
+    monkeypatch.setattr(round_trips, "_CALLS_BEFORE_LOADING", 1 if as_one_graph else 1000)
+    with cudrv.tracing(path), mock.patch.object(driver, "launch_graph", wraps=driver.launch_graph) as graphs:
+        for _ in range(7):
             spin[1, 1](y, 100)
-    assert [each["seconds"] > 0.099 for each in events(path)] == [True] * 5
-    assert [each["seconds"] < SHORT for each in events(path, "device/transfer")] == [True] * 10
+    assert (y[0], graphs.call_count >= 2) == (7, as_one_graph)
+    launches = sorted(events(path), key=lambda each: each["start"])
+    assert [0.099 < each["seconds"] < 1 for each in launches] == [True] * 7
+    assert all(later["start"] > each["start"] + 0.099 - SHORT for each, later in pairwise(launches))
+    assert [0 <= each["seconds"] < SHORT for each in events(path, "device/transfer")] == [True] * 14
 
 
 @pytest.mark.parametrize("ending", ["configure", "exception", "close"])
