@@ -123,7 +123,8 @@ def test_a_hit_is_the_same_and_loads_no_compiler(python, output, compiler):
     print(from_source(source, ["k"], compiler={compiler!r}).start(CudaTarget("sm_90")).wait())
     heavy = ("cuda.bindings", "cuda.pathfinder", "subprocess", "cudrv._compile.nvrtc_pool", "cudrv._compile.pipeline")
     heavy += ("cudrv._compile.ptx", "cudrv._compile.symbols")
-    print(builds.counters(), any(map(sys.modules.get, heavy)), "libnvrtc" in open("/proc/self/maps").read())
+    with open("/proc/self/maps") as maps:
+        print(builds.counters(), any(map(sys.modules.get, heavy)), "libnvrtc" in maps.read())
     """
     cold, warm = (output(python(script)).splitlines() for _ in range(2))
     assert cold[0] == warm[0]

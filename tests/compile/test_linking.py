@@ -117,7 +117,8 @@ def test_a_hit_loads_no_linker_and_the_key_names_the_one_that_ran(python, output
     from cudrv._compile import inputs, toolkit
     expected = os.path.realpath(toolkit.find_linker())
     builds.start(inputs.request_for({MAIN!r}, ["k"], (), (), None, [{TWICE!r}]), CudaTarget("sm_90")).wait()
-    print(builds.counters(), {{line.split()[-1] == expected for line in open("/proc/self/maps") if "JitLink" in line}})
+    with open("/proc/self/maps") as maps:
+        print(builds.counters(), {{line.split()[-1] == expected for line in maps if "JitLink" in line}})
     """
     assert [output(python(script)) for _ in range(2)] == ["(1, 0) {True}", "(0, 1) set()"]
 

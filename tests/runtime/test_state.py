@@ -30,10 +30,11 @@ def other(simulator):
 def test_the_global_state_is_made_once_and_only_on_first_use(python):
     finished = python("""
         from concurrent.futures import ThreadPoolExecutor
+        from pathlib import Path
         import numpy as np, cudrv
         cudrv.configure(memory_limit="1MiB")
         cudrv.peek(np.zeros(1)), cudrv.free(np.zeros(1))
-        print(cudrv.state.started(), "libcuda" in open("/proc/self/maps").read())
+        print(cudrv.state.started(), "libcuda" in Path("/proc/self/maps").read_text())
         with ThreadPoolExecutor(8) as pool:
             print(len(set(pool.map(lambda _: cudrv.state.get_state(), range(8)))))
     """)
