@@ -5,12 +5,14 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
 
 import cudrv
 from cudrv import _config, _lifecycle
+from cudrv._compile import builds
 from cudrv._driver import libcuda
 from cudrv._driver.api import Api
 from cudrv._sim import Simulator
@@ -84,6 +86,13 @@ def _keep_the_context(pytestconfig):
     """Making a context takes a second, so one State outlives those of the tests."""
     if not pytestconfig.no_gpu:
         cudrv.state.get_state()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _finish_the_first_builds():
+    """The kernels that test modules define are built in the background, and would show in counters and traces."""
+    while builds._running:
+        time.sleep(0.01)
 
 
 @pytest.fixture

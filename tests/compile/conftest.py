@@ -3,14 +3,13 @@ import subprocess
 import sys
 import textwrap
 import threading
-import time
 from pathlib import Path
 
 import pytest
 
 import cudrv
 from cudrv import _config, _trace
-from cudrv._compile import builds, nvrtc, toolkit
+from cudrv._compile import nvrtc, toolkit
 from cudrv._compile.cuda import CudaTarget
 from cudrv._compile.inputs import from_source
 from cudrv._compile.model import Binary
@@ -22,13 +21,6 @@ def cache_dir(tmp_path):
     _config.install(_config.changed({"cache_dir": tmp_path / "cache"}))
     yield tmp_path / "cache"
     _config.install(before)
-
-
-@pytest.fixture(autouse=True)
-def _no_other_builds():
-    """The kernels that other test modules define are built in the background, and would be counted here."""
-    while builds._running:
-        time.sleep(0.01)
 
 
 @pytest.fixture
