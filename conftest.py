@@ -88,9 +88,9 @@ def _keep_the_context(pytestconfig):
         cudrv.state.get_state()
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _finish_the_first_builds():
-    """The kernels that test modules define are built in the background, and would show in counters and traces."""
+@pytest.fixture(autouse=True)
+def _no_other_builds():
+    """The kernels that other tests define are built in the background, and would show in counters and traces."""
     while builds._running:
         time.sleep(0.01)
 
