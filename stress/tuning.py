@@ -11,7 +11,7 @@ from cudrv._transfer import background, ring, routes
 
 _RING = [(routes, "SMALL_BYTES", 2048), (ring, "_LEAST_CHUNK", 1024), (ring, "SLOT_BYTES", 4096)]
 _RING += [(ring, "_MAX_LANES", 3), (background, "_MAX_LANES", 3), (background, "CHUNK_BYTES", 1024)]
-_LOCKED = [(copies, "_LEAST_LOCKED", 1), (copies, "_MOVES_BEFORE_LOCKING", 0), (routes, "_LOCKED_CELL_BYTES", 8192)]
+_LOCKED = [(copies, "_LEAST_LOCKED", 1), (copies, "_MOVES_BEFORE_LOCKING", 0)]
 ROUTES = {"small": [], "locked": _LOCKED, "ring": _RING, "ring and locked": _RING + _LOCKED}
 
 _examples = itertools.count(1)

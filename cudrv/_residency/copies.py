@@ -270,8 +270,7 @@ class Copies:
     def _begin_checksums(self, buffer: Buffer) -> None:
         if buffer in (self.spilling or ()):
             self.wait_for_copies(buffer)
-        host = self.host_of(buffer)
-        host.checksums = self.transfer.new_checksums(host, buffer.address, buffer.nbytes)
+        self.host_of(buffer).checksums = self.transfer.new_checksums(buffer.address, buffer.nbytes)
 
     def _covered_extents(self, buffer: Buffer) -> tuple[list[Interval], list[object]]:
         """Return `live_extents`, after dropping the checksums of any other memory."""

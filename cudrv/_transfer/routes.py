@@ -12,7 +12,6 @@ Callers hold the state's lock.
 
 import os
 from collections.abc import Callable
-from itertools import pairwise
 
 import numpy as np
 
@@ -32,7 +31,6 @@ from cudrv._transfer.staging import Piece, chunks, gather, scatter
 
 SMALL_BYTES = SMALL_SLOT_BYTES
 _PAGE = 4096
-_LOCKED_CELL_BYTES = 3 << 20  # small, so that the first are soon on the bus
 _LOCKED_SHARE = 4  # at most a quarter of the host's memory is page-locked
 
 
@@ -75,10 +73,9 @@ class Transfer:
         """Copy between a piece and `address`, which is in a buffer's host side."""
         (scatter if into_piece else gather)(piece, 0, piece.nbytes, address)
 
-    def new_checksums(self, holder: object, address: int, nbytes: int) -> Checksums:
+    @staticmethod
+    def new_checksums(address: int, nbytes: int) -> Checksums:
         """Make a range's checksums. A cell is what one lane takes, since each call there waits for the GIL."""
-        if self.is_page_locked(holder):
-            return Checksums(address - address % _PAGE, _LOCKED_CELL_BYTES)
         return Checksums(address, nbytes if nbytes <= SMALL_BYTES else share_size(nbytes))
 
     def for_each_cell(self, sums: Checksums, action: ExtentReader, extents: list[tuple[int, int]]) -> None:
@@ -220,30 +217,21 @@ class Transfer:
             del self._locked[holder]
 
     def copy_page_locked(self, block: Used, piece: Piece, upload: bool, sums: Checksums | None) -> None:
-        """Queue a direct copy, and do not wait for it.
-
-        The bus works while checksums are taken: those of an upload once it is queued, and those of a download cell by
-        cell, each just before it is queued.
-        """
+        """Queue a direct copy, and do not wait for it. An upload's checksums are taken while the bus works."""
         timeline, extent = self._copy_streams[not upload], (piece.address, piece.address + piece.nbytes)
+        if sums is not None and not upload:
+            self.for_each_cell(sums, sums.remove, [extent])
         self._order.begin(timeline, [(block, upload)])
 
         def submit(stream: int) -> None:
-            def move(low: int, high: int) -> None:
-                if sums is not None and not upload:
-                    sums.remove(low, high)
-                # The bus carries a tenth more where the host's side is aligned, and NumPy's arrays start past a page.
-                for start, end in pairwise(sorted({low, min(low + -low % _PAGE, high), high})):
-                    ptr = block.ptr + piece.offset + start - piece.address
-                    if upload:
-                        self._driver.upload(ptr, start, end - start, stream)
-                    else:
-                        self._driver.download(start, ptr, end - start, stream)
-
-            if sums is None or upload:
-                move(*extent)
-            else:
-                self.for_each_cell(sums, move, [extent])
+            # The bus carries a tenth more where the host's side is aligned, and NumPy's arrays start just past a page.
+            head = min(-piece.address % _PAGE, piece.nbytes)
+            for start, nbytes in ((0, head), (head, piece.nbytes - head)):
+                ptr, address = block.ptr + piece.offset + start, piece.address + start
+                if nbytes and upload:
+                    self._driver.upload(ptr, address, nbytes, stream)
+                elif nbytes:
+                    self._driver.download(address, ptr, nbytes, stream)
 
         self._queue(self.label([piece], timeline, upload), timeline.handle, submit)
         timeline.mark()

@@ -154,8 +154,8 @@ MUTANTS = [
         "a page-locked download verifies no checksum",
         "law",
         "_transfer/routes.py",
-        "sums.remove(low, high)",
-        "sums.forget(low, high)",
+        "self.for_each_cell(sums, sums.remove, [extent])",
+        "self.for_each_cell(sums, sums.forget, [extent])",
     ),
     Mutant(
         "a sticky error names no losses",

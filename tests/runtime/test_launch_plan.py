@@ -201,7 +201,7 @@ def test_a_thread_that_waits_for_plain_results_holds_nobody_up(state, size, warm
 
 
 def test_a_call_that_needs_a_waiting_threads_memory_gets_it(state):
-    # The difference is unsigned, since the clock may jump back when another process has had the GPU.
+    # The difference is unsigned, since other tests that share the GPU can set the clock back.
     slow = cudrv.kernel("__global__ void k(float* x) { for (size_t t = clock64(); clock64() - t < 3e8;) {} *x = 7; }")
     launch, out = slow[1, 1], np.zeros(1 << 19, np.float32)
     cudrv.configure(memory_limit=out.nbytes)

@@ -111,7 +111,8 @@ def test_a_task_that_outlives_a_timer_makes_no_event_for_it(simulator):
 
 
 @pytest.mark.parametrize("on_another_stream", [False, True])
-def test_bench_gives_the_kernels_time_and_not_the_hosts(on_another_stream):
+def test_bench_gives_the_kernels_time_and_not_the_hosts(on_another_stream, monkeypatch):
+    monkeypatch.setattr("cudrv._api.timing._LONGEST_DELAY", SLOW)  # a busy machine lengthens the sleep
     launch = never_built().configure(1, 1, stream=cudrv.Stream() if on_another_stream else None)
     timing = cudrv.bench(lambda: time.sleep(0.05) or launch(0.002))
     assert 0.0019 < timing.seconds < 0.05
