@@ -63,6 +63,18 @@ elif {conditions}:
 
 _SUBMIT = "timeline.submit(target.launch, packed)"
 _EMIT = "traced and trace.repeat(traced.events, traced.site)"
+_TRIP = "target.launch, packed, scratch, staged, size"
+_UPLOAD = "driver.upload(scratch, staged, size, home.handle)"
+_DOWNLOAD = "driver.download(staged + first, scratch + first, size - first, home.handle)"
+
+
+class _Statements(NamedTuple):
+    """The parts of `_CASE` that depend on where the arguments are."""
+
+    before: Sequence[str] = ()
+    submit: str = _SUBMIT
+    after: Sequence[str] = ()
+    end: str = "return release()"
 
 
 def _disjoint(*extents: tuple[int, int]) -> bool:
@@ -160,21 +172,25 @@ def _plain_conditions(plain: Sequence[Plain]) -> list[str]:
 
 
 class _Gap(NamedTuple):
-    """Expressions for its bounds in the slot, and for the names of the written arrays on each side."""
+    """The statements that fill a gap in the slot with its pattern, and that check it after the launch."""
 
-    start: str
-    end: str
-    follows: str
-    precedes: str
+    start: str  # an expression for its offset
+    fill: str
+    check: str  # empty if no written array lies beside it
 
 
-def _gaps(plain: Sequence[Plain]) -> list[_Gap]:
+def _gaps(case: Case, plain: Sequence[Plain]) -> list[_Gap]:
     """Return the gaps around the plain arrays, as `Placement` lays them out."""
     starts = ["0", *(f"{each.offset} + {each.nbytes}" for each in plain)]
     ends = [*(each.offset for each in plain), "size"]
-    names = ["None", *(each.name if each.access & WRITE else "None" for each in plain), "None"]
-    found = list(map(_Gap, starts, ends, names, names[1:]))
-    return found if plain[0].access & WRITE else found[1:]
+    written = [None, *(each.name if each.access & WRITE else None for each in plain), None]
+    bounds = list(zip(starts, ends, itertools.pairwise(written), strict=True))
+    found = []
+    for number, (start, end, (follows, precedes)) in enumerate(bounds if plain[0].access & WRITE else bounds[1:]):
+        pattern, gap = case.constant(gaps.pattern(number)), f"contents[{start} : {end}]"
+        check = f"{pattern}.startswith({gap}) or report_gap({gap}, {number}, {follows}, {precedes})"
+        found.append(_Gap(start, f"{gap} = {pattern}[: {end} - ({start})]", check if follows or precedes else ""))
+    return found
 
 
 def _count(direction: str, moved: Sequence[Plain]) -> list[str]:
@@ -182,47 +198,64 @@ def _count(direction: str, moved: Sequence[Plain]) -> list[str]:
     return [f"copies.{direction}s += {len(moved)}", f"copies.bytes_{direction}ed += {sizes}"]
 
 
-def _plain_statements(case: Case, plain: Sequence[Plain]) -> tuple[list[str], str, list[str]]:
-    """Return the statements before a launch on plain arrays, the launch's own, and those after it.
+def _record_upload(plain: Sequence[Plain]) -> list[str]:
+    return ["lru.table.count_spare_block()", *_count("upload", plain), _EMIT]
 
-    Arrays this small go up even if they are writeonly.
-    """
-    before = [
+
+def _staging(plain: Sequence[Plain], around: Sequence[_Gap]) -> list[str]:
+    """Return the statements that fill the slot. Arrays this small go up even if they are writeonly."""
+    return [
         "staged, contents, slot.task = slot.address, slot.bytes, (home, tick)",
         "lru.stamp_spare_block(tick)",
         *(f"copy_bytes(staged + {each.offset}, {each.address}, {each.nbytes})" for each in plain),
+        *(gap.fill for gap in around),
     ]
-    checks, first = [], ""
-    for number, (start, end, follows, precedes) in enumerate(_gaps(plain)):
-        pattern, gap = case.constant(gaps.pattern(number)), f"contents[{start} : {end}]"
-        before.append(f"{gap} = {pattern}[: {end} - ({start})]")
-        if (follows, precedes) != ("None", "None"):
-            checks.append(f"{pattern}.startswith({gap}) or report_gap({gap}, {number}, {follows}, {precedes})")
-            first = first or start
-    upload = "driver.upload(scratch, staged, size, home.handle)"
-    trip = "target.launch, packed, scratch, staged, size"
-    counts = ["lru.table.count_spare_block()", *_count("upload", plain), _EMIT]
-    if not (down := [each for each in plain if each.access & WRITE]):
-        submit = f"tracer.send_plain(traced, {trip}, size) if traced else {_SUBMIT}"
-        return [*before, f"traced or {upload}"], submit, counts
-    before += [f"first = {first}", f"(sent := trips.send({trip}, first, traced is not False)) or traced or {upload}"]
-    submit = f"sent or (tracer.send_plain(traced, {trip}, first) if traced else {_SUBMIT})"
-    return (
-        before,
-        submit,
-        [
+
+
+def _one_way(case: Case, plain: Sequence[Plain]) -> _Statements:
+    """Return a launch that only reads its plain arrays. In a traced call, the tracer makes and times both steps."""
+    return _Statements(
+        before=[*_staging(plain, _gaps(case, plain)), f"traced or {_UPLOAD}"],
+        submit=f"tracer.send_plain(traced, {_TRIP}, size) if traced else {_SUBMIT}",
+        after=_record_upload(plain),
+    )
+
+
+def _round_trip(case: Case, plain: Sequence[Plain]) -> _Statements:
+    """Return a launch that writes some of its plain arrays, and so waits for them to come down.
+
+    The upload, the launch and the download are all made in the first of these ways that applies:
+
+    - `sent`: `RoundTrips` has taken them as one graph, which times itself if the call is traced.
+    - `traced`: the tracer makes them, between timing events.
+    - Otherwise the launcher makes them itself.
+
+    The choice is repeated at each step because a function that made it once would add its call to every launch.
+    """
+    around = _gaps(case, plain)
+    checked = [gap for gap in around if gap.check]
+    down = [each for each in plain if each.access & WRITE]
+    return _Statements(
+        before=[
+            *_staging(plain, around),
+            f"first = {checked[0].start}",
+            f"(sent := trips.send({_TRIP}, first, traced is not False)) or traced or {_UPLOAD}",
+        ],
+        submit=f"sent or (tracer.send_plain(traced, {_TRIP}, first) if traced else {_SUBMIT})",
+        after=[
             "home.tick = tick = tick + 1",  # the download has its own, since the launch's may have been marked already
             "slot.task = home, tick",
             "lru.stamp_spare_block(tick)",
-            "sent or traced or driver.download(staged + first, scratch + first, size - first, home.handle)",
+            f"sent or traced or {_DOWNLOAD}",
             *_count("download", down),  # while the device works
-            *counts,
+            *_record_upload(plain),
             "traced and not sent and stopwatch.collect()",
             "home.spin(tick) or transfer.slots.wait(slot, lock.wait)",
             "traced and sent and traced.report_finished(trips.seconds(contents))",
-            *checks,
+            *(gap.check for gap in checked),
             *(f"copy_bytes({each.address}, staged + {each.offset}, {each.nbytes})" for each in down),
         ],
+        end="release(); return None if sent else trips.count()",
     )
 
 
@@ -255,28 +288,25 @@ def case_text(case: Case, count: int, packer: str, variables: bool | None) -> st
         stamps.append(f"loaded.{'written_at' if variables else 'read_at'} = ")
     before = [*case.statements, *(f"touch({each.buffer})" for each in case.resident)]
     before.append(f"{''.join(stamps)}timeline.tick = tick = timeline.tick + 1")
-    submit, after = _SUBMIT, list[str]()
     if not case.streams:  # a traced call on tensors takes the general path
         before.insert(0, _begin_tracing(case, count))
     if case.plain:
         plain = sorted(case.plain, key=lambda each: each.access & WRITE)  # so that the results come down together
         conditions += _plain_conditions(plain)
-        more, submit, after = _plain_statements(case, plain)
-        before += more
+        statements = _round_trip(case, plain) if plain[-1].access & WRITE else _one_way(case, plain)
     elif not case.streams:
         # Finalizers come first, as on the general path, so that a replay may take either.
-        after.append("traced and ((queue or deferred) and catch_up() or trace.repeat(traced.events, traced.site))")
-    elif stamps:  # our own memory needs an exact mark on their stream; theirs needs none
-        after.append("timeline.finish()")
-    pack = f"{packer}({', '.join(case.values)})"
-    round_trip = any(each.access & WRITE for each in case.plain)
+        emit = "traced and ((queue or deferred) and catch_up() or trace.repeat(traced.events, traced.site))"
+        statements = _Statements(after=[emit])
+    else:  # our own memory needs an exact mark on their stream; theirs needs none
+        statements = _Statements(after=["timeline.finish()"] if stamps else [])
     return _CASE.format(
         conditions=" and ".join(conditions),
-        pack=pack,
-        before="; ".join(before),
-        submit=submit,
-        after="; ".join(after),
-        end="release(); return None if sent else trips.count()" if round_trip else "return release()",
+        pack=f"{packer}({', '.join(case.values)})",
+        before="; ".join([*before, *statements.before]),
+        submit=statements.submit,
+        after="; ".join(statements.after),
+        end=statements.end,
     )
 
 

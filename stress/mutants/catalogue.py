@@ -268,7 +268,7 @@ MUTANTS = [
         "entry",
     ),
     Mutant("every access is taken for an atomic", "law", "_compile/checks/races.py", "+ 4 * strong", "+ 4"),
-    Mutant("the launcher ignores its gaps", "law", "_launch/codegen.py", "        *checks,\n", ""),
+    Mutant("the launcher ignores its gaps", "law", "_launch/codegen.py", "*(gap.check for gap in checked),", ""),
     Mutant(
         "a guard allows one byte too many",
         "law",
