@@ -86,13 +86,13 @@ def _analysed(module: ptx.Module, kernels: dict[str, Entry], arch: Arch) -> dict
     """Add what each kernel's code does.
 
     Builds that run side by side would take turns at the GIL for this, so large ones leave it to their children.
-    The simulator, which asks for PTX alone, gains nothing by that: it goes on to read the code in this process.
+    A build of PTX alone does not: the simulator, the checks and the linker all go on to read it in this process.
     """
-    wanted = [(each.symbol, each.signature) for each in kernels.values()]
+    wanted = list(kernels.values())
     if len(module.text) * (nvrtc_pool.size() - 1) > _PTX_WORTH_A_CHILD and not arch.virtual:
         entries = nvrtc_pool.call(usage.entries_in, module.text, wanted)
     else:
-        entries = [usage.entry_for(module, *kernel) for kernel in wanted]
+        entries = usage.entries_for(module, wanted)
     return dict(zip(kernels, entries, strict=True))
 
 

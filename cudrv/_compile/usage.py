@@ -31,10 +31,14 @@ def entry_for(module: ptx.Module, symbol: str, signature: tuple[Parameter, ...])
     return Entry(symbol, signature, "blocksareclusters" in kernel.directives, analyse(module, kernel, signature))
 
 
-def entries_in(text: str, kernels: Sequence[tuple[str, tuple[Parameter, ...]]]) -> list[Entry]:
-    """Describe each kernel, given as its symbol and signature, from the text of its module."""
-    module = ptx.read(text)
-    return [entry_for(module, *kernel) for kernel in kernels]
+def entries_for(module: ptx.Module, kernels: Sequence[Entry]) -> list[Entry]:
+    """Describe each of the module's `kernels`, of which only the symbols and signatures are known."""
+    return [entry_for(module, each.symbol, each.signature) for each in kernels]
+
+
+def entries_in(text: str, kernels: Sequence[Entry]) -> list[Entry]:
+    """Do as `entries_for` in another process, which is sent the module as text."""
+    return entries_for(ptx.read(text), kernels)
 
 
 def analyse(module: ptx.Module, kernel: ptx.Function, signature: Sequence[Parameter]) -> Usage:
