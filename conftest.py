@@ -41,6 +41,8 @@ def pytest_configure(config):
         if config.getoption("--require-gpu"):
             raise pytest.UsageError(f"--require-gpu: {config.no_gpu}")
         os.environ.setdefault("CUDRV_DEVICE", "sim")
+    # The processes that tests start must import this checkout, and not an installed cudrv.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     if "CUDRV_CACHE_DIR" not in os.environ:  # workers and subprocesses inherit it
         directory = tempfile.TemporaryDirectory(prefix="cudrv-tests-", ignore_cleanup_errors=True)
         config.add_cleanup(directory.cleanup)
@@ -102,8 +104,7 @@ def python(tmp_path):
     def run(source, *arguments, timeout=120, **variables):
         script = tmp_path / "script.py"
         script.write_text(textwrap.dedent(source))
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        environment = os.environ | {"PYTHONPATH": path} | variables
+        environment = os.environ | variables
         command = [sys.executable, str(script), *map(str, arguments)]
         return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=timeout)
 

@@ -3,11 +3,9 @@ import subprocess
 import sys
 import textwrap
 import threading
-from pathlib import Path
 
 import pytest
 
-import cudrv
 from cudrv import _config, _trace
 from cudrv._compile import nvrtc, toolkit
 from cudrv._compile.cuda import CudaTarget
@@ -96,11 +94,7 @@ def python(cache_dir, tmp_path):
         "from cudrv._compile.inputs import from_source\n"
     )
     environment = {name: value for name, value in os.environ.items() if not name.startswith("CUDRV_")}
-    environment |= {
-        "CUDRV_CACHE_DIR": str(cache_dir),
-        "TMPDIR": str(tmp_path / "tmp"),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(cudrv.__file__).parent.parent), os.getenv("PYTHONPATH")])),
-    }
+    environment |= {"CUDRV_CACHE_DIR": str(cache_dir), "TMPDIR": str(tmp_path / "tmp")}
 
     def start(script):
         command = [sys.executable, "-c", prologue + textwrap.dedent(script)]

@@ -4,11 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-import cudrv
 from cudrv._compile import toolkit
 
 # It does what those libraries do: before `main`, it opens files that it expects to keep. This one also prints.
@@ -71,8 +69,7 @@ def test_a_program_with_an_empty_cache_runs_under(tool, options, report, compile
     program = toolkit.on_path(tool)
     if program is None:
         pytest.skip(f"{tool} is not installed")
-    path = os.pathsep.join([str(Path(cudrv.__file__).parent.parent), os.environ.get("PYTHONPATH", "")])
-    environment = os.environ | {"CUDRV_CACHE_DIR": str(tmp_path / "empty"), "PYTHONPATH": path}
+    environment = os.environ | {"CUDRV_CACHE_DIR": str(tmp_path / "empty")}
     command = [program, "--target-processes", "all", *options, sys.executable, "-X", "faulthandler", "-c", PROGRAM]
     done = subprocess.run([*command, compiler], env=environment, capture_output=True, text=True, timeout=120)
     print(f"{tool} exited with {done.returncode}\n--- stdout\n{done.stdout}\n--- stderr\n{done.stderr}")

@@ -12,13 +12,11 @@ def root(pytestconfig):
 
 
 @pytest.fixture
-def interpreter(root, tmp_path):
+def interpreter(tmp_path):
     """Run Python on this checkout, in `tmp_path`. Keyword arguments are environment variables; None unsets one."""
 
     def run(*arguments, **variables):
-        path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
-        merged = os.environ | {"PYTHONPATH": path} | variables
-        environment = {name: str(value) for name, value in merged.items() if value is not None}
+        environment = {name: str(value) for name, value in (os.environ | variables).items() if value is not None}
         command = [sys.executable, *map(str, arguments)]
         return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=240)
 
