@@ -195,3 +195,5 @@ def search(machine, seed, programs, enough=lambda: False, shrink=True):
                 error.add_note(f"This program failed, but not in the same way when it was repeated:\n{steps}\n{report}")
             error.add_note(f"The end of its gc trace:\n{_gc_trace(machine, program)}")
         raise
+    finally:
+        latest = None  # Hypothesis keeps `Searched` for good, and the last machine refers to the whole search's records

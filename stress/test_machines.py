@@ -1,6 +1,8 @@
 """The quick profile: each machine from a fixed seed. `python -m stress` is the long one."""
 
+import gc
 import itertools
+import weakref
 
 import pytest
 from hypothesis.errors import Flaky
@@ -21,6 +23,20 @@ def test_random_programs(machine, steps):
     reached.clear()
     search(machine, seed=1, programs=600, enough=lambda: reached["steps"] >= steps and not missed())
     assert missed() == []
+
+
+def test_a_search_leaves_no_machine_alive():
+    """Each would keep Hypothesis's records of its search, which come to gigabytes in a long run."""
+    made = []
+
+    class Watched(TableMachine):
+        def __init__(self):
+            super().__init__()
+            made.append(weakref.ref(self))
+
+    search(Watched, seed=1, programs=3)
+    gc.collect()
+    assert made and not any(each() for each in made)
 
 
 class Addresses:
