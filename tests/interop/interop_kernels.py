@@ -63,3 +63,8 @@ class Other:
 
     def __cuda_stream__(self):
         return 0, self.stream
+
+
+def stall_cupy(cupy):
+    source = 'extern "C" __global__ void stall(long long t) { for (long long s = clock64(); clock64() - s < t;) {} }'
+    cupy.RawKernel(source, "stall")((1,), (1,), (np.int64(SLOW),))

@@ -3,11 +3,15 @@
 import contextlib
 import gc
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
-from interop_kernels import SLOW, add, apply, kernels
+from interop_kernels import SLOW, add, apply, kernels, stall_cupy
 
 import cudrv
 
@@ -24,17 +28,6 @@ def torch():
 @pytest.fixture
 def cupy():
     return pytest.importorskip("cupy")
-
-
-@pytest.fixture
-def jnp():
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    return pytest.importorskip("jax.numpy")
-
-
-def stall_cupy(cupy):
-    source = 'extern "C" __global__ void stall(long long t) { for (long long s = clock64(); clock64() - s < t;) {} }'
-    cupy.RawKernel(source, "stall")((1,), (1,), (np.int64(SLOW),))
 
 
 @pytest.mark.parametrize("side_stream", [False, True])
@@ -66,25 +59,13 @@ def test_cupy_is_ordered_both_ways(cupy, side_stream):
             assert (z + 0).tolist() == [step * (step + 1)] * N
 
 
-def test_jax_arrays_are_read_and_never_written(jnp):
-    x, y = jnp.arange(N, dtype=np.float32) * 2, ONES.copy()
-    add(x, y)
-    np.testing.assert_array_equal(y, np.arange(N) * 2 + 1)
-    assert cudrv.asarray(x).ptr == x.unsafe_buffer_pointer()
-    for array in (x, cudrv.asarray(x)):
-        with pytest.raises(ValueError, match="read-only"):
-            add(ONES, array)
-    assert np.asarray(cudrv.asarray(jnp.ones(4, jnp.bfloat16))).astype(float).tolist() == [1] * 4
-
-
-def test_three_libraries_in_one_program(torch, cupy, jnp):
-    y = torch.zeros(N, device="cuda")
-    with cupy.cuda.Stream(non_blocking=True):
-        stall_cupy(cupy)
-        add(cupy.full(N, 2, np.float32), y)
-    add(jnp.ones(N), y)
-    add(ONES, y)
-    assert y.tolist() == [4] * N
+@pytest.mark.skipif(not find_spec("jax"), reason="JAX is not installed")
+def test_jax():
+    """Seconds after JAX was last used, one of its threads queries a stream, which would spoil the captures below."""
+    command = [sys.executable, "-m", "pytest", "--require-gpu", Path(__file__).with_name("jax_cases.py")]
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(
@@ -136,14 +117,6 @@ def test_consumers_share_a_device_array(request, library):
     del theirs, others, x
     gc.collect()
     assert cudrv.stats().live_bytes == 0
-
-
-def test_jax_shares_a_device_array(jnp):
-    d = cudrv.zeros(N, np.float32)
-    add(cudrv.asarray(ONES), d, SLOW)
-    theirs = jnp.from_dlpack(d)
-    assert float(theirs.sum()) == N
-    assert theirs.unsafe_buffer_pointer() == d.ptr
 
 
 def test_their_streams_as_ours(torch, cupy):
