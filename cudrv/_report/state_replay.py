@@ -21,9 +21,9 @@ from cudrv._host import Array
 from cudrv._report.null_device import null_residency
 from cudrv._report.operation_log import Step
 from cudrv._report.schema import COUNTERS
-from cudrv._residency.buffer import Buffer, Current, Hold, HoldKind, Pin, PinKind
+from cudrv._residency.buffer import DIRTY, Buffer, Current, Hold, HoldKind, Pin, PinKind
 from cudrv._residency.edits import Edit
-from cudrv._residency.span import READ, Span
+from cudrv._residency.span import Span
 
 Fields = dict[str, Any]
 
@@ -212,7 +212,6 @@ class StateReplay:
 
     def _pin(self, fields: Fields) -> None:
         span, holder = self._span(fields["span"]), _Holder()
-        span.access = READ  # the calls that count as writing through a `ptr` were recorded with it among their spans
         pin, _ = self._locked(self._memory.pins.pin, span, holder, PinKind(fields["how"]), fields.get("outlasts", True))
         self._holders[fields["key"]], self._objects[fields["key"]] = holder, pin
 
@@ -271,8 +270,9 @@ class StateReplay:
             if hold.kind is HoldKind.PIN:  # the new pins have one of their own
                 self._release({"key": hold_key})
         buffer.current = Current(fields["current"])
-        if fields["evicted"] or fields["rent"]:
-            host = memory.copies.host_of(buffer)  # "rent" is the file format's name for the second of these
+        if buffer.current is not DIRTY or fields["evicted"] or fields["rent"]:  # it has been on the host
+            host = memory.copies.host_of(buffer)
+            # "rent" is the file format's name for the second of these.
             host.evicted, host.bytes_moved_since_eviction = fields["evicted"], fields["rent"]
 
     def _had_nursery(self, fields: Fields) -> None:

@@ -188,6 +188,21 @@ def test_in_mid_program_the_limit_arrives_as_configure_would_set_it(tmp_path, pr
     assert counters_of(predict(trace_of(path), Limit(limit))) == real
 
 
+@pytest.mark.parametrize("before", ["modify", "edit", "peek"])
+def test_a_trace_may_begin_when_a_device_array_has_a_host_copy(tmp_path, before):
+    path, whole = tmp_path / "trace.jsonl", (0, "whole")
+    program = [("empty", 0, 8), (before, whole), ("peek", whole), ("call", whole, whole, whole)]
+    real = run_for_real(program, 8 * CHUNK, path, begin_at=2)
+    assert counters_of(predict(trace_of(path), Limit(8 * CHUNK))) == real
+
+
+def test_a_launch_may_write_through_the_ptr_of_an_array_that_spills_only_in_the_replay(tmp_path):
+    path, limit, first, other = tmp_path / "recorded.jsonl", 11 * CHUNK, (0, "whole"), (1, "whole")
+    program = [("asarray", 0, 3000), ("asarray", 2, 9000), ("ptr", first), ("call", *[other] * 3), ("peek", first)]
+    run_for_real(program, None, path)
+    assert counters_of(predict(trace_of(path), Limit(limit))) == run_for_real(program, limit, None, begin_at=None)
+
+
 def test_the_two_smallest_limits_are_exact(tmp_path):
     whole = [(slot, "whole") for slot in range(SLOTS)]
     program = [("empty", slot, 3000) for slot in range(SLOTS)] + [("call", *whole[:3]), ("call", *whole[1:])] * 2
