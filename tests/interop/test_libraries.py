@@ -16,6 +16,7 @@ from interop_kernels import SLOW, add, apply, kernels, stall_cupy
 import cudrv
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("state")]
+needs_jax = pytest.mark.skipif(not find_spec("jax"), reason="JAX is not installed")
 N = 4096
 ONES = np.ones(N, np.float32)
 
@@ -59,7 +60,7 @@ def test_cupy_is_ordered_both_ways(cupy, side_stream):
             assert (z + 0).tolist() == [step * (step + 1)] * N
 
 
-@pytest.mark.skipif(not find_spec("jax"), reason="JAX is not installed")
+@needs_jax
 def test_jax():
     """Seconds after JAX was last used, one of its threads queries a stream, which would spoil the captures below."""
     command = [sys.executable, "-m", "pytest", "--require-gpu", Path(__file__).with_name("jax_cases.py")]
@@ -205,7 +206,8 @@ def test_their_device_wide_wait_does_not_spoil_our_capture(cupy):
     assert np.asarray(y).tolist() == [2] * N
 
 
-@pytest.mark.usefixtures("cupy", "jnp", "torch")
+@needs_jax
+@pytest.mark.usefixtures("cupy", "torch")
 def test_exit_with_live_exports_is_clean(python):
     done = python(
         """
