@@ -190,7 +190,7 @@ class CacheMachine(Machine):
         # File names depend on the temporary directory, so a choice by name would not replay.
         entries = sorted(self.entries(), key=lambda entry: entry.stat().st_mtime_ns)
         entry = entries[pick % len(entries)]
-        data = bytearray(entry.read_bytes())
+        data, used = bytearray(entry.read_bytes()), entry.stat().st_mtime_ns
         if how == "remove" or not data:
             entry.unlink()
         elif how == "swap":
@@ -200,6 +200,8 @@ class CacheMachine(Machine):
         else:
             data[-1 - pick % len(data)] ^= 1
             entry.write_bytes(data)
+        if entry.exists():  # a write takes its time from a coarse clock, so the entries' order would not replay
+            os.utime(entry, ns=(used, used))
         self.recent.clear()
 
     @step()
