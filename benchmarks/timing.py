@@ -6,7 +6,7 @@ from benchmarks.harness import Row, Target, timed
 SOURCE = "__global__ void pause(int cycles) { for (long long start = clock64(); clock64() - start < cycles;) {} }"
 CYCLES, LAUNCHES = 1800, 1000  # about 2 us in all
 GRAPH = "a replayed graph of 1,000"
-pause = cudrv.kernel(SOURCE)
+pause = cudrv.kernel(SOURCE, "pause")
 
 bench = Row(
     "bench",
